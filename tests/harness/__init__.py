@@ -1,0 +1,1 @@
+"""Real trainers and engines in processes of their own, and toy ones in threads."""

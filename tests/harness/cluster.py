@@ -1,0 +1,76 @@
+"""Trainer ranks and engine ranks, each in a process of its own, and the oracle that judges a sync."""
+
+import multiprocessing
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from harness.processes import Remote, call_all
+from verl_sglang_fast.options import Options
+
+
+@dataclass
+class Train:
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    etp: int = 1
+    offload: bool = False
+    expandable: bool = False
+    transformer: dict = field(default_factory=dict)
+    extra: dict = field(default_factory=dict)
+
+
+@dataclass
+class Serve:
+    tp: int = 1
+    ep: int = 1
+    extra: dict = field(default_factory=dict)
+
+
+@dataclass
+class Cluster:
+    trainers: list
+    engines: list
+    engine_size: int
+    folders: list
+
+    def connect(self, **options):
+        call_all(self.trainers, "connect", self.engine_size, Options(**options))
+
+    def sync(self, folder):
+        """Put these weights in the trainer, destroy the engine's, sync, and hold the engine to the oracle."""
+        call_all(self.trainers, "load", folder)
+        call_all(self.engines, "sleep_and_wake")
+        reports = call_all(self.trainers, "sync")
+        assert call_all(self.engines, "wrong", folder) == [[]] * len(self.engines)
+        assert len(set(reports)) == 1
+        return reports[0]
+
+    def sync_a_b_a(self):
+        a, b = self.folders
+        return [self.sync(folder) for folder in (a, b, a)]
+
+
+@contextmanager
+def cluster(folders, ranks, train, serve, device="cpu"):
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        pipes = [multiprocessing.Pipe() for _ in range(ranks)]
+        trainers, engines = [], []
+        for rank in range(ranks):
+            replica, inside = divmod(rank, serve.tp)
+            doors = [ours for ours, _ in pipes[rank : rank + serve.tp]] if inside == 0 else []
+            # NCCL accepts several ranks on one GPU only if it takes them for different hosts.
+            env = {"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
+            trainer = (device, folders[0], train, rank, ranks, f"{scratch}/trainer", doors)
+            engine = (device, folders[0], serve, inside, f"{scratch}/engine{replica}", pipes[rank][1])
+            trainers.append(Remote(device, "harness.trainer_rank.TrainerRank", *trainer, env=env))
+            stack.callback(trainers[-1].stop)
+            engines.append(Remote(device, "harness.engine_rank.EngineRank", *engine, env=env))
+            stack.callback(engines[-1].stop)
+        for remote in trainers + engines:
+            remote.result()
+        for folder in folders:
+            call_all(engines, "learn_answer", folder)
+        yield Cluster(trainers, engines, serve.tp, folders)

@@ -1,0 +1,110 @@
+"""One rank of SGLang's real model class, with real process groups, entered through our real loader."""
+
+import threading
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from sglang.srt.configs.device_config import DeviceConfig
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel, set_custom_all_reduce
+from sglang.srt.layers.dp_attention import initialize_dp_attention
+from sglang.srt.managers import scheduler_update_weights_mixin as sleeping
+from sglang.srt.model_loader.loader import DummyModelLoader
+from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
+
+from verl_sglang_fast.glue import sglang_scheduler
+from verl_sglang_fast.glue.sglang_client import with_our_server_args
+from verl_sglang_fast.portable.environment import sglang_arguments
+from verl_sglang_fast.receiver.direct import Program
+
+
+def tensors_of(model):
+    """Written apart from the package's own walk, so that the oracle does not share its blind spots."""
+    found = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+    for prefix, module in model.named_modules():
+        found |= {f"{prefix}.{name}": value for name, value in vars(module).items() if torch.is_tensor(value)}
+    return found
+
+
+def bits(tensor):
+    return tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().clone()
+
+
+class EngineRank:
+    def __init__(self, device, folder, layout, rank, store, door):
+        self.device = device
+        attention_dp = layout.extra.get("dp_size", 1)
+        arguments = {**sglang_arguments(device), "tp_size": layout.tp, "ep_size": layout.ep, **layout.extra}
+        server_args = ServerArgs(model_path=str(folder), **with_our_server_args(arguments))
+        set_global_server_args_for_scheduler(server_args)
+        set_custom_all_reduce(False)  # it needs a GPU for each rank
+        init_distributed_environment(layout.tp, rank, f"file://{store}", local_rank=0, backend="gloo")
+        initialize_model_parallel(
+            layout.tp, layout.ep, attention_data_parallel_size=attention_dp, backend="gloo"
+        )
+        self.config = ModelConfig.from_server_args(server_args)
+        initialize_dp_attention(server_args, self.config)
+        self.pool = torch.cuda.MemPool() if device == "cuda" else None  # as the memory saver has
+        with torch.cuda.use_mem_pool(self.pool) if self.pool else nullcontext():
+            self.model = self._build()
+            self.unlisted = torch.arange(1000.0, device=device)
+        self.addresses = {name: tensor.data_ptr() for name, tensor in tensors_of(self.model).items()}
+        self.expected = {}
+        threading.Thread(target=self._answer, args=(door,), daemon=True).start()
+
+    def _build(self):
+        loader = DummyModelLoader(LoadConfig(load_format="dummy"))
+        return loader.load_model(model_config=self.config, device_config=DeviceConfig(self.device))
+
+    def _answer(self, door):
+        while True:
+            sglang_scheduler.load(self.model, [(door.recv(), None)])
+            door.send(None)
+
+    def learn_answer(self, folder):
+        """The oracle: a fresh engine, loaded in one call."""
+        fresh = self._build()
+        fresh.load_weights(load_file(Path(folder, "model.safetensors"), device=self.device).items())
+        self.expected[folder] = {name: bits(tensor) for name, tensor in tensors_of(fresh).items()}
+
+    def wrong(self, folder):
+        """Tensors that differ from the oracle's, or that have moved, which would break CUDA graphs."""
+        now, expected = tensors_of(self.model), self.expected[folder]
+        wrong = [
+            name
+            for name in now.keys() | expected.keys()
+            if not torch.equal(bits(now[name]), expected[name]) or now[name].data_ptr() != self.addresses[name]
+        ]
+        return sorted(wrong) + ([] if self.unlisted.tolist() == list(range(1000)) else ["unlisted"])
+
+    def sleep_and_wake(self):
+        """As the scheduler does it. Every byte of the model is garbage in between."""
+        state = sleeping._export_static_state(self.model)
+        for tensor in [*tensors_of(self.model).values(), *([self.unlisted] if self.pool else [])]:
+            tensor.untyped_storage().fill_(0xFF)
+        sleeping._import_static_state(self.model, state)
+
+    def kept_bytes(self):
+        return sglang_scheduler._receivers[self.model].keepsakes.nbytes
+
+    def fused_shared_experts(self):
+        return self.model.num_fused_shared_experts
+
+    def scatter_late(self, seconds):
+        scatter = Program.scatter
+        Program.scatter = lambda *args: (time.sleep(seconds), scatter(*args))
+
+    def skip_a_round(self):
+        scatter = Program.scatter
+        Program.scatter = lambda program, number, slot: scatter(program, number, slot) if number else None
+
+    def break_loader(self):
+        def load_weights(weights):
+            next(iter(weights))
+            raise KeyError("no such weight")
+
+        self.model.load_weights = load_weights

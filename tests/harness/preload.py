@@ -1,0 +1,7 @@
+"""Imported once by the fork server, so that each test's processes start at once."""
+
+import megatron.bridge  # noqa: F401
+import sglang.srt.managers.scheduler_update_weights_mixin
+import sglang.srt.model_executor.model_runner
+import sglang.srt.models.registry  # noqa: F401
+import verl.workers.engine.megatron.transformer_impl  # noqa: F401

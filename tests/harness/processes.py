@@ -1,0 +1,80 @@
+"""An object in a child process that runs on the portable stack."""
+
+import importlib
+import multiprocessing
+import os
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+from verl_sglang_fast.portable.environment import portable_environment
+
+multiprocessing.set_forkserver_preload(["harness.preload"])
+
+
+class RemoteError(Exception):
+    pass
+
+
+class Remote:
+    def __init__(self, device, kind, *args, env=None):
+        environment = portable_environment(device)
+        environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
+        environment.pop("TRITON_INTERPRET", None)
+        if device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")  # CUDA cannot be forked
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, kind, args, env or {}))
+        with mock.patch.dict(os.environ, environment, clear=True):
+            self.process.start()
+        theirs.close()
+
+    def start(self, method, *args):
+        self._pipe.send((method, args))
+
+    def result(self):
+        """The outcome of the constructor, and then of each call in turn."""
+        if not self._pipe.poll(400):
+            raise TimeoutError("the process did not answer")
+        failed, value = self._pipe.recv()
+        if failed:
+            raise RemoteError(value)
+        return value
+
+    def call(self, method, *args):
+        self.start(method, *args)
+        return self.result()
+
+    def stop(self):
+        if self.process.is_alive():
+            for child in psutil.Process(self.process.pid).children(recursive=True):
+                child.kill()
+            self.process.kill()
+        self.process.join()
+        self._pipe.close()
+
+
+def call_all(remotes, method, *args):
+    for remote in remotes:
+        remote.start(method, *args)
+    return [remote.result() for remote in remotes]
+
+
+def _serve(pipe, kind, args, env):
+    os.environ.update(env)
+    module, name = kind.rsplit(".", 1)
+    target = None
+    method = None
+    while True:
+        try:
+            if method is None:
+                target, value = getattr(importlib.import_module(module), name)(*args), None
+            else:
+                value = getattr(target, method)(*args)
+            pipe.send((False, value))
+        except Exception:
+            pipe.send((True, traceback.format_exc()))
+        method, args = pipe.recv()

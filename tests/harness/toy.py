@@ -1,0 +1,72 @@
+"""A toy trainer and a toy engine in one process, joined by the real sender and receiver."""
+
+import os
+import threading
+
+import torch
+from torch import nn
+
+from verl_sglang_fast.options import Options
+from verl_sglang_fast.receiver.receiver import Receiver
+from verl_sglang_fast.sender.sender import Sender, Trainer
+
+
+class Holder(nn.Module):
+    """Holds tensors as parameters. `loader(model, weights)` is its `load_weights`."""
+
+    def __init__(self, tensors, loader=None):
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        self.loader = loader or copy_by_name
+        self.real_loads = 0
+
+    def load_weights(self, weights):
+        self.real_loads += not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+        self.loader(self, weights)
+
+
+def copy_by_name(model, weights):
+    for name, tensor in weights:
+        getattr(model, name).data.copy_(tensor)
+
+
+class ThreadRequest:
+    def __init__(self, work):
+        self._readable, writable = os.pipe()
+        self._thread = threading.Thread(target=lambda: (work(), os.close(writable)))
+        self._thread.start()
+
+    def fileno(self):
+        return self._readable
+
+    def finish(self):
+        self._thread.join()
+
+    def close(self):
+        self._thread.join()
+        os.close(self._readable)
+
+
+class Pair:
+    def __init__(self, source, engine, export=None, trainer=None, **options):
+        self.source, self.engine = source, engine
+        self.export = (lambda: export(source)) if export else source.named_parameters
+        self.receiver = Receiver(engine)
+        self.flushes = []
+        trainer = trainer or Trainer([source], self.export)
+        self.sender = Sender(trainer, self, 1, Options(**options), torch.device("cpu"))
+        self.sender.prepare()
+
+    def enter_receivers(self, tickets, flush_cache):
+        self.flushes.append(flush_cache)
+        return ThreadRequest(lambda: self.receiver.serve(*tickets))
+
+    def sleep_and_wake(self, *also):
+        self.receiver.keepsakes.save()
+        for tensor in (*self.engine.parameters(), *also):
+            tensor.untyped_storage().fill_(0xFF)
+        self.receiver.keepsakes.restore()
+
+    def sync(self):
+        return self.sender.sync(self.export())

@@ -1,0 +1,95 @@
+"""The algebra of moves, against brute force."""
+
+import itertools
+
+import torch
+from harness.strategies import moves, pairs
+from hypothesis import given
+from hypothesis import strategies as st
+
+from verl_sglang_fast.layout.contents import Contents, Opaque, Piece
+from verl_sglang_fast.layout.dtypes import CASTABLE, cast_route, dtype_named
+from verl_sglang_fast.layout.moves import join, make_move, overlap, subtract, take
+from verl_sglang_fast.layout.planner import Copy
+from verl_sglang_fast.layout.rounds import count_rounds, cut, stream_bytes
+
+
+@given(moves(), moves())
+def test_join_pairs_each_shared_element_once(left, right):
+    there = dict(pairs(right))
+    expected = sorted((mine, there[here]) for here, mine in pairs(left) if here in there)
+    assert sorted(pairs(*join(left, right))) == expected
+    assert overlap(left, right) == len(expected)
+
+
+@given(moves(), moves())
+def test_subtract_leaves_the_rest(move, hole):
+    gone = dict(pairs(hole))
+    assert sorted(pairs(*subtract(move, hole))) == sorted(pair for pair in pairs(move) if pair[0] not in gone)
+
+
+@given(moves(), st.data())
+def test_take_is_a_slice_in_order(move, data):
+    start = data.draw(st.integers(0, move.numel - 1))
+    stop = data.draw(st.integers(start + 1, move.numel))
+    assert pairs(*take(move, start, stop)) == pairs(move)[start:stop]
+
+
+def test_real_shards_meet_in_a_few_moves():
+    whole = make_move(0, 0, [(7168 * 2048, 1, 1)])
+    columns = make_move(256, 0, [(7168, 2048, 128), (128, 1, 1)])
+    rows = make_move(1792 * 2048, 0, [(1792 * 2048, 1, 1)])
+    assert len(join(whole, columns)) == 1
+    assert len(join(rows, columns)) == 1
+    assert len(subtract(columns, rows)) < 20
+
+
+@given(st.lists(moves(), min_size=1, max_size=5))
+def test_the_later_write_wins(writes):
+    contents, expected = Contents(), {}
+    for number, move in enumerate(writes):
+        contents.erase(move)
+        contents.add(Piece(Opaque(str(number)), move))
+        expected |= {here: (str(number), there) for here, there in pairs(move)}
+    read = contents.read(make_move(0, 0, [(240, 1, 1)]))
+    found = [(here, (origin.reason, there)) for origin, move in read for here, there in pairs(move)]
+    assert sorted(found) == sorted(expected.items())
+
+
+def test_a_shortened_cast_route_gives_the_same_values():
+    values = torch.randn(4096, generator=torch.Generator().manual_seed(0)) * torch.logspace(-8, 4, 4096)
+
+    def through(chain):
+        result = values
+        for name in chain:
+            result = result.to(dtype_named(name))
+        return result
+
+    for length in range(1, 6):
+        for chain in itertools.product(CASTABLE, repeat=length):
+            route = cast_route(chain)
+            assert route is not None or length > 3
+            assert route is None or torch.equal(through(route), through(chain)), chain
+    assert cast_route(("bfloat16", "float8_e4m3fn")) is None
+    assert cast_route(("float32", "bfloat16", "bfloat16")) == ("float32", "bfloat16", "bfloat16")
+
+
+@given(st.lists(st.lists(st.tuples(moves(), st.sampled_from(CASTABLE)), max_size=4), min_size=1, max_size=3), st.data())
+def test_rounds_fit_the_bucket_and_carry_every_element(streams, data):
+    streams = [[Copy(n, n, move, (dtype,) * 3) for n, (move, dtype) in enumerate(stream)] for stream in streams]
+    bucket = data.draw(st.integers(16 * len(streams), 2000))
+    rounds = count_rounds(sum(map(stream_bytes, streams)), len(streams), bucket)
+    parcels = [cut(copies, rounds) for copies in streams]
+    for together in zip(*parcels, strict=True):
+        assert sum(parcel.nbytes for parcel in together) <= bucket
+    for copies, mine in zip(streams, parcels, strict=True):
+        delivered = []
+        for parcel in mine:
+            staged = {
+                at * copy.wire_itemsize: (copy.source, there) for copy in parcel.pack for at, there in pairs(copy.move)
+            }
+            assert max(staged, default=-1) < parcel.nbytes
+            for copy in parcel.scatter:
+                delivered += [(copy.target, here, *staged[at * copy.wire_itemsize]) for here, at in pairs(copy.move)]
+        wanted = [(copy.target, here, copy.source, there) for copy in copies for here, there in pairs(copy.move)]
+        assert sorted(delivered) == sorted(wanted)

@@ -1,0 +1,6 @@
+"""Fast, bit-exact weight sync from a Megatron trainer to SGLang, as a verl plugin.
+
+Every process that imports verl imports this module, so it must stay free of imports.
+"""
+
+ROLLOUT_NAME = "sglang_fast"

@@ -1,0 +1,69 @@
+"""The model to benchmark: only its shapes matter."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.portable.tiny_models import ARCHITECTURES, tiny_config
+
+_MOONLIGHT_16B = {
+    **ARCHITECTURES["moonlight"],
+    "vocab_size": 163840,
+    "hidden_size": 2048,
+    "intermediate_size": 11264,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+    "max_position_embeddings": 8192,
+}
+
+
+def write_config(source: Path | None, device: str, folder: Path) -> tuple[str, int]:
+    """Write the config.json of a plain bf16 model into `folder`. Returns the model's name and its bytes."""
+    if source is not None:
+        name, fields = source.resolve().name, _read(source)
+    elif device == "cuda":
+        name, fields = "Moonlight-16B", _MOONLIGHT_16B
+    else:
+        name, fields = "tiny Moonlight", tiny_config("moonlight")
+    plain = {key: value for key, value in fields.items() if key not in ("auto_map", "quantization_config", "torch_dtype")}
+    plain["dtype"] = "bfloat16"
+    if "num_nextn_predict_layers" in plain:
+        plain["num_nextn_predict_layers"] = 0
+    try:
+        config = AutoConfig.for_model(**plain)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+    except Exception as error:
+        cause = str(error).split(". ")[0].strip()
+        raise ConfigError(f"transformers cannot build {name} as a language model: {cause}. Try another model.") from error
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    return name, 2 * sum(parameter.numel() for parameter in model.parameters())
+
+
+def _read(source: Path) -> dict[str, Any]:
+    path = source / "config.json"
+    remedy = "--model takes a Hugging Face model folder; it needs only the config.json."
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}. {remedy}") from error
+    except ValueError as error:
+        raise ConfigError(f"{path} is not JSON: {error}. {remedy}") from error
+    if not isinstance(fields, dict) or "model_type" not in fields:
+        raise ConfigError(f"{path} has no model_type. {remedy}")
+    return fields

@@ -1,0 +1,81 @@
+"""The demo's training job. Run as a module, it makes the model and the prompts and then becomes `main_ppo`."""
+
+from __future__ import annotations
+
+import runpy
+import sys
+from pathlib import Path
+
+from verl_sglang_fast.demo import task
+from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, sglang_arguments
+
+_PROMPTS_PER_STEP = 8
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+
+
+def overrides(rollout: str, device: str, steps: int, ranks: int = 1) -> list[str]:
+    """Hydra overrides for a job whose working directory holds its files.
+
+    Only relative paths appear, since Hydra would parse the commas and quotes in others.
+    """
+    engine = {**sglang_arguments(device), "max_total_tokens": 4096}
+    settings = {
+        "model_engine": "megatron",
+        "algorithm.adv_estimator": "grpo",
+        "actor_rollout_ref.model.path": "./model",
+        "data.train_files": "prompts.parquet",
+        "data.val_files": "prompts.parquet",
+        "data.train_batch_size": _PROMPTS_PER_STEP,
+        "data.max_prompt_length": 16,
+        "data.max_response_length": task.RESPONSE_TOKENS,
+        "data.dataloader_num_workers": 0,
+        "reward.custom_reward_function.path": f"pkg://{task.__name__}",
+        "reward.num_workers": 1,
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
+        f"{_ACTOR}.ppo_mini_batch_size": _PROMPTS_PER_STEP,
+        f"{_ACTOR}.ppo_micro_batch_size_per_gpu": 32,
+        f"{_ACTOR}.optim.lr": 1e-2,
+        **{f"++{_ACTOR}.megatron.override_transformer_config.{k}": v for k, v in MEGATRON_WITHOUT_FUSIONS.items()},
+        f"{_ROLLOUT}.name": rollout,
+        f"{_ROLLOUT}.n": 8,
+        f"{_ROLLOUT}.tensor_model_parallel_size": ranks,
+        f"{_ROLLOUT}.log_prob_micro_batch_size_per_gpu": 32,
+        f"{_ROLLOUT}.calculate_log_probs": True,
+        f"{_ROLLOUT}.agent.num_workers": 1,
+        f"{_ROLLOUT}.max_num_seqs": 64,
+        f"{_ROLLOUT}.enforce_eager": True,
+        **{f"+{_ROLLOUT}.engine_kwargs.sglang.{name}": value for name, value in engine.items()},
+        "trainer.device": device,
+        "trainer.nnodes": 1,
+        "trainer.n_gpus_per_node": ranks,
+        "trainer.logger": "[console,file]",
+        "trainer.total_training_steps": steps,
+        "trainer.total_epochs": steps,
+        "trainer.val_before_train": False,
+        "trainer.save_freq": -1,
+        "trainer.test_freq": -1,
+        "trainer.resume_mode": "disable",
+        "hydra.run.dir": "hydra",
+        # Ray's CPUs and GPUs are only tokens that its actors ask for.
+        "ray_kwargs.ray_init.num_cpus": 6 + 3 * ranks,
+        "+ray_kwargs.ray_init.num_gpus": ranks,
+        "+ray_kwargs.ray_init.address": "local",
+        "+ray_kwargs.ray_init._node_ip_address": "127.0.0.1",
+        "+ray_kwargs.ray_init.include_dashboard": False,
+        "+ray_kwargs.ray_init.object_store_memory": 200 << 20,
+    }
+    return [f"{name}={value}" for name, value in settings.items()]
+
+
+def command(hydra_overrides: list[str]) -> list[str]:
+    return [sys.executable, "-m", __name__, *hydra_overrides]
+
+
+if __name__ == "__main__":
+    from verl_sglang_fast.portable.tiny_models import make_checkpoint
+
+    # The heads have their real sizes, which are the ones that SGLang's GPU kernels are written for.
+    heads = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    make_checkpoint(Path("model"), "deepseek-v3", num_hidden_layers=2, q_lora_rank=128, **heads)
+    task.write_prompts(Path("prompts.parquet"), 8 * _PROMPTS_PER_STEP)
+    runpy.run_module("verl.trainer.main_ppo", run_name="__main__", alter_sys=True)

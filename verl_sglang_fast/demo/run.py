@@ -1,0 +1,93 @@
+"""Run the demo's job, show its progress, and print its results."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.demo import job
+from verl_sglang_fast.portable.environment import default_device, portable_environment
+from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, supervised
+from verl_sglang_fast.text_table import text_table
+
+Metrics = dict[str, float]
+
+# What the log shows when each stage has begun.
+_STAGES = {
+    "ray init kwargs": "Starting Ray",
+    "colocated worker base class": "Building the Megatron trainer",
+    "SGLang http server": "Starting SGLang",
+    "LLMServerManager:": "Running the first sync",
+    "Training Progress": "Training",
+}
+
+
+def run_demo(rollout: str, steps: int) -> None:
+    device = default_device()
+    log = new_log("demo")
+    where = "one GPU" if device == "cuda" else "the CPU"
+    print(f"GRPO on a tiny DeepSeek-V3 with rollout.name={rollout}, on {where}. Start-up takes a few minutes.")
+    print(f"Log: {log}", flush=True)
+    metrics = train(job.overrides(rollout, device, steps), device, log)
+    if len(metrics) < steps:
+        raise Failed(f"The job ended after {len(metrics)} of {steps} steps.", log)
+    print("\n" + report(metrics))
+
+
+def train(overrides: Sequence[str], device: str, log: Path, watch: Callable[[], None] | None = None) -> list[Metrics]:
+    """Run the job to its end, and return what verl logged at each step. `watch` is called as it runs."""
+    progress = Progress()
+    progress.say("Making the model and the task")
+    # Ray's socket paths must be short, which TMPDIR need not be.
+    with tempfile.TemporaryDirectory(prefix="vsf", dir="/tmp") as folder:
+        logged = Path(folder, "metrics.jsonl")
+        logged.touch()
+        env = {
+            **portable_environment(device),
+            **dict.fromkeys(("TMPDIR", "RAY_TMPDIR", "HF_DATASETS_CACHE"), folder),
+            "VERL_FILE_LOGGER_PATH": str(logged),
+        }
+        with supervised(job.command(list(overrides)), env, log, Path(folder)) as process:
+            stages, shown = dict(_STAGES), 0
+            while True:
+                ended = process.poll() is not None
+                text = log.read_text(errors="replace") if stages else ""
+                for sign in [sign for sign in stages if sign in text]:
+                    progress.say(stages.pop(sign))
+                metrics = [json.loads(line)["data"] for line in logged.read_text().split("\n")[:-1]]
+                for number, step in enumerate(metrics[shown:], shown + 1):
+                    progress.say(f"Step {number}: reward {step['critic/score/mean']:.2f}")
+                shown = len(metrics)
+                if ended:
+                    break
+                if watch is not None:
+                    watch()
+                progress.keep_alive()
+                time.sleep(0.5)
+    if process.returncode:
+        raise Failed(f"The job failed with status {process.returncode}.", log)
+    return metrics
+
+
+def report(metrics: list[Metrics]) -> str:
+    rows = [["step", "reward", "agreement", "path", "sync (ms)"]]
+    for number, step in enumerate(metrics, 1):
+        path = ("stock", "stream", "direct")[int(step.get(f"{ROLLOUT_NAME}/path", 0))]
+        rows.append(
+            [
+                str(number),
+                f"{step['critic/score/mean']:.2f}",
+                f"{step['training/rollout_actor_probs_pearson_corr']:.3f}",
+                path,
+                f"{step['timing_s/update_weights'] * 1000:,.0f}",
+            ]
+        )
+    notes = [
+        "agreement: the correlation of SGLang's and Megatron's probabilities for the sampled tokens.",
+        "sync: verl's timing_s/update_weights, which includes waking the engine.",
+    ]
+    return "\n".join([text_table(rows), "", *notes])

@@ -1,0 +1,26 @@
+"""The errors that this package raises."""
+
+
+class ConfigError(ValueError):
+    """A setting or an installed version cannot work. The message names the remedy."""
+
+
+class SyncError(RuntimeError):
+    """A sync failed, so the engine's weights must not be used."""
+
+
+class NotDirect(Exception):
+    """The `direct` path cannot serve this model. The message says why."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error that has to cross a process boundary."""
+    if isinstance(error, SyncError | NotDirect):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def name_some(names: list[str], most: int = 3) -> str:
+    """The first few names and a count of the rest: a model has thousands."""
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

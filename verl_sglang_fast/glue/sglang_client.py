@@ -1,0 +1,93 @@
+"""Requests to an SGLang server, each sent exactly once.
+
+verl's client sends a request again after 60 s, and a second resume kills the scheduler.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import pickle
+from collections.abc import Mapping
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from types import SimpleNamespace
+from typing import Any
+
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.sender.sender import TIMEOUT_S
+
+LOADER = "verl_sglang_fast.glue.sglang_scheduler.load"
+
+
+def with_our_server_args(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's SGLang arguments, with our loader and our defaults."""
+    args = dict(given)
+    args["custom_weight_loader"] = [*(args.get("custom_weight_loader") or []), LOADER]
+    if args.get("disable_shared_experts_fusion") is None:
+        args["disable_shared_experts_fusion"] = not args.get("enforce_shared_experts_fusion")
+    return args
+
+
+class Request:
+    """It is sent at once and answered later, so that the caller can serve the engine meanwhile with no thread."""
+
+    def __init__(self, host: str, port: int, endpoint: str, body: Mapping[str, Any]) -> None:
+        self._what = f"/{endpoint} on SGLang at {host}:{port}"
+        self._connection = HTTPConnection(host, port, timeout=TIMEOUT_S)
+        try:
+            self._connection.request("POST", f"/{endpoint}", json.dumps(body).encode(), _JSON)
+        except OSError as error:
+            self.close()
+            raise SyncError(f"could not send {self._what}: {error}") from error
+
+    def fileno(self) -> int:
+        return self._connection.sock.fileno()
+
+    def finish(self) -> None:
+        with closing(self):
+            try:
+                response = self._connection.getresponse()
+                text = response.read().decode(errors="replace")
+            except (OSError, HTTPException) as error:
+                raise SyncError(f"no answer to {self._what}: {error!r}") from error
+        if response.status != 200:
+            raise SyncError(f"{self._what} failed with status {response.status}: {text}")
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class SGLangClient:
+    def __init__(self, host: str, port: int) -> None:
+        self._host = host
+        self._port = port
+
+    def enter_receivers(self, tickets: list[str], flush_cache: bool) -> Request:
+        return self.call_loader(LOADER, tickets, flush_cache)
+
+    def call_loader(self, loader: str, texts: list[str], flush_cache: bool) -> Request:
+        """Call a `custom_weight_loader` in each scheduler rank, with one text for each."""
+        body = {
+            "serialized_named_tensors": list(map(_as_named_tensors, texts)),
+            "load_format": loader,
+            "flush_cache": flush_cache,
+        }
+        return Request(self._host, self._port, "update_weights_from_tensor", body)
+
+    def resume(self, tags: list[str]) -> None:
+        Request(self._host, self._port, "resume_memory_occupation", {"tags": tags}).finish()
+
+    def release(self, tags: list[str]) -> None:
+        Request(self._host, self._port, "release_memory_occupation", {"tags": tags}).finish()
+
+
+_JSON = {"Content-Type": "application/json"}
+
+
+def _as_named_tensors(text: str) -> str:
+    """SGLang expects (name, tensor) pairs and calls `.to(device)` on each tensor, so the text travels as a name.
+
+    A real tensor will not do: Megatron changes how host tensors are pickled, to a form that SGLang refuses.
+    """
+    return base64.b64encode(pickle.dumps([(text, SimpleNamespace(to=str))])).decode()

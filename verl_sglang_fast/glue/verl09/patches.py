@@ -1,0 +1,67 @@
+"""Every change that this package makes to verl 0.9.1.
+
+This runs in the middle of `import verl`, in every process, so it only sets hooks and imports nothing
+heavy. Nothing here acts on a run whose rollout has another name.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.import_hooks import after_import
+
+
+@after_import("verl.workers.rollout.base")
+def _register_adapter(module: Any) -> None:
+    # Another verl may lack a name that we use. That must not break `import verl`; the version check reports it.
+    registry = getattr(module, "_ROLLOUT_REGISTRY", {})
+    registry[ROLLOUT_NAME, "async"] = "verl_sglang_fast.glue.verl09.adapter.FastServerAdapter"
+
+
+@after_import("verl.workers.rollout.replica")
+def _register_replica(module: Any) -> None:
+    def load_replica() -> type:
+        from verl_sglang_fast.versions import check_versions
+
+        check_versions()
+        module.RolloutReplicaRegistry.get("sglang")  # verl prepares SGLang's imports here
+        from verl_sglang_fast.glue.verl09.replica import FastReplica
+
+        after_import("verl.trainer.ppo.v1.trainer_base")(_log_our_metrics)
+        return FastReplica
+
+    if hasattr(module, "RolloutReplicaRegistry"):
+        module.RolloutReplicaRegistry.register(ROLLOUT_NAME, load_replica)
+
+
+@after_import("verl.utils.config")
+def _check_config_before_ray_starts(module: Any) -> None:
+    verls_check = getattr(module, "validate_config", None)
+    if verls_check is None:
+        return
+
+    @functools.wraps(verls_check)
+    def validate_config(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if config.actor_rollout_ref.rollout.name == ROLLOUT_NAME:
+            from verl_sglang_fast.glue.verl09.config import check_config
+
+            check_config(config)
+        return verls_check(config, *args, **kwargs)
+
+    module.validate_config = validate_config
+
+
+@functools.cache
+def _log_our_metrics(module: Any) -> None:
+    """verl drops what a colocated sync returns, but logs whatever this method gives it."""
+    verls_metrics = module.PPOTrainer._consume_sync_metrics
+
+    @functools.wraps(verls_metrics)
+    def consume_sync_metrics(trainer: Any) -> dict[str, Any]:
+        from verl_sglang_fast.glue.verl09.replica import step_metrics
+
+        return {**verls_metrics(trainer), **step_metrics(trainer.checkpoint_manager.replicas)}
+
+    module.PPOTrainer._consume_sync_metrics = consume_sync_metrics

@@ -1,0 +1,146 @@
+"""The two dry runs: the trainer's export, and the engine's `load_weights`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from verl_sglang_fast.errors import NotDirect, describe
+from verl_sglang_fast.layout.contents import Piece, Ref
+from verl_sglang_fast.layout.dtypes import dtype_name, dtype_named
+from verl_sglang_fast.layout.state import ModelState, bindings
+from verl_sglang_fast.layout.tracer import Tracer
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+class Spec(NamedTuple):
+    """One exported tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor) -> Spec:
+        return cls(name, tuple(tensor.shape), dtype_name(tensor.dtype))
+
+
+@dataclass
+class ExportTrace:
+    manifest: list[Spec]
+    held: dict[str, list[Piece]]
+    """For each exported tensor, the parts that this rank holds, as offsets from the start of its own tensors."""
+
+
+@dataclass
+class LoadTrace:
+    targets: dict[str, Tensor]
+    """Each storage that the loader writes, as a flat tensor, under the name of its largest tensor."""
+    wanted: dict[str, list[Piece]]
+    """For each target, what the loader puts there, as offsets into exported tensors."""
+    overwritten: list[str]
+    """The targets of which a load replaces every byte without looking at the old ones."""
+    rebound: list[str]
+    """Attributes that the loader points at new tensors, which no copy can replay."""
+
+
+def trace_export(state: ModelState, export: Callable[[], Weights]) -> ExportTrace:
+    """Dry-run the export. Call it on all trainer ranks together; offloaded parameters stay offloaded."""
+    tracer = Tracer(gaps_are_remote=True)
+    trace = ExportTrace([], {})
+    with _following("the trainer's export", tracer):
+        # Largest last: where tensors alias, the later declaration wins.
+        for name, tensor in sorted(zip(state.names, state.tensors(), strict=True), key=lambda item: item[1].numel()):
+            if tensor.dtype == tracer.track(tensor).dtype and 0 not in tensor.stride():
+                tracer.declare(tensor, Ref(name, (dtype_name(tensor.dtype),)))
+        weights = export()  # outside the dry run: the trainer keeps what it sets up here for real exports
+        with tracer:
+            for name, tensor in weights:
+                with _disable_current_modes():
+                    trace.manifest.append(Spec.of(name, tensor))
+                    trace.held[name] = tracer.read(tensor)
+    trace.held = {name: pieces for name, pieces in trace.held.items() if pieces}
+    return trace
+
+
+def trace_load(model: Any, manifest: list[Spec]) -> LoadTrace:
+    """Dry-run `model.load_weights` on meta tensors. The model is left as it was."""
+    tracer = Tracer(gaps_are_remote=False)
+    storages = flat_storages(model)
+    buffers = {name: tracer.track(flat) for name, flat in storages.items()}
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        for name, shape, dtype in manifest:
+            with _disable_current_modes():
+                tensor = torch.empty(shape, dtype=dtype_named(dtype), device="meta")
+                tracer.declare(tensor, Ref(name, (dtype,)))
+            yield name, tensor
+
+    with _undoing_rebinds(model) as rebound, _following("the engine's load_weights", tracer), tracer:
+        model.load_weights(weights())
+
+    wanted = {name: pieces for name, buffer in buffers.items() if (pieces := list(buffer.contents))}
+    overwritten = [
+        name
+        for name, pieces in wanted.items()
+        if not buffers[name].old_values_used and sum(piece.move.numel for piece in pieces) == storages[name].numel()
+    ]
+    return LoadTrace({name: storages[name] for name in wanted}, wanted, overwritten, rebound)
+
+
+def flat_storages(model: nn.Module) -> dict[str, Tensor]:
+    """Each storage of a model as one flat tensor, under the name of its largest tensor. Tensors alias; these do not."""
+    state = ModelState([model])
+    largest: dict[torch.UntypedStorage, tuple[str, Tensor]] = {}
+    for name, tensor in zip(state.names, state.tensors(), strict=True):
+        if tensor.is_meta or not tensor.numel():
+            continue
+        storage = tensor.untyped_storage()
+        if storage not in largest or tensor.nbytes > largest[storage][1].nbytes:
+            largest[storage] = name, tensor
+    return {
+        name: torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+        for storage, (name, tensor) in largest.items()
+    }
+
+
+@contextmanager
+def _following(what: str, tracer: Tracer) -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except Exception as error:
+        raise NotDirect(f"a dry run of {what} failed: {describe(error)}") from error
+    if tracer.blind_spot:
+        raise NotDirect(f"in {what}, {tracer.blind_spot}")
+
+
+@contextmanager
+def _undoing_rebinds(model: nn.Module) -> Iterator[list[str]]:
+    """Put back every attribute that the block changes. Afterwards the list names the tensors among them."""
+    containers = [
+        (owner, dict(owner)) for module in model.modules() for owner in (vars(module), module._parameters, module._buffers)
+    ]
+    before = {name: (owner, key, owner[key], owner[key].data) for name, owner, key in bindings(model)}
+    rebound: list[str] = []
+    try:
+        yield rebound
+    finally:
+        rebound += [name for name, _, _ in bindings(model) if name not in before]
+        for name, (owner, key, tensor, data) in before.items():
+            if owner[key] is not tensor:
+                owner[key] = tensor
+                rebound.append(name)
+            elif not tensor.is_meta and tensor.numel() and not tensor.is_set_to(data):
+                tensor.data = data
+                rebound.append(name)
+        for owner, saved in containers:
+            owner.clear()
+            owner.update(saved)

@@ -1,0 +1,163 @@
+"""The strided move: the one record that both traces and the planner share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+Dim = tuple[int, int, int]
+"""(count, stride here, stride there)"""
+Dims = tuple[Dim, ...]
+
+
+class Move(NamedTuple):
+    """Pairs element `here + sum(i * a)` of one buffer with element `there + sum(i * b)` of another.
+
+    The sums run over `dims`, with `0 <= i < n` for each `(n, a, b)`. Dims are ordered by falling
+    `a`, and no element of the first buffer appears twice. Build one with `make_move`.
+    """
+
+    here: int
+    there: int
+    dims: Dims
+
+    @property
+    def numel(self) -> int:
+        return prod(dim[0] for dim in self.dims)
+
+    @property
+    def end(self) -> int:
+        """One past the last element touched in the first buffer."""
+        return self.here + _extent(self.dims)
+
+    def flipped(self) -> Move:
+        return make_move(self.there, self.here, ((n, b, a) for n, a, b in self.dims))
+
+    def narrowed(self, axis: int, start: int, count: int) -> Move:
+        _, a, b = self.dims[axis]
+        dims = (*self.dims[:axis], (count, a, b), *self.dims[axis + 1 :])
+        return make_move(self.here + start * a, self.there + start * b, dims)
+
+
+def make_move(here: int, there: int, dims: Iterable[Dim]) -> Move:
+    """A move in normal form: no dim of one element, and neighbours merged where both sides allow."""
+    merged: list[Dim] = []
+    for n, a, b in sorted(dims, key=lambda dim: -dim[1]):
+        if n == 1:
+            continue
+        if merged and merged[-1][1] == n * a and merged[-1][2] == n * b:
+            n *= merged.pop()[0]
+        merged.append((n, a, b))
+    return Move(here, there, tuple(merged))
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a contiguous tensor."""
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)
+
+
+def join(left: Move, right: Move) -> list[Move]:
+    """Eliminate the buffer that two moves both call "here".
+
+    The results pair `left`'s other buffer (as here) with `right`'s (as there), for each shared element once.
+    """
+    return [make_move(*shared) for shared in _intersect(left, right)]
+
+
+def overlap(left: Move, right: Move) -> int:
+    """How many elements of their first buffer two moves share."""
+    return sum(shared.numel for shared in _intersect(left, right))
+
+
+def subtract(move: Move, hole: Move) -> list[Move]:
+    """The parts of `move` that lie outside `hole` in their first buffer."""
+    shared = overlap(move, hole)
+    if shared == 0:
+        return [move]
+    if shared == move.numel:
+        return []
+
+    def halves(axis: int) -> tuple[Move, Move]:
+        n = move.dims[axis][0]
+        return move.narrowed(axis, 0, n // 2), move.narrowed(axis, n // 2, n - n // 2)
+
+    # Halve the axis along which the hole is most lopsided, so that a band of rows and a band
+    # of columns both take a logarithmic number of cuts.
+    best = max(
+        map(halves, range(len(move.dims))),
+        key=lambda pair: abs(overlap(pair[0], hole) * move.numel - shared * pair[0].numel),
+    )
+    return [part for half in best for part in subtract(half, hole)]
+
+
+def take(move: Move, start: int, stop: int) -> Iterator[Move]:
+    """Elements `start` to `stop` of a move, counted with the last dim fastest, as moves in that order."""
+    if start == 0 and stop == move.numel:
+        yield move
+        return
+    row = move.numel // move.dims[0][0]
+    while start < stop:
+        index, inside = divmod(start, row)
+        whole_rows = 0 if inside else (stop - start) // row
+        if whole_rows:
+            yield move.narrowed(0, index, whole_rows)
+            start += whole_rows * row
+        else:
+            count = min(row - inside, stop - start)
+            yield from take(move.narrowed(0, index, 1), inside, inside + count)
+            start += count
+
+
+def _extent(dims: Dims) -> int:
+    return 1 + sum((n - 1) * a for n, a, _ in dims)
+
+
+def _row(move: Move, index: int) -> Move:
+    """One step of the outermost dim, which may lie outside the move."""
+    _, a, b = move.dims[0]
+    return Move(move.here + index * a, move.there + index * b, move.dims[1:])
+
+
+def _intersect(left: Move, right: Move) -> Iterator[Move]:
+    """`join`, before the results are put in normal form."""
+    if left.end <= right.here or right.end <= left.here:
+        return
+    period = left.dims[0][1] if left.dims else 0
+    other = right.dims[0][1] if right.dims else 0
+    if period == other == 0:
+        yield Move(left.there, right.there, ())
+    elif period == other:
+        yield from _intersect_equal_periods(left, right)
+    elif period < other:
+        for here, there, dims in _intersect(right, left):
+            yield Move(there, here, tuple((n, b, a) for n, a, b in dims))
+    elif _extent(right.dims) <= period:
+        yield from _intersect_equal_periods(left, right._replace(dims=((1, period, 0), *right.dims)))
+    elif period % other == 0 and right.dims[0][0] >= period // other:
+        # Regroup the rows of `right` so that each group is one period of `left`.
+        (count, _, step), inner, group = right.dims[0], right.dims[1:], period // other
+        groups, rest = divmod(count, group)
+        grouped = ((groups, period, group * step), (group, other, step), *inner)
+        yield from _intersect_equal_periods(left, right._replace(dims=grouped))
+        if rest:
+            yield from _intersect(left, right.narrowed(0, count - rest, rest))
+    else:
+        for index in range(left.dims[0][0]):
+            yield from _intersect(_row(left, index), right)
+
+
+def _intersect_equal_periods(left: Move, right: Move) -> Iterator[Move]:
+    """Row `i + shift` of `left` meets row `i` of `right` in the same way for every `i`."""
+    (left_rows, period, left_step), (right_rows, _, right_step) = left.dims[0], right.dims[0]
+    left_row, right_row = _row(left, 0), _row(right, 0)
+    lowest = (right.here - left_row.end) // period + 1
+    highest = (right_row.end - 1 - left.here) // period
+    for shift in range(lowest, highest + 1):
+        first, last = max(0, -shift), min(right_rows, left_rows - shift)
+        if first < last:
+            for here, there, dims in _intersect(_row(left, first + shift), _row(right, first)):
+                yield Move(here, there, ((last - first, left_step, right_step), *dims))

@@ -1,0 +1,70 @@
+"""The tensors that a model owns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from operator import attrgetter, getitem
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class ModelState:
+    """Parameters, buffers and plain tensor attributes, each once, looked up afresh on each use.
+
+    Offloading moves them and `Module.to` replaces them, so this keeps the place where each is bound.
+    """
+
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self.names: list[str] = []
+        self._owners: list[Any] = []
+        self._keys: list[Any] = []
+        seen: set[int] = set()
+        for position, model in enumerate(models):
+            for name, owner, key in bindings(model):
+                if id(owner[key]) not in seen:
+                    seen.add(id(owner[key]))
+                    self.names.append(name if position == 0 else f"{name} (chunk {position})")
+                    self._owners.append(owner)
+                    self._keys.append(key)
+
+    def tensors(self) -> list[Tensor]:
+        return list(map(getitem, self._owners, self._keys))
+
+    def pick(self, names: Iterable[str]) -> ModelState:
+        index = {name: position for position, name in enumerate(self.names)}
+        picked = ModelState([])
+        picked.names = list(names)
+        picked._owners = [self._owners[index[name]] for name in picked.names]
+        picked._keys = [self._keys[index[name]] for name in picked.names]
+        return picked
+
+
+def geometry(tensors: list[Tensor]) -> list[list[Any]]:
+    """All that a plan assumes about some tensors. It runs at each sync, so no Python code runs per tensor."""
+    return [list(map(read, tensors)) for read in (Tensor.size, Tensor.stride, attrgetter("dtype"))]
+
+
+def bindings(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
+    """(name, container, key) for each tensor bound in a module, also inside lists, tuples and dicts."""
+    modules = list(model.named_modules())
+    for prefix, module in modules:
+        for owner in (module._parameters, module._buffers):
+            yield from _bound(prefix, owner, list(owner))
+    for prefix, module in modules:  # last, because wrappers keep lists of their children's parameters
+        attributes = vars(module)
+        yield from _bound(prefix, attributes, [key for key in attributes if key not in _MODULE_INTERNALS])
+
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def _bound(prefix: str, owner: Any, keys: Iterable[Any], depth: int = 3) -> Iterator[tuple[str, Any, Any]]:
+    for key in keys:
+        value, name = owner[key], f"{prefix}.{key}".lstrip(".")
+        if isinstance(value, Tensor):
+            yield name, owner, key
+        elif depth and isinstance(value, dict):
+            yield from _bound(name, value, [key for key in value if not isinstance(key, Tensor)], depth - 1)
+        elif depth and isinstance(value, list | tuple):
+            yield from _bound(name, value, range(len(value)), depth - 1)

@@ -1,0 +1,254 @@
+"""A dry run of PyTorch code that records where tracked bytes go, and reads, writes and sends none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from verl_sglang_fast.layout.contents import Contents, Fill, Opaque, Origin, Piece
+from verl_sglang_fast.layout.dtypes import dtype_name
+from verl_sglang_fast.layout.moves import Move, make_move, row_major
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Buffer:
+    """What the tracer knows of one storage. Offsets count elements of `dtype`."""
+
+    dtype: torch.dtype
+    contents: Contents = field(default_factory=Contents)
+    old_values_used: bool = False
+    """Some operation read a part that nothing had written."""
+
+
+class Tracer(TorchDispatchMode):
+    """While this mode is active, operations on tracked tensors update their `Buffer` instead of running.
+
+    Their results are meta tensors. An operation that is not understood makes its result `Opaque`
+    rather than raising, so that ranks stay in step with each other's collectives.
+    """
+
+    def __init__(self, gaps_are_remote: bool) -> None:
+        """`gaps_are_remote`: unwritten memory stands for another rank's shard, not for old values."""
+        super().__init__()
+        self._gaps_are_remote = gaps_are_remote
+        self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
+        self.blind_spot: str | None = None
+        """Set when the run may differ from a real one, which voids the whole trace."""
+        self._rules: dict[Any, Callable[..., Any]] = {
+            aten.copy_: self._copy,
+            aten.clone: self._clone,
+            aten._to_copy: self._clone,
+            aten._unsafe_view: lambda tensor, shape: tensor.view(shape),
+            aten.empty_like: lambda tensor, dtype=None, **_: self._new(tensor.shape, dtype or tensor.dtype),
+            aten.new_empty: lambda tensor, shape, dtype=None, **_: self._new(shape, dtype or tensor.dtype),
+            aten.fill_: self._fill,
+            aten.zero_: lambda tensor: self._fill(tensor, 0),
+            aten.cat: self._cat,
+            aten.stack: self._stack,
+            aten.index: self._index,
+        }
+
+    def track(self, tensor: Tensor) -> Buffer:
+        storage = tensor.untyped_storage()
+        if storage not in self._buffers:
+            self._buffers[storage] = Buffer(tensor.dtype)
+        return self._buffers[storage]
+
+    def tracks(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._buffers
+
+    def declare(self, tensor: Tensor, origin: Origin) -> None:
+        """Say that `tensor` holds `origin`, at the same strides."""
+        self._write(tensor, [Piece(origin, _region(tensor, tensor.stride()))])
+
+    def read(self, tensor: Tensor) -> list[Piece]:
+        """What `tensor` holds, by its row-major index."""
+        return self._read(tensor, 0, row_major(tensor.shape))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # a wrapper such as DTensor comes back here as plain operations
+        if op.is_view:
+            return self._view(op, args, kwargs)
+        inputs = _tensors((args, kwargs))
+        if op.namespace == "c10d":
+            return self._collective(op, args, kwargs, inputs)
+        if not any(map(self.tracks, inputs)):
+            return op(*args, **kwargs)
+        rule = self._rules.get(op.overloadpacket)
+        result = NotImplemented if rule is None or "out" in kwargs else rule(*args, **kwargs)
+        return self._opaque(op, args, kwargs, inputs) if result is NotImplemented else result
+
+    def _read(self, tensor: Tensor, offset: int, strides: Iterable[int]) -> list[Piece]:
+        """What `tensor` holds, placed where a tensor of its shape with this offset and these strides lies."""
+        if tensor.numel() == 0:
+            return []
+        region = _region(tensor, strides, offset)
+
+        def opaque(reason: str) -> list[Piece]:
+            return [Piece(Opaque(reason), region.flipped())]
+
+        if not self.tracks(tensor):
+            return opaque("a tensor that is not one of the weights")
+        buffer = self.track(tensor)
+        if buffer.dtype != tensor.dtype or any(stride == 0 for _, stride, _ in region.dims):
+            buffer.old_values_used = True
+            return opaque("a broadcast" if buffer.dtype == tensor.dtype else "a view as another data type")
+        pieces = buffer.contents.read(region)
+        if not self._gaps_are_remote and sum(piece.move.numel for piece in pieces) < tensor.numel():
+            buffer.old_values_used = True
+            return opaque("values that the engine held before")
+        return pieces
+
+    def _write(self, tensor: Tensor, pieces: list[Piece]) -> None:
+        buffer = self.track(tensor)
+        if tensor.numel() == 0:
+            return
+        if buffer.dtype != tensor.dtype:
+            self.blind_spot = "memory is written through a view as another data type"
+            return
+        buffer.contents.erase(_region(tensor, tensor.stride()))
+        for piece in pieces:
+            buffer.contents.add(piece)
+
+    def _new(self, shape: Any, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device="meta")
+        self.track(tensor)
+        return tensor
+
+    def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
+        base = args[0]
+        if self.tracks(base) and base.numel() and base.untyped_storage().nbytes() == 0:
+            # An offloaded parameter keeps its shape but has no storage, and views check their bounds.
+            stand_in = torch.empty(_region(base, base.stride()).end, dtype=base.dtype, device="meta")
+            self._buffers[stand_in.untyped_storage()] = self.track(base)
+            base = stand_in.as_strided(base.shape, base.stride(), base.storage_offset())
+        return op(base, *args[1:], **kwargs)
+
+    def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+        if source.shape != target.shape:
+            source = self._view(aten.expand.default, (source, target.shape), {})
+        pieces = self._read(source, int(target.storage_offset()), target.stride())
+        if source.dtype != target.dtype:
+            pieces = [Piece(_cast(origin, target.dtype), move) for origin, move in pieces]
+        self._write(target, pieces)
+        return target
+
+    def _clone(self, tensor: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+        return self._copy(self._new(tensor.shape, dtype or tensor.dtype), tensor)
+
+    def _fill(self, tensor: Tensor, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._copy(tensor, value)
+        self.declare(tensor, Fill(float(value), (dtype_name(tensor.dtype),)))
+        return tensor
+
+    def _cat(self, parts: list[Tensor], dim: int = 0) -> Any:
+        if len({(part.dtype, part.dim()) for part in parts}) > 1:
+            return NotImplemented
+        sizes = [part.shape[dim] for part in parts]
+        shape = list(parts[0].shape)
+        shape[dim] = sum(sizes)
+        result = self._new(shape, parts[0].dtype)
+        for target, part in zip(result.split(sizes, dim), parts, strict=True):
+            self._copy(target, part)
+        return result
+
+    def _stack(self, parts: list[Tensor], dim: int = 0) -> Any:
+        return self._cat([self._view(aten.unsqueeze.default, (part, dim), {}) for part in parts], dim)
+
+    def _index(self, tensor: Tensor, indices: list[Tensor | None]) -> Any:
+        """Rows picked by a constant list, which is how fused QKV weights are taken apart."""
+        rows = indices[0]
+        if len(indices) > 1 or rows is None or self.tracks(rows) or rows.dim() != 1 or rows.dtype != torch.int64:
+            return NotImplemented
+        if rows.numel() == 0:
+            return self._new((0, *tensor.shape[1:]), tensor.dtype)
+        return self._stack([self._view(aten.select.int, (tensor, 0, row), {}) for row in rows.tolist()])
+
+    def _opaque(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        for tensor in inputs:
+            self.read(tensor)  # notes any use of old values
+        if torch.Tag.data_dependent_output in op.tags:
+            self.blind_spot = f"{op} makes the code depend on the values of the weights"
+            return False
+        result = op(*tree_map_only(Tensor, _meta_twin, args), **tree_map_only(Tensor, _meta_twin, _on_meta(kwargs)))
+        written = _written_arguments(op, args, kwargs)
+        for tensor in written or _tensors(result):
+            self.declare(tensor, Opaque(str(op)))
+        return written[0] if written and isinstance(result, Tensor) else result
+
+    def _collective(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        """Keep this rank's own share of the result, and leave the other ranks' shares as gaps."""
+        # Every rank of the group must choose alike here, and only the data type is the same on all of them.
+        if not any(tensor.is_floating_point() for tensor in inputs):
+            if any(tensor.is_meta or self.tracks(tensor) for tensor in inputs):
+                self.blind_spot = f"{op} carries integer weights"
+                args = tree_map_only(Tensor, _scratch_twin, args)
+            return op(*args, **kwargs)  # pickled metadata really travels
+
+        named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+        rank = dist.ProcessGroup.unbox(named["process_group"]).rank()
+        outputs, name = _tensors(args[0]), op.overloadpacket.__name__
+        if name in ("allgather_", "_allgather_base_"):
+            source = _tensors(args[1])[0]
+            mine = self._clone(source)  # the input may be part of the output
+            for output in outputs:
+                self._write(output, [])
+            shares = outputs if name == "allgather_" else outputs[0].view(-1, *source.shape)
+            self._copy(shares[rank], mine)
+        elif name == "broadcast_":
+            if rank != named["root_rank"]:
+                self._write(outputs[0], [])
+        else:
+            for output in outputs:
+                self.declare(output, Opaque(str(op)))
+        work = torch._C._distributed_c10d.FakeWork().boxed()
+        return (args[0], work) if len(op._schema.returns) == 2 else work
+
+
+def _region(tensor: Tensor, strides: Iterable[int], offset: int = 0) -> Move:
+    """From the tensor's storage to a buffer in which it has the given strides and offset."""
+    return make_move(int(tensor.storage_offset()), offset, zip(tensor.shape, tensor.stride(), strides, strict=True))
+
+
+def _cast(origin: Origin, dtype: torch.dtype) -> Origin:
+    return origin if isinstance(origin, Opaque) else replace(origin, dtypes=(*origin.dtypes, dtype_name(dtype)))
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _meta_twin(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _scratch_twin(tensor: Tensor) -> Tensor:
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _on_meta(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
+
+
+def _written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    return _tensors(
+        [
+            args[position] if position < len(args) else kwargs.get(argument.name)
+            for position, argument in enumerate(op._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+    )

@@ -1,0 +1,52 @@
+"""The options under `actor_rollout_ref.rollout.custom.sglang_fast`."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.errors import ConfigError
+
+PREFIX = f"actor_rollout_ref.rollout.custom.{ROLLOUT_NAME}"
+_PATHS = ("auto", "direct", "stream")
+_SMALLEST_BUCKET_MB = 1 / 64
+
+
+@dataclass(frozen=True)
+class Options:
+    path: str = "auto"
+    bucket_mb: float = 512
+
+    def __post_init__(self) -> None:
+        if self.path not in _PATHS:
+            raise ConfigError(f"{PREFIX}.path is {self.path!r}. Use one of: {', '.join(_PATHS)}.")
+        size = self.bucket_mb
+        if type(size) not in (int, float) or not _SMALLEST_BUCKET_MB <= size < math.inf:
+            raise ConfigError(
+                f"{PREFIX}.bucket_mb is {size!r}. Use a number of MiB, {_SMALLEST_BUCKET_MB} or more, such as 512."
+            )
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.bucket_mb * 1024) * 1024
+
+    @classmethod
+    def from_custom(cls, custom: Mapping[str, Any] | None) -> Options:
+        """Read our part of verl's free-form `rollout.custom`."""
+        given = (custom or {}).get(ROLLOUT_NAME)
+        if given is None:
+            return cls()
+        if not isinstance(given, Mapping):
+            raise ConfigError(f"{PREFIX} is {given!r}, but it holds options. Write, for example, +{PREFIX}.path=stream")
+        known = [field.name for field in fields(cls)]
+        for key in given:
+            if key not in known:
+                nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0)[0]
+                raise ConfigError(
+                    f"{PREFIX}.{key} is not an option. Did you mean {nearest}? The options are: {', '.join(known)}."
+                )
+        return cls(**{key: value for key, value in given.items() if value is not None})

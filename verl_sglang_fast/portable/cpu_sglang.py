@@ -1,0 +1,108 @@
+"""SGLang 0.5.12 on a CPU, with the tensor shapes that it has on a GPU."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from verl_sglang_fast.import_hooks import after_import, before_import
+from verl_sglang_fast.portable.environment import AUTHKEY
+from verl_sglang_fast.portable.torch_proxy import allocate_on_host
+
+after_import("sglang.srt.layers.logits_processor")(allocate_on_host)
+
+
+@before_import("sglang")
+def _cpu_engine(_: Any) -> None:
+    os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+
+
+@after_import("sgl_kernel.load_utils")
+def _no_kernel_library(module: Any) -> None:
+    """It needs a driver. Its Python wrappers stay, and raise if they are called."""
+    module._preload_cuda_library = module._load_architecture_specific_ops = lambda: None
+
+
+@after_import("sglang.srt.utils.common")
+def _no_cpu_kernels(module: Any) -> None:
+    """On processors with AMX, SGLang would repack its weights for kernels that this build lacks."""
+    module.cpu_has_amx_support = lambda: False
+
+
+@after_import("sglang.srt.configs.update_config")
+def _no_padding(module: Any) -> None:
+    """Only on the CPU does SGLang pad heads and MLP widths."""
+    module.adjust_config_with_unaligned_cpu_tp = lambda model_config, *args: model_config
+
+
+@after_import("sglang.srt.model_executor.model_runner")
+def _no_thread_binding(module: Any) -> None:
+    """It wants a NUMA node for each rank, and only the AMX kernels use the result."""
+    module.ModelRunner.init_threads_binding = lambda runner: None
+
+
+@after_import("sglang.srt.distributed.parallel_state")
+def _gloo_only(module: Any) -> None:
+    make_group = module.init_model_parallel_group
+
+    def make_gloo_group(*args: Any, **kwargs: Any) -> Any:
+        kwargs.update(use_pynccl=False, use_custom_allreduce=False)
+        return make_group(*args, **kwargs)
+
+    module.init_model_parallel_group = make_gloo_group
+
+
+@after_import("sglang.srt.layers.rotary_embedding.factory")
+def _rope_without_scaling(module: Any) -> None:
+    """The CPU's own RoPE exists only with YaRN."""
+    yarn_rope = module.get_rope_cpu
+
+    def get_rope_cpu(*args: Any) -> Any:
+        scaling = args[5]
+        return yarn_rope(*args) if scaling else module.get_rope(*args[:8])
+
+    module.get_rope_cpu = get_rope_cpu
+
+
+@after_import("sglang.srt.models.deepseek_common.attention_backend_handler")
+def _absorbed_mla(module: Any) -> None:
+    """Under `torch_native`, the default prefill would read the latent cache as keys and values."""
+    module.AttentionBackendRegistry.register("torch_native", lambda attention, batch: module.AttnForwardMethod.MLA)
+
+
+@after_import("sglang.srt.layers.moe.fused_moe_native")
+def _skip_remote_experts(module: Any) -> None:
+    """With expert parallelism an expert on another rank has id -1, which the plain forward cannot take."""
+    forward = module.moe_forward_native
+
+    def forward_local_experts(layer: Any, hidden: Any, topk: Any, config: Any) -> Any:
+        weights, ids, _ = topk
+        local = ids >= 0
+        if local.all():
+            return forward(layer, hidden, topk, config)
+        # One choice at a time, because the forward also needs each token's ids to differ.
+        choices = zip((weights * local).split(1, dim=1), ids.clamp(min=0).split(1, dim=1), strict=True)
+        return sum(forward(layer, hidden, (weight, expert, None), config) for weight, expert in choices)
+
+    module.moe_forward_native = forward_local_experts
+
+
+@after_import("sglang.srt.utils.torch_memory_saver_adapter")
+def _memory_saver(module: Any) -> None:
+    from verl_sglang_fast.portable.memory_saver import HostMemorySaver
+
+    make_adapter, saver = module.TorchMemorySaverAdapter.create, HostMemorySaver()
+    module.TorchMemorySaverAdapter.create = staticmethod(lambda enable: saver if enable else make_adapter(False))
+
+
+@after_import("sglang.srt.utils.patch_torch")
+def _pickle_host_tensors(module: Any) -> None:
+    """For stock verl's sync. SGLang's pickling edits a field that only GPU tensors have."""
+    edit = module._modify_tuple
+    module._modify_tuple = lambda fields, index, change: edit(fields, index, change) if index < len(fields) else fields
+
+
+@after_import("torch.multiprocessing")
+def _shared_authkey(module: Any) -> None:
+    """For stock verl's sync. Host tensors travel as descriptors, between processes with the same key."""
+    module.current_process().authkey = os.environ[AUTHKEY].encode()

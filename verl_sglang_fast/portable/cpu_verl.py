@@ -1,0 +1,43 @@
+"""verl 0.9.1 on the CPU. Ray still hands out logical GPUs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from verl_sglang_fast.import_hooks import after_import
+from verl_sglang_fast.portable.torch_proxy import allocate_on_host
+
+after_import("verl.utils.megatron_utils")(allocate_on_host)
+
+
+@after_import("verl.plugin.platform.platform_manager")
+def _cpu_platform(module: Any) -> None:
+    from verl_sglang_fast.portable.cpu_platform import CpuPlatform
+
+    module.PlatformRegistry.register(platform="cpu")(CpuPlatform)
+
+
+@after_import("verl.utils.distributed")
+def _one_backend(module: Any) -> None:
+    """verl would ask for "cpu:gloo,cpu:gloo"."""
+    initialize = module.initialize_global_process_group_ray
+    module.initialize_global_process_group_ray = lambda timeout_second=None, backend=None: initialize(
+        timeout_second, "gloo"
+    )
+
+
+@after_import("verl.workers.engine.megatron.transformer_impl")
+def _offload_frees_memory(module: Any) -> None:
+    """With "cpu" as the device too, verl takes every request to offload for one to load."""
+    from verl_sglang_fast.portable.cpu_platform import ComputeDevice
+
+    move = module.MegatronEngine.to
+
+    def to(engine: Any, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
+        # Without Megatron's own buffers, an offload would free the only copy.
+        if isinstance(device, ComputeDevice) or engine.engine_config.forward_only:
+            move(engine, device, model, optimizer, grad)
+        elif model:
+            module.offload_megatron_model_to_cpu(engine.module)
+
+    module.MegatronEngine.to = to

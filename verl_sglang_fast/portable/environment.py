@@ -1,0 +1,88 @@
+"""Turn the portable stack on in child processes."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+from pathlib import Path
+
+_DEVICE = "VERL_SGLANG_FAST_PORTABLE"
+AUTHKEY = "VERL_SGLANG_FAST_AUTHKEY"
+RUN_ID = "VERL_SGLANG_FAST_RUN"
+
+
+def portable_environment(device: str) -> dict[str, str]:
+    """This process's environment, changed for a run on "cpu" or "cuda" that stays on this machine."""
+    import secrets
+
+    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    for name in ("RAY_ADDRESS", "PYTHONDONTWRITEBYTECODE"):  # each of a dozen processes would compile the stack again
+        env.pop(name, None)
+    site = str(Path(__file__).with_name("site"))
+    env.update(
+        {
+            _DEVICE: device,
+            RUN_ID: secrets.token_hex(8),
+            "PYTHONPATH": os.pathsep.join(filter(None, [site, env.get("PYTHONPATH")])),
+            "PYTHONUNBUFFERED": "1",
+            "HF_HUB_OFFLINE": "1",
+            "TOKENIZERS_PARALLELISM": "false",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray's address the loopback one
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "TORCHDYNAMO_DISABLE": "1",  # compiling takes longer than these runs
+        }
+    )
+    if device == "cpu":
+        env.update(
+            {
+                AUTHKEY: secrets.token_hex(16),
+                "OMP_NUM_THREADS": "1",
+                "VERL_PLATFORM": "cpu",
+                "VERL_ENGINE_DEVICE": "cuda",  # verl lists its Megatron engine only under this name
+            }
+        )
+    return env
+
+
+def default_device() -> str:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def sglang_arguments(device: str) -> dict[str, object]:
+    """Settings under which SGLang starts quickly and needs no kernels beyond PyTorch's and Triton's."""
+    common: dict[str, object] = {"sampling_backend": "pytorch", "grammar_backend": "none"}
+    if device == "cuda":
+        return {**common, "attention_backend": "triton", "disable_piecewise_cuda_graph": True}
+    return {
+        **common,
+        "device": "cpu",
+        "attention_backend": "torch_native",
+        "disable_overlap_schedule": True,
+        "sleep_on_idle": True,  # otherwise each scheduler spins on a core that the trainer needs
+    }
+
+
+def activate() -> None:
+    """Set the import hooks. It runs at interpreter start-up, so the modules below import nothing heavy."""
+    device = os.environ.get(_DEVICE)
+    if device is None:
+        return
+    modules = ["loopback"]
+    if device == "cpu" or importlib.util.find_spec("transformer_engine") is None:
+        modules.append("without_te")
+    if device == "cpu":
+        modules += ["cpu_megatron", "cpu_sglang", "cpu_verl"]
+    for name in modules:
+        importlib.import_module(f"{__package__}.{name}")
+
+
+MEGATRON_WITHOUT_FUSIONS = dict.fromkeys(
+    ("apply_rope_fusion", "gradient_accumulation_fusion", "moe_permute_fusion"), False
+)
+"""Transformer settings that turn off the kernels of Transformer Engine and Apex."""

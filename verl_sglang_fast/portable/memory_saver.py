@@ -1,0 +1,53 @@
+"""A stand-in for the GPU's memory saver, so that on the CPU too a sleep destroys the weights."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+_GARBAGE = 0xFF
+
+
+class HostMemorySaver:
+    """Frees nothing. It overwrites the memory instead, which is what shows whether anything is lost."""
+
+    enabled = True
+
+    def __init__(self) -> None:
+        self._weights: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    @contextmanager
+    def region(self, tag: str, enable_cpu_backup: bool = False) -> Iterator[None]:
+        if tag != "weights" or enable_cpu_backup:
+            yield
+            return
+        before = _live_storages()
+        yield
+        self._weights.update(_live_storages() - before)
+
+    def pause(self, tag: str) -> None:
+        if tag == "weights":
+            for storage in self._weights:
+                storage.fill_(_GARBAGE)
+
+    def resume(self, tag: str) -> None:
+        """The memory is still there, and still holds garbage."""
+
+    def check_validity(self, caller_name: str) -> None:
+        """There is nothing to install."""
+
+    def configure_subprocess(self) -> Any:
+        return nullcontext()
+
+    def disable(self) -> Any:
+        return nullcontext()
+
+
+def _live_storages() -> set[torch.UntypedStorage]:
+    # Not isinstance: it would ask each of a million objects for its __class__, and some of them object.
+    return {item.untyped_storage() for item in gc.get_objects() if issubclass(type(item), torch.Tensor)}

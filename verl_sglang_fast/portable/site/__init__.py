@@ -1,0 +1,1 @@
+"""Holds the `sitecustomize` of the portable stack, and nothing else, because it goes on PYTHONPATH."""

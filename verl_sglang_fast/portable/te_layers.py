@@ -1,0 +1,152 @@
+"""Plain-PyTorch layers with the class names, parameter names and sharding of Transformer Engine's.
+
+Megatron-Bridge picks its mappings by those names. They were written from Megatron's source, and have
+never been compared with Transformer Engine itself.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def _parameter(config: Any, shape: list[int], initialize: Any, **marks: Any) -> nn.Parameter:
+    """`marks` are the attributes by which Megatron knows how a parameter is sharded and reduced."""
+    parameter = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
+    initialize(parameter.data)
+    vars(parameter).update(marks)
+    return parameter
+
+
+def _norm_weight(config: Any, size: int) -> nn.Parameter:
+    return _parameter(config, [size], nn.init.ones_, sequence_parallel=config.sequence_parallel)
+
+
+class TENorm(nn.Module):
+    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+        super().__init__()
+        if config.normalization != "RMSNorm":
+            raise NotImplementedError("without Transformer Engine, only models with RMSNorm can be built")
+        self.weight = _norm_weight(config, hidden_size)
+        self.eps = eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+
+
+class TELayerNormColumnParallelLinear(ColumnParallelLinear):
+    def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **kwargs)
+        self.layer_norm_weight = _norm_weight(config, input_size)
+        self._parameters["weight"] = self._parameters.pop("weight")  # the norm comes first in an export
+
+    def forward(self, hidden: Tensor, **kwargs: Any) -> Any:
+        norm = self.layer_norm_weight
+        return super().forward(functional.rms_norm(hidden, norm.shape, norm, self.config.layernorm_epsilon), **kwargs)
+
+
+class TELinear(nn.Module):
+    """MLA's down projections, which every tensor-parallel rank holds whole."""
+
+    def __init__(
+        self, input_size: int, output_size: int, *, parallel_mode: str, config: Any, init_method: Any, **_: Any
+    ) -> None:
+        super().__init__()
+        if parallel_mode != "duplicated":
+            raise NotImplementedError(f"there is no stand-in for a {parallel_mode} TELinear")
+        self.parallel_mode = parallel_mode
+        marks = {"sequence_parallel": config.sequence_parallel, "tensor_model_parallel": False, "allreduce": True}
+        self.weight = _parameter(config, [output_size, input_size], init_method, **marks)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return functional.linear(hidden, self.weight), None
+
+
+class _GroupedLinear(nn.Module):
+    sharded_axis: int
+
+    def __init__(
+        self, experts: int, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **kwargs: Any
+    ) -> None:
+        super().__init__()
+        if bias:
+            raise NotImplementedError("without Transformer Engine, experts cannot have biases")
+        shape = [outputs, inputs]
+        shape[self.sharded_axis] //= kwargs["pg_collection"].expt_tp.size()
+        marks = {
+            "tensor_model_parallel": True,
+            "partition_dim": self.sharded_axis,
+            "partition_stride": 1,
+            "allreduce": config.expert_model_parallel_size == 1,
+        }
+        for expert in range(experts):
+            self.register_parameter(f"weight{expert}", _parameter(config, shape, init_method, **marks))
+
+    def forward(self, hidden: Tensor, tokens_per_expert: list[int]) -> tuple[Tensor, None]:
+        return torch.cat(list(map(functional.linear, hidden.split(tokens_per_expert), self.parameters()))), None
+
+
+class TEColumnParallelGroupedLinear(_GroupedLinear):
+    sharded_axis = 0
+
+
+class TERowParallelGroupedLinear(_GroupedLinear):
+    sharded_axis = 1
+
+
+class TEDotProductAttention(nn.Module):
+    """Causal attention over right-padded or packed sequences."""
+
+    def __init__(self, config: Any, softmax_scale: float | None = None, **_: Any) -> None:
+        super().__init__()
+        self._config = config
+        self._scale = softmax_scale
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, packed_seq_params: Any = None, **_: Any
+    ) -> Tensor:
+        if self._config.context_parallel_size > 1:
+            raise NotImplementedError("without Transformer Engine, context-parallel attention cannot run")
+        if packed_seq_params is None:
+            return self._attend(query, key, value)
+        bounds = packed_seq_params.cu_seqlens_q_padded
+        lengths = (packed_seq_params.cu_seqlens_q if bounds is None else bounds).diff().tolist()
+        return torch.cat(list(map(self._attend, query.split(lengths), key.split(lengths), value.split(lengths))))
+
+    def _attend(self, *inputs: Tensor) -> Tensor:
+        """From [sequence, ..., heads, width] to [sequence, ..., heads * width]."""
+        query, key, value = (tensor.movedim(0, -2) for tensor in inputs)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=self._scale, enable_gqa=True
+        )
+        return mixed.movedim(-2, 0).flatten(-2)
+
+
+class SpecProvider(LocalSpecProvider):
+    def linear(self) -> type:
+        return TELinear
+
+    def fuse_layernorm_and_linear(self) -> bool:
+        return True
+
+    def column_parallel_layer_norm_linear(self) -> type:
+        return TELayerNormColumnParallelLinear
+
+    def layer_norm(self, *args: Any, **kwargs: Any) -> type:
+        return TENorm
+
+    def core_attention(self) -> type:
+        return TEDotProductAttention
+
+    def grouped_mlp_modules(self, grouped: bool) -> Any:
+        if not grouped:
+            return super().grouped_mlp_modules(grouped)
+        layers = GroupedMLPSubmodules(linear_fc1=TEColumnParallelGroupedLinear, linear_fc2=TERowParallelGroupedLinear)
+        return partial(TEGroupedMLP, submodules=layers)

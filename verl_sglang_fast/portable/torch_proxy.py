@@ -1,0 +1,30 @@
+"""A `torch` for one module at a time whose factories ignore requests for GPU and pinned memory.
+
+Replacing the factories globally is not safe: transformers then leaves some buffers uninitialised, silently.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+_FACTORIES = frozenset({"tensor", "empty", "zeros", "ones", "full", "arange"})
+
+
+class _HostOnlyTorch:
+    def __getattr__(self, name: str) -> Any:
+        import torch
+
+        real = getattr(torch, name)
+        if name not in _FACTORIES:
+            return real
+
+        def on_host(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
+            if str(kwargs.get("device")).startswith("cuda"):
+                kwargs["device"] = "cpu"
+            return real(*args, **kwargs)
+
+        return on_host
+
+
+def allocate_on_host(module: Any) -> None:
+    module.torch = _HostOnlyTorch()

@@ -1,0 +1,82 @@
+"""The engine's side of `direct`: it runs the tables that its trainer rank planned for it."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.layout.dtypes import dtype_named
+from verl_sglang_fast.layout.learn import LoadTrace
+from verl_sglang_fast.layout.state import ModelState, geometry
+from verl_sglang_fast.transport.copier import Copier, Places
+from verl_sglang_fast.transport.device import synchronize
+from verl_sglang_fast.transport.messages import CopyInPlace, Install
+from verl_sglang_fast.transport.shared_memory import Block
+from verl_sglang_fast.transport.table import load_table
+
+
+class Targets:
+    """The memory that the loader writes."""
+
+    def __init__(self, model: nn.Module, trace: LoadTrace, device: torch.device) -> None:
+        self.places = Places.of(list(trace.targets.values()), device)
+        self._tensors = trace.targets
+        overwritten = set(trace.overwritten)
+        self._partial = {name: pieces for name, pieces in trace.wanted.items() if name not in overwritten}
+        state, written = ModelState([model]), {flat.untyped_storage() for flat in trace.targets.values()}
+        self._state = state.pick(
+            name
+            for name, tensor in zip(state.names, state.tensors(), strict=True)
+            if tensor.untyped_storage() in written
+        )
+        self._as_learnt = self._describe()
+
+    def unchanged(self) -> bool:
+        return self._describe() == self._as_learnt
+
+    def poison(self, byte: int) -> None:
+        for name, flat in self._tensors.items():
+            raw, size = flat.view(torch.uint8), flat.itemsize
+            if name not in self._partial:
+                raw.fill_(byte)
+            for _, (here, _, dims) in self._partial.get(name, ()):
+                shape, strides = [n for n, _, _ in dims], [a * size for _, a, _ in dims]
+                raw.as_strided([*shape, size], [*strides, 1], here * size).fill_(byte)
+
+    def _describe(self) -> list[list[object]]:
+        tensors = self._state.tensors()
+        return [*geometry(tensors), list(map(Tensor.data_ptr, tensors))]
+
+
+class Program:
+    """Each method returns once its copies have run, because its answer lets the trainer reuse the source."""
+
+    def __init__(self, tables: Install, targets: Places, device: torch.device) -> None:
+        self._targets = targets
+        self._device = device
+        self._in_place = Copier(load_table(tables.in_place), device)
+        self._rounds = [Copier(load_table(data), device) for data in tables.rounds]
+        self._fills = Copier(load_table(tables.fills), device)
+        self._constants = [
+            torch.tensor(fill.value, dtype=dtype_named(fill.dtypes[0]), device=device) for fill in tables.constants
+        ]
+        self._constant_places = Places.of(self._constants, device)
+
+    def copy_in_place(self, command: CopyInPlace, blocks: list[Block]) -> None:
+        numbers, offsets = (
+            np.frombuffer(data, dtype=np.int64) for data in (command.block_of_source, command.offset_of_source)
+        )
+        if (offsets < 0).any():
+            raise SyncError("a source starts before its allocation")
+        # A source in no block has number -1, which picks the empty entry at the end.
+        starts = np.array([block.address for block in blocks] + [0])
+        sizes = np.array([block.nbytes for block in blocks] + [0])
+        self._in_place.run(Places(starts[numbers] + offsets, sizes[numbers] - offsets, self._device), self._targets)
+        self._fills.run(self._constant_places, self._targets)
+        synchronize(self._device)
+
+    def scatter(self, number: int, slot: Places) -> None:
+        self._rounds[number].run(slot, self._targets)
+        synchronize(self._device)

@@ -1,0 +1,125 @@
+"""One engine rank: it connects to its trainer rank and carries out commands until it is told to finish."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
+from verl_sglang_fast.layout.learn import Spec, flat_storages, trace_load
+from verl_sglang_fast.log import logger
+from verl_sglang_fast.receiver.direct import Program, Targets
+from verl_sglang_fast.receiver.sleep import Keepsakes
+from verl_sglang_fast.receiver.stream import load_stream
+from verl_sglang_fast.transport import messages as say
+from verl_sglang_fast.transport.channel import Channel
+from verl_sglang_fast.transport.checksum import checksums
+from verl_sglang_fast.transport.copier import Places
+from verl_sglang_fast.transport.device import device_id, host_id, release_cached_memory
+from verl_sglang_fast.transport.ring import slots_of
+from verl_sglang_fast.transport.shared_memory import Block, shared_memory
+
+
+class Receiver:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._device = next(model.parameters()).device
+        self.keepsakes = Keepsakes(model, self._device)
+        """Everything, until a dry run shows what a sync overwrites."""
+        self._targets: Targets | None = None
+        self._program: Program | None = None
+        self._borrowed: list[Block] = []
+        self._slots: list[Tensor] = []
+        self._slot_places: list[Places] = []
+
+    def serve(self, ticket_json: str) -> None:
+        """Never raises, since that would kill SGLang's scheduler. Errors go to the trainer, which raises them."""
+        channel = None
+        try:
+            ticket = msgspec.json.decode(ticket_json, type=say.Ticket)
+            device = device_id(self._device)
+            endpoint = pick_endpoint(ticket, host_id(), device)
+            channel = Channel.connect(endpoint.address, ticket.timeout_s)
+            channel.send(say.Hello(endpoint.token, device, self._targets is not None and self._targets.unchanged()))
+            try:
+                while not isinstance(command := channel.receive(), say.Finish):
+                    channel.send(self._carry_out(command, channel) or say.Done())
+            finally:
+                self._release()  # before the trainer hears of a failure, since it then frees its memory
+        except Exception as error:
+            logger.exception("sglang_fast: the sync failed in this engine rank")
+            if channel is not None:
+                with suppress(SyncError):
+                    channel.send(say.Failure(describe(error)))
+        finally:
+            if channel is not None:
+                channel.close()
+
+    def _carry_out(self, command: say.Message, channel: Channel) -> say.Message | None:
+        match command:
+            case say.Learn(manifest):
+                return self._learn(manifest)
+            case say.Install() if self._targets:
+                self._program = Program(command, self._targets.places, self._device)
+            case say.CopyInPlace(blocks) if self._program:
+                self._program.copy_in_place(command, [self._borrow(*block) for block in blocks])
+            case say.OpenRing(handle, slots, slot_bytes):
+                self._slots = slots_of(self._borrow(handle, slots * slot_bytes), slot_bytes, self._device)
+                self._slot_places = [Places.of([slot], self._device) for slot in self._slots]
+            case say.Scatter(slot, number) if self._program:
+                self._program.scatter(number, self._slot_places[slot])
+            case say.StartStream():
+                channel.send(say.Done())
+                load_stream(self._model, channel, self._slots, self._device)
+            case say.Release():
+                self._release()
+            case say.Poison(byte) if self._targets:
+                self._targets.poison(byte)
+            case say.Checksum():
+                digests = checksums(flat_storages(self._model))
+                release_cached_memory(self._device)
+                return say.Checksums(digests)
+            case _:
+                raise SyncError(f"the trainer sent {type(command).__name__} out of turn")
+        return None
+
+    def _learn(self, manifest: list[Spec]) -> say.Learnt:
+        self._targets = self._program = None
+        try:
+            trace = trace_load(self._model, manifest)
+        except NotDirect as obstacle:
+            self.keepsakes = Keepsakes(self._model, self._device)
+            return say.Learnt({}, str(obstacle), [], self.keepsakes.nbytes)
+        self.keepsakes = Keepsakes(self._model, self._device, [trace.targets[name] for name in trace.overwritten])
+        self._targets = Targets(self._model, trace, self._device)
+        written = {flat.untyped_storage() for flat in trace.targets.values()}
+        unwritten = [
+            name
+            for name, parameter in self._model.named_parameters()
+            if parameter.numel() and parameter.untyped_storage() not in written and name not in trace.rebound
+        ]
+        problem = None
+        if trace.rebound:
+            problem = f"the engine's loader binds new tensors to {name_some(trace.rebound)}"
+        elif elsewhere := [name for name, flat in trace.targets.items() if flat.device != self._device]:
+            problem = f"the engine keeps {name_some(elsewhere)} off {self._device}"
+        return say.Learnt(trace.wanted, problem, unwritten, self.keepsakes.nbytes)
+
+    def _borrow(self, handle: bytes, nbytes: int) -> Block:
+        self._borrowed.append(shared_memory(self._device).open(handle, nbytes))
+        return self._borrowed[-1]
+
+    def _release(self) -> None:
+        """While a block is mapped here, the trainer cannot really free it."""
+        self._slots, self._slot_places = [], []
+        while self._borrowed:
+            shared_memory(self._device).close(self._borrowed.pop())
+
+
+def pick_endpoint(ticket: say.Ticket, host: str, device: str) -> say.Endpoint:
+    """The trainer rank on this host and device. Rank order decides only where that does not."""
+    here = [endpoint for endpoint in ticket.endpoints if (endpoint.host, endpoint.device) == (host, device)]
+    return here[0] if len(here) == 1 else ticket.endpoints[ticket.rank]

@@ -1,0 +1,1 @@
+"""What runs in each trainer rank: it picks the path and drives one sync."""

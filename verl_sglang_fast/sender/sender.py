@@ -1,0 +1,256 @@
+"""One trainer rank: learn once, prove it, then replay; or stream, and say why."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+import torch
+from torch import nn
+
+from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
+from verl_sglang_fast.layout.contents import Piece
+from verl_sglang_fast.layout.learn import Spec, Weights, trace_export
+from verl_sglang_fast.layout.state import ModelState
+from verl_sglang_fast.log import logger
+from verl_sglang_fast.options import PREFIX, Options
+from verl_sglang_fast.sender.direct import DirectPlan
+from verl_sglang_fast.sender.proof import prove
+from verl_sglang_fast.sender.stream import send_stream
+from verl_sglang_fast.transport import messages as say
+from verl_sglang_fast.transport.channel import Listener
+from verl_sglang_fast.transport.device import device_id, host_id
+from verl_sglang_fast.transport.link import Link
+from verl_sglang_fast.transport.team import Team
+
+TIMEOUT_S = 900.0
+"""The longest that any one step of a sync may take."""
+
+
+class Request(Protocol):
+    """A request in flight. Its descriptor becomes readable when the engine has answered."""
+
+    def fileno(self) -> int: ...
+
+    def finish(self) -> None:
+        """Wait for the answer, and raise if it is an error."""
+
+    def close(self) -> None: ...
+
+
+class Engine(Protocol):
+    def enter_receivers(self, tickets: list[str], flush_cache: bool) -> Request:
+        """Have each rank of the engine call `Receiver.serve` with its ticket, exactly once."""
+
+
+@dataclass(frozen=True)
+class Trainer:
+    models: Sequence[nn.Module]
+    export: Callable[[], Weights]
+    """A fresh pass over the weights. Calling it must not reload offloaded parameters."""
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    path: str
+    nbytes: int
+    """Received by all engine ranks together."""
+    proved: bool
+    """This sync also ran the proof, and so took longer."""
+
+
+class Sender:
+    """Every trainer rank makes one and calls its methods in the same order.
+
+    Each run of `engine_size` consecutive ranks shares its GPUs with one engine.
+    """
+
+    def __init__(
+        self, trainer: Trainer | NotDirect, engine: Engine, engine_size: int, options: Options, device: torch.device
+    ) -> None:
+        """In place of a trainer that cannot be traced, pass the reason."""
+        self._trainer = trainer
+        self._engine = engine
+        self._options = options
+        self._device = device
+        self._team = Team(TIMEOUT_S)
+        self._listener = Listener()
+        here = say.Endpoint(self._listener.address, self._listener.token, host_id(), device_id(device))
+        peers = self._team.gather(here)[self._team.rank :][:engine_size]
+        self._tickets: list[str] = []
+        if self._team.rank % engine_size == 0:
+            self._tickets = [msgspec.json.encode(say.Ticket(n, peers, TIMEOUT_S)).decode() for n in range(engine_size)]
+        self._plan: DirectPlan | None = None
+        self._proved = False
+        self._taught: list[Spec] = []
+        self._learnt = say.Learnt({}, None, [], 0)
+
+    def prepare(self) -> None:
+        """Call once, before the engine first sleeps: from then on it saves only what a sync does not overwrite."""
+        started = time.perf_counter()
+        with self._conversation(flush_cache=False) as (link, _):
+            self._learn(link)
+        if self._team.rank == 0:
+            logger.info(self._summary(time.perf_counter() - started))
+        if self._learnt.unwritten and self._team.rank == 0:
+            logger.warning(
+                "sglang_fast: the trainer has nothing for %s, which keep the values that SGLang started with",
+                name_some(self._learnt.unwritten),
+            )
+
+    def sync(self, weights: Weights) -> SyncReport:
+        """`weights` is this step's export, which `direct` leaves unread. The engine's weights must be awake."""
+        with self._conversation(flush_cache=True) as (link, stale):
+            if self._plan is not None:
+                self._refresh(link, stale)
+            proving = self._plan is not None and not self._proved
+            if self._plan is None:
+                nbytes = self._stream(link, weights)
+            elif proving:
+                nbytes = self._prove(link, self._plan, weights)
+            else:
+                self._plan.replay(link)
+                nbytes = self._plan.received_bytes
+        path = "stream" if self._plan is None else "direct"
+        return SyncReport(path, self._team.total(nbytes), proving)
+
+    def close(self) -> None:
+        self._listener.close()
+
+    @contextmanager
+    def _conversation(self, flush_cache: bool) -> Iterator[tuple[Link, bool]]:
+        """One request to the engine. Yields the link, and whether tensors at either end differ from the plan."""
+        request, link = None, None
+        try:
+            with self._team.together():
+                with self._team.together():
+                    if self._tickets:
+                        request = self._engine.enter_receivers(self._tickets, flush_cache)
+                    # Checked here because the request takes a moment to arrive.
+                    sources_hold = self._plan is None or self._plan.sources.unchanged()
+                    link, hello = self._accept(request)
+                yield link, not (sources_hold and hello.plan_holds)
+                link.check()
+            link.close(say.Finish())
+            link = None
+            with self._team.together():
+                if request is not None:
+                    request.finish()
+        except BaseException as error:
+            if link is not None:
+                link.close(say.Failure(describe(error)))
+            raise
+        finally:
+            if request is not None:
+                request.close()
+
+    def _accept(self, request: Request | None) -> tuple[Link, say.Hello]:
+        accepted = self._listener.accept(TIMEOUT_S, unless=request)
+        if accepted is None:
+            assert request is not None
+            request.finish()
+            raise SyncError("the engine answered without connecting to the trainer; its own log has the cause")
+        channel, hello = accepted
+        if hello.device != device_id(self._device):
+            channel.close()
+            raise SyncError(f"the trainer is on {device_id(self._device)} but its engine rank is on {hello.device}")
+        return Link(channel), hello
+
+    def _learn(self, link: Link) -> None:
+        self._plan, self._proved = None, False
+        try:
+            with self._team.together():
+                if isinstance(self._trainer, NotDirect):
+                    raise self._trainer
+                state = ModelState(self._trainer.models)
+                trace = trace_export(state, self._trainer.export)
+            self._check_complete(trace.manifest)
+            wanted = self._teach(link, trace.manifest)
+            if self._options.path == "stream":
+                return
+            with self._team.together():
+                if self._learnt.obstacle:
+                    raise NotDirect(self._learnt.obstacle)
+            self._plan = DirectPlan(self._team, state, trace.held, wanted, self._options.bucket_bytes, self._device)
+        except NotDirect as reason:
+            self._fall_back(reason)
+
+    def _teach(self, link: Link, manifest: list[Spec]) -> dict[str, list[Piece]]:
+        with self._team.together():
+            learnt = link.ask(say.Learn(manifest), say.Learnt)
+        self._taught, self._learnt = manifest, msgspec.structs.replace(learnt, wanted={})
+        return learnt.wanted
+
+    def _refresh(self, link: Link, stale: bool) -> None:
+        if self._team.most(stale):
+            if self._team.rank == 0:
+                logger.info("sglang_fast: a tensor has changed its dtype or layout, so the plan is made again")
+            self._learn(link)
+        if self._plan is not None:
+            try:
+                with self._team.together():
+                    self._plan.sources.locate()
+            except NotDirect as reason:
+                self._fall_back(reason)
+
+    def _prove(self, link: Link, plan: DirectPlan, weights: Weights) -> int:
+        trainer, unread, streamed = self._trainer, [weights], []
+        assert isinstance(trainer, Trainer)
+
+        def stream() -> None:
+            streamed.append(self._stream(link, unread.pop() if unread else trainer.export()))
+
+        try:
+            prove(self._team, link, lambda: plan.replay(link), stream)
+        except NotDirect as reason:
+            self._fall_back(reason)
+            return streamed[-1]
+        self._proved = True
+        if self._team.rank == 0:
+            logger.info("sglang_fast: direct gives the same bits as SGLang's own loader, on every rank")
+        return plan.received_bytes
+
+    def _stream(self, link: Link, weights: Weights) -> int:
+        manifest, nbytes = send_stream(link, weights, self._options.bucket_bytes, self._device)
+        self._check_complete(manifest)
+        if self._plan is None and self._team.most(len(manifest) != len(self._taught)):
+            self._teach(link, manifest)  # so that the next sleep knows what it may drop
+        return nbytes
+
+    def _check_complete(self, manifest: list[Spec]) -> None:
+        """Sleep has dropped the old values, so a tensor that is left out would be garbage, not merely stale."""
+        with self._team.together():
+            names = {spec.name for spec in manifest}
+            if missing := [spec.name for spec in self._taught if spec.name not in names]:
+                raise SyncError(f"the trainer's export now lacks {name_some(missing)}")
+            if not manifest:
+                raise SyncError("the trainer exported no tensors")
+
+    def _fall_back(self, reason: NotDirect) -> None:
+        self._plan = None
+        if self._options.path == "direct":
+            raise SyncError(f"direct cannot be used ({reason}). Set {PREFIX}.path=auto to allow stream.") from reason
+        if self._team.rank == 0 and self._options.path == "auto":
+            logger.warning("sglang_fast: falling back from direct to stream (%s)", reason)
+
+    def _summary(self, seconds: float) -> str:
+        if self._plan is not None:
+            path = f"direct, {self._plan.received_bytes / 2**20:,.1f} MiB into rank 0; the first sync proves it"
+        else:
+            path = "stream, as configured" if self._options.path == "stream" else "stream, for the reason above"
+        if self._taught:
+            sleep = f"saves {self._learnt.kept_bytes / 2**20:,.1f} MiB to the host and drops what the sync overwrites"
+        else:
+            sleep = "saves all weights to the host until the first sync shows which it overwrites"
+        return "\n".join(
+            [
+                f"sglang_fast is ready after {seconds:.1f} s",
+                f"  path:   {path}",
+                f"  bucket: {self._options.bucket_mb:g} MiB",
+                f"  sleep:  {sleep}",
+            ]
+        )

@@ -1,0 +1,78 @@
+"""The trainer's side of `stream`: pack the export into ring slots while the engine loads earlier ones."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from verl_sglang_fast.layout.learn import Spec, Weights
+from verl_sglang_fast.layout.moves import row_major
+from verl_sglang_fast.transport.device import synchronize
+from verl_sglang_fast.transport.link import Link
+from verl_sglang_fast.transport.messages import Bucket, Chunk, EndStream, StartStream
+from verl_sglang_fast.transport.ring import Ring, open_ring
+
+_ALIGNMENT = 256
+"""Loaders get tensors that are aligned like fresh ones, which their vectorised kernels need to be fast."""
+
+
+def send_stream(link: Link, weights: Weights, bucket_bytes: int, device: torch.device) -> tuple[list[Spec], int]:
+    """Returns what was sent, and its size in bytes."""
+    manifest, nbytes = [], 0
+    with open_ring(link, bucket_bytes, device) as ring, torch.no_grad():
+        link.post(StartStream())
+        packer = _Packer(ring, device)
+        # Read to the end even if the engine has failed: other ranks wait in the export's collectives.
+        for name, tensor in weights:
+            if isinstance(tensor, DTensor):
+                tensor = tensor.full_tensor()
+            manifest.append(Spec.of(name, tensor))
+            nbytes += tensor.nbytes
+            if not link.broken:
+                packer.add(manifest[-1], tensor)
+        packer.flush()
+        link.post(EndStream())
+    return manifest, nbytes
+
+
+class _Packer:
+    """Copies each tensor at once, because a generator may reuse the memory for its next one."""
+
+    def __init__(self, ring: Ring, device: torch.device) -> None:
+        self._ring = ring
+        self._device = device
+        self._capacity = len(ring.slots[0])
+        self._bucket: Bucket | None = None
+        self._typed: dict[torch.dtype, Tensor] = {}
+
+    def add(self, spec: Spec, tensor: Tensor) -> None:
+        nbytes, dtype = tensor.nbytes, tensor.dtype
+        if self._bucket is not None and self._bucket.nbytes + nbytes > self._capacity:
+            self.flush()
+        if nbytes > self._capacity:
+            self._send_in_chunks(spec, tensor)
+            return
+        if self._bucket is None:
+            self._bucket, self._typed = Bucket(self._ring.acquire(), 0, [], []), {}
+        bucket = self._bucket
+        if dtype not in self._typed:
+            self._typed[dtype] = self._ring.slots[bucket.slot].view(dtype)
+        offset = (bucket.slot * self._capacity + bucket.nbytes) // dtype.itemsize  # from the start of the ring
+        self._typed[dtype].as_strided(spec.shape, row_major(spec.shape), offset).copy_(tensor)
+        bucket.specs.append(spec)
+        bucket.offsets.append(bucket.nbytes)
+        bucket.nbytes += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+    def flush(self) -> None:
+        if self._bucket is not None:
+            synchronize(self._device)
+            self._ring.hand_over(self._bucket.slot, self._bucket)
+            self._bucket = None
+
+    def _send_in_chunks(self, spec: Spec, tensor: Tensor) -> None:
+        for part in tensor.detach().contiguous().view(-1).view(torch.uint8).split(self._capacity):
+            slot = self._ring.acquire()
+            self._ring.slots[slot][: len(part)].copy_(part)
+            synchronize(self._device)
+            self._ring.hand_over(slot, Chunk(slot, len(part), spec))

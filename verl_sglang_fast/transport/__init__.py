@@ -1,0 +1,1 @@
+"""How bytes and messages travel. Knows nothing of verl, Ray, SGLang or Megatron."""

@@ -1,0 +1,164 @@
+"""What a trainer rank and its engine rank say to each other.
+
+The engine connects and sends `Hello`. From then on the trainer sends commands and the engine answers
+each one, in order, with `Done` unless another reply is named. `Failure` ends the conversation.
+"""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from verl_sglang_fast.layout.contents import Fill, Piece
+from verl_sglang_fast.layout.learn import Spec
+
+
+class Endpoint(Struct, frozen=True):
+    """Where one trainer rank listens."""
+
+    address: str
+    token: str
+    host: str
+    device: str
+
+
+class Ticket(Struct):
+    """What the request to SGLang hands one engine rank."""
+
+    rank: int
+    endpoints: list[Endpoint]
+    timeout_s: float
+
+
+class _Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Hello(_Message):
+    token: str
+    device: str
+    plan_holds: bool
+    """The engine's tensors are still where they were at the last `Learn`."""
+
+
+class Done(_Message):
+    pass
+
+
+class Failure(_Message):
+    reason: str
+
+
+class Learn(_Message):
+    """Dry-run the loader on these tensors. The reply is `Learnt`."""
+
+    manifest: list[Spec]
+
+
+class Learnt(_Message):
+    wanted: dict[str, list[Piece]]
+    obstacle: str | None
+    """Why `direct` cannot serve this engine."""
+    unwritten: list[str]
+    """Parameters that no sync writes."""
+    kept_bytes: int
+    """What sleep copies to the host."""
+
+
+class Install(_Message):
+    """The copy tables that later commands run."""
+
+    in_place: bytes
+    rounds: list[bytes]
+    fills: bytes
+    constants: list[Fill]
+
+
+class CopyInPlace(_Message):
+    """Run the fills, and the `in_place` table on the trainer's own memory."""
+
+    blocks: list[tuple[bytes, int]]
+    """(handle, size)"""
+    block_of_source: bytes
+    offset_of_source: bytes
+
+
+class OpenRing(_Message):
+    handle: bytes
+    slots: int
+    slot_bytes: int
+
+
+class Scatter(_Message):
+    """Run one round's table on a ring slot. `Done` frees the slot."""
+
+    slot: int
+    round: int
+
+
+class StartStream(_Message):
+    """Enter `load_weights`. `Bucket` and `Chunk` messages follow, and then `EndStream`."""
+
+
+class Bucket(_Message):
+    """Whole tensors, each with its byte offset in the slot. `Done` frees the slot."""
+
+    slot: int
+    nbytes: int
+    specs: list[Spec]
+    offsets: list[int]
+
+
+class Chunk(_Message):
+    """The next bytes of a tensor that is larger than a slot. `Done` frees the slot."""
+
+    slot: int
+    nbytes: int
+    spec: Spec
+
+
+class EndStream(_Message):
+    """`Done` means that `load_weights` has returned and its work has run."""
+
+
+class Release(_Message):
+    """Unmap all of the trainer's memory, so that the trainer may free it."""
+
+
+class Poison(_Message):
+    """Set every byte that the loader writes to this value."""
+
+    byte: int
+
+
+class Checksum(_Message):
+    """The reply is `Checksums`."""
+
+
+class Checksums(_Message):
+    digests: dict[str, bytes]
+
+
+class Finish(_Message):
+    """Return to SGLang. There is no reply."""
+
+
+Message = (
+    Hello
+    | Done
+    | Failure
+    | Learn
+    | Learnt
+    | Install
+    | CopyInPlace
+    | OpenRing
+    | Scatter
+    | StartStream
+    | Bucket
+    | Chunk
+    | EndStream
+    | Release
+    | Poison
+    | Checksum
+    | Checksums
+    | Finish
+)

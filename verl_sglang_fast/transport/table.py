@@ -1,0 +1,85 @@
+"""Copies as rows of integers: the form that crosses processes and that the kernel reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.layout.dtypes import dtype_named
+from verl_sglang_fast.layout.moves import Move, take
+from verl_sglang_fast.layout.planner import Copy
+
+Table = NDArray[np.int64]
+
+# Columns. Offsets and strides are in bytes, and each of the last four names starts three columns.
+SOURCE, SOURCE_OFFSET, TARGET, TARGET_OFFSET = range(4)
+COUNTS, SOURCE_STRIDES, TARGET_STRIDES, DTYPES = range(4, 16, 3)
+COLUMNS = 16
+
+DTYPE_CODES = (torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.bfloat16, torch.float16)
+"""What the DTYPES columns index. A copy with no cast goes as integers, so that every bit survives."""
+_ITEMSIZES = np.array([dtype.itemsize for dtype in DTYPE_CODES])
+MOST_ELEMENTS = 1 << 30
+"""In one row, so that the kernel can count in 32 bits."""
+
+
+def make_table(copies: Iterable[Copy]) -> Table:
+    rows = []
+    for target, source, whole, names in copies:
+        dtypes = [dtype_named(name) for name in names]
+        if len(set(dtypes)) == 1:
+            dtypes = [next(raw for raw in DTYPE_CODES if raw.itemsize == dtypes[0].itemsize)] * 3
+        codes = [DTYPE_CODES.index(dtype) for dtype in dtypes]
+        source_size, target_size = dtypes[0].itemsize, dtypes[2].itemsize
+        for move in _boxes(whole):
+            dims = ((1, 0, 0),) * (3 - len(move.dims)) + move.dims
+            rows.append(
+                [
+                    *(source, move.there * source_size, target, move.here * target_size),
+                    *(n for n, _, _ in dims),
+                    *(b * source_size for _, _, b in dims),
+                    *(a * target_size for _, a, _ in dims),
+                    *codes,
+                ]
+            )
+    return np.array(rows, dtype=np.int64).reshape(-1, COLUMNS)
+
+
+def load_table(data: bytes) -> Table:
+    if len(data) % (COLUMNS * 8):
+        raise SyncError(f"a copy table of {len(data)} bytes is not a whole number of rows")
+    table = np.frombuffer(data, dtype=np.int64).reshape(-1, COLUMNS).copy()
+    if (table < 0).any() or (table[:, DTYPES:] >= len(DTYPE_CODES)).any() or (element_counts(table) == 0).any():
+        raise SyncError("a copy table holds a value that is out of range")
+    return table
+
+
+def element_counts(table: Table) -> NDArray[np.int64]:
+    return table[:, COUNTS : COUNTS + 3].prod(axis=1)
+
+
+def target_bytes(table: Table) -> int:
+    return int((element_counts(table) * _ITEMSIZES[table[:, DTYPES + 2]]).sum())
+
+
+def reach(table: Table, side: int) -> NDArray[np.int64]:
+    """For each tensor number on one side (SOURCE or TARGET), how many of its bytes the table needs to exist."""
+    strides, dtype = (SOURCE_STRIDES, DTYPES) if side == SOURCE else (TARGET_STRIDES, DTYPES + 2)
+    last = ((table[:, COUNTS : COUNTS + 3] - 1) * table[:, strides : strides + 3]).sum(axis=1)
+    needed = np.zeros(table[:, side].max(initial=-1) + 1, dtype=np.int64)
+    np.maximum.at(needed, table[:, side], table[:, side + 1] + last + _ITEMSIZES[table[:, dtype]])
+    return needed
+
+
+def _boxes(move: Move) -> Iterator[Move]:
+    if len(move.dims) > 3:
+        axis = min(range(len(move.dims)), key=lambda axis: move.dims[axis][0])
+        for index in range(move.dims[axis][0]):
+            yield from _boxes(move.narrowed(axis, index, 1))
+    else:
+        for start in range(0, move.numel, MOST_ELEMENTS):
+            yield from take(move, start, min(move.numel, start + MOST_ELEMENTS))

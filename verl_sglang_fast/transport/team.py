@@ -1,0 +1,106 @@
+"""All trainer ranks, and the ways in which they talk to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from verl_sglang_fast.errors import NotDirect, SyncError, describe
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(seconds=30)
+"""How long a failed rank waits to tell the others, who may be blocked in a collective that it has left."""
+
+
+class Team:
+    """Every method is a collective over the default process group."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.size = dist.get_world_size() if dist.is_initialized() else 1
+        # Verdicts have a group of their own, so that an early one is never matched with another collective.
+        self._talk, self._verdicts = (
+            dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)) if self.size > 1 else None
+            for _ in range(2)
+        )
+        self._agreed: BaseException | None = None
+
+    def gather(self, value: T) -> list[T]:
+        return self._gather(value, self._talk)
+
+    def most(self, value: int) -> int:
+        return self._reduce(value, dist.ReduceOp.MAX)
+
+    def total(self, value: int) -> int:
+        return self._reduce(value, dist.ReduceOp.SUM)
+
+    def trade(self, outgoing: list[bytes]) -> list[bytes]:
+        """Send `outgoing[r]` to rank r, and return what each rank sent here."""
+        if self.size == 1:
+            return outgoing
+        sent = torch.tensor([len(data) for data in outgoing])
+        expected = torch.empty_like(sent)
+        dist.all_to_all_single(expected, sent, group=self._talk)
+        payload = torch.frombuffer(bytearray(b"".join([*outgoing, b"\0"])), dtype=torch.uint8)[:-1]  # may be empty
+        incoming = torch.empty(int(expected.sum()), dtype=torch.uint8)
+        dist.all_to_all_single(incoming, payload, expected.tolist(), sent.tolist(), group=self._talk)
+        return [part.numpy().tobytes() for part in incoming.split(expected.tolist())]
+
+    def exchange(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> None:
+        """One round of weights, on the device's own back end. Later work on the current stream sees the result."""
+        dist.all_to_all_single(incoming[: sum(received)], outgoing[: sum(sent)], received, sent)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all, with the rank and the cause.
+
+        The error is `NotDirect` if that is all that was raised, and `SyncError` otherwise.
+        """
+        try:
+            yield
+        except Exception as error:
+            if error is self._agreed:
+                raise
+            self._agree(error)
+        else:
+            self._agree(None)
+
+    def _agree(self, error: Exception | None) -> None:
+        mine = None if error is None else (isinstance(error, NotDirect), describe(error))
+        if self.size > 1:
+            anyone = torch.tensor([int(mine is not None)])
+            work = dist.all_reduce(anyone, group=self._verdicts, async_op=True)
+            try:
+                work.wait() if mine is None or mine[0] else work.wait(_PATIENCE)
+            except RuntimeError as lost:
+                cause = mine[1] if mine else f"lost contact with another trainer rank: {lost}"
+                self._agreed = SyncError(f"rank {self.rank}: {cause}")
+                raise self._agreed from error or lost
+            if not anyone:
+                return
+        elif mine is None:
+            return
+        reports = [(*report, rank) for rank, report in enumerate(self._gather(mine, self._verdicts)) if report]
+        harmless, cause, rank = min(reports, key=lambda report: (report[0], report[2]))
+        self._agreed = (NotDirect if harmless else SyncError)(f"rank {rank}: {cause}")
+        raise self._agreed from error
+
+    def _gather(self, value: T, group: Any) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=group)
+        return values
+
+    def _reduce(self, value: int, op: Any) -> int:
+        if self.size == 1:
+            return value
+        reduced = torch.tensor([value])
+        dist.all_reduce(reduced, op, group=self._talk)
+        return int(reduced)
