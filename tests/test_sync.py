@@ -170,7 +170,11 @@ def accumulating(model, weights):
         (rebinding, None, "binds new tensors to derived"),
         (peeking, None, "depend on the values of the weights"),
         (None, lambda source: (("w", w + 1) for w in [source.w]), "exported through aten.add"),
-        (None, lambda source: [("w", torch.ones(ROWS, 64))], "exported through a tensor that is not one of the weights"),
+        (
+            None,
+            lambda source: [("w", torch.ones(ROWS, 64))],
+            "exported through a tensor that is not one of the weights",
+        ),
     ],
 )
 def test_what_is_not_a_move_falls_back_with_its_reason(caplog, loader, export, reason):

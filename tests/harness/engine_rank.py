@@ -43,9 +43,7 @@ class EngineRank:
         set_global_server_args_for_scheduler(server_args)
         set_custom_all_reduce(False)  # it needs a GPU for each rank
         init_distributed_environment(layout.tp, rank, f"file://{store}", local_rank=0, backend="gloo")
-        initialize_model_parallel(
-            layout.tp, layout.ep, attention_data_parallel_size=attention_dp, backend="gloo"
-        )
+        initialize_model_parallel(layout.tp, layout.ep, attention_data_parallel_size=attention_dp, backend="gloo")
         self.config = ModelConfig.from_server_args(server_args)
         initialize_dp_attention(server_args, self.config)
         self.pool = torch.cuda.MemPool() if device == "cuda" else None  # as the memory saver has

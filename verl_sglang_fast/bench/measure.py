@@ -164,7 +164,9 @@ def main(name: str, device: torch.device) -> Results:
     stock = contenders.verl_adapter(contenders.ServerAdapter, model, backed_up, device.type)
     record("stock", arena.measure(stock), stock.config.checkpoint_engine.update_weights_bucket_megabytes)
     _say("Timing one request per tensor")
-    record("per_tensor", arena.measure_sample(contenders.verl_adapter(contenders.PerTensor, model, backed_up, device.type)))
+    record(
+        "per_tensor", arena.measure_sample(contenders.verl_adapter(contenders.PerTensor, model, backed_up, device.type))
+    )
     backed_up.stop()
 
     _say("Timing a device copy")

@@ -39,7 +39,9 @@ def write_config(source: Path | None, device: str, folder: Path) -> tuple[str, i
         name, fields = "Moonlight-16B", _MOONLIGHT_16B
     else:
         name, fields = "tiny Moonlight", tiny_config("moonlight")
-    plain = {key: value for key, value in fields.items() if key not in ("auto_map", "quantization_config", "torch_dtype")}
+    plain = {
+        key: value for key, value in fields.items() if key not in ("auto_map", "quantization_config", "torch_dtype")
+    }
     plain["dtype"] = "bfloat16"
     if "num_nextn_predict_layers" in plain:
         plain["num_nextn_predict_layers"] = 0
@@ -49,7 +51,9 @@ def write_config(source: Path | None, device: str, folder: Path) -> tuple[str, i
             model = AutoModelForCausalLM.from_config(config)
     except Exception as error:
         cause = str(error).split(". ")[0].strip()
-        raise ConfigError(f"transformers cannot build {name} as a language model: {cause}. Try another model.") from error
+        raise ConfigError(
+            f"transformers cannot build {name} as a language model: {cause}. Try another model."
+        ) from error
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     return name, 2 * sum(parameter.numel() for parameter in model.parameters())

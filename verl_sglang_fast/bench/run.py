@@ -28,11 +28,19 @@ def run_bench(model: Path | None, as_json: bool) -> None:
         _check_room(name, model_bytes, device)
         log, progress, shown = new_log("bench"), Progress(), 0
         progress.say(f"Log: {log}")
-        command = [sys.executable, "-m", "verl_sglang_fast.bench.measure", name, "cuda:0" if device == "cuda" else "cpu"]
+        command = [
+            sys.executable,
+            "-m",
+            "verl_sglang_fast.bench.measure",
+            name,
+            "cuda:0" if device == "cuda" else "cpu",
+        ]
         with supervised(command, {**portable_environment(device), "TMPDIR": folder}, log, Path(folder)) as process:
             while process.poll() is None:
                 time.sleep(0.5)
-                marked = [line for line in log.read_text(errors="replace").split("\n") if line.startswith(PROGRESS_MARK)]
+                marked = [
+                    line for line in log.read_text(errors="replace").split("\n") if line.startswith(PROGRESS_MARK)
+                ]
                 for line in marked[shown:]:
                     progress.say(line.removeprefix(PROGRESS_MARK))
                 shown = len(marked)

@@ -20,7 +20,7 @@ _PROBE = "verl_sglang_fast.bench.probe.load"
 
 
 class Server:
-    def __init__(self, model: Path, device: str, host_backup: bool) -> None:
+    def __init__(self, model: Path, device: str, host_backup: bool, **changes: Any) -> None:
         from verl_sglang_fast.glue.sglang_client import SGLangClient, with_our_server_args
         from verl_sglang_fast.portable.environment import sglang_arguments
 
@@ -42,6 +42,7 @@ class Server:
             "enable_memory_saver": True,
             "enable_weights_cpu_backup": host_backup,
             "custom_weight_loader": [_PROBE],
+            **changes,
         }
         self._answer_file = model.parent / f"answer-{self.port}"
         self._process = subprocess.Popen([sys.executable, "-m", __name__, json.dumps(with_our_server_args(arguments))])

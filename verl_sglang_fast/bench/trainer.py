@@ -36,7 +36,9 @@ class MegatronModel:
         release_cached_memory(device)
 
     def export(self) -> Weights:
-        weights: Weights = self._bridge.export_hf_weights(self.models, conversion_tasks=self._tasks, show_progress=False)
+        weights: Weights = self._bridge.export_hf_weights(
+            self.models, conversion_tasks=self._tasks, show_progress=False
+        )
         return weights
 
     @torch.no_grad()

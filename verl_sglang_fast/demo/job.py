@@ -72,10 +72,8 @@ def command(hydra_overrides: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    from verl_sglang_fast.portable.tiny_models import make_checkpoint
+    from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoint
 
-    # The heads have their real sizes, which are the ones that SGLang's GPU kernels are written for.
-    heads = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    make_checkpoint(Path("model"), "deepseek-v3", num_hidden_layers=2, q_lora_rank=128, **heads)
+    make_checkpoint(Path("model"), "deepseek-v3", num_hidden_layers=2, q_lora_rank=128, **REAL_MLA_HEADS)
     task.write_prompts(Path("prompts.parquet"), 8 * _PROMPTS_PER_STEP)
     runpy.run_module("verl.trainer.main_ppo", run_name="__main__", alter_sys=True)

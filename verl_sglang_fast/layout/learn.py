@@ -126,7 +126,9 @@ def _following(what: str, tracer: Tracer) -> Iterator[None]:
 def _undoing_rebinds(model: nn.Module) -> Iterator[list[str]]:
     """Put back every attribute that the block changes. Afterwards the list names the tensors among them."""
     containers = [
-        (owner, dict(owner)) for module in model.modules() for owner in (vars(module), module._parameters, module._buffers)
+        (owner, dict(owner))
+        for module in model.modules()
+        for owner in (vars(module), module._parameters, module._buffers)
     ]
     before = {name: (owner, key, owner[key], owner[key].data) for name, owner, key in bindings(model)}
     rebound: list[str] = []

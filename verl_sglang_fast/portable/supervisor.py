@@ -51,7 +51,9 @@ def new_log(name: str) -> Path:
 
 
 @contextmanager
-def supervised(command: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path) -> Iterator[subprocess.Popen[bytes]]:
+def supervised(
+    command: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path
+) -> Iterator[subprocess.Popen[bytes]]:
     """Start `command` with its output in `log`. However the block ends, nothing that it started lives on."""
     # Ray and SGLang orphan some of their children. This makes them ours rather than init's, so we can find them.
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
@@ -62,7 +64,13 @@ def supervised(command: Sequence[str], env: Mapping[str, str], log: Path, cwd: P
         with log.open("ab") as output:
             # In a session of its own it does not see Ctrl-C, on which Ray would start a slow shutdown.
             yield subprocess.Popen(
-                command, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                command,
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
     finally:
         for ending in _ENDINGS:

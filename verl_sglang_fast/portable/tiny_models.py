@@ -50,6 +50,13 @@ _DEEPSEEK_V3: dict[str, Any] = {
     "aux_loss_alpha": 0.001,
     "seq_aux": True,
 }
+REAL_MLA_HEADS: dict[str, Any] = {
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+"""For a model that generates on a GPU, where SGLang's kernels are written for these sizes."""
 _QWEN3: dict[str, Any] = {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 32}
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {

@@ -99,4 +99,6 @@ def _rollout_worker(actor: Any) -> Any:
     for worker in (actor, *hosted.values()):
         if isinstance(getattr(worker, "rollout", None), FastServerAdapter):
             return worker
-    raise SyncError(f"{type(actor).__name__} holds no {ROLLOUT_NAME} rollout; custom workers need verl's `rollout` field")
+    raise SyncError(
+        f"{type(actor).__name__} holds no {ROLLOUT_NAME} rollout; custom workers need verl's `rollout` field"
+    )

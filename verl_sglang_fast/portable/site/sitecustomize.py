@@ -8,7 +8,9 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 
 # This file hides any other sitecustomize, so it runs the next one on the path.
-_hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", [p for p in sys.path if os.path.abspath(p) != _here])
+_hidden = importlib.machinery.PathFinder.find_spec(
+    "sitecustomize", [p for p in sys.path if os.path.abspath(p) != _here]
+)
 if _hidden is not None and _hidden.loader is not None:
     _hidden.loader.exec_module(importlib.util.module_from_spec(_hidden))
 

@@ -1,0 +1,107 @@
+"""Options, versions and the command line."""
+
+import json
+from importlib import metadata, util
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from verl_sglang_fast import versions
+from verl_sglang_fast.cli import main
+from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.glue.sglang_client import LOADER, with_our_server_args
+from verl_sglang_fast.glue.verl09.config import check_config, why_stock
+from verl_sglang_fast.options import Options
+
+OURS = "rollout.custom.sglang_fast"
+
+
+def verl_config(*overrides):
+    """verl's own defaults, without importing it."""
+    path = Path(util.find_spec("verl").origin).parent / "trainer/config/_generated_ppo_megatron_trainer.yaml"
+    return OmegaConf.merge(OmegaConf.load(path), OmegaConf.from_dotlist([f"actor_rollout_ref.{o}" for o in overrides]))
+
+
+def test_defaults_take_the_fast_path():
+    config = verl_config(f"{OURS}.path=direct", f"{OURS}.bucket_mb=64")
+    check_config(config)
+    assert Options.from_custom(config.actor_rollout_ref.rollout.custom).bucket_bytes == 64 << 20
+    assert Options.from_custom({"another_plugin": 1}) == Options.from_custom(None) == Options("auto", 512)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (f"{OURS}.paht=direct", "paht is not an option. Did you mean path?"),
+        (f"{OURS}.path=fast", "Use one of: auto, direct, stream"),
+        (f"{OURS}=direct", "it holds options"),
+        *[(f"{OURS}.bucket_mb={size}", "Use a number of MiB") for size in ("0", "-1", "big", "true", ".nan", ".inf")],
+        ("rollout.engine_kwargs.sglang_fast.page_size=1", "stay under .*engine_kwargs.sglang,"),
+        ("rollout.pipeline_model_parallel_size=2", "pipeline_model_parallel_size=1"),
+    ],
+)
+def test_bad_settings_name_their_remedy(override, message):
+    with pytest.raises(ConfigError, match=message):
+        check_config(verl_config(override))
+
+
+@pytest.mark.parametrize(
+    ("override", "reason"),
+    [
+        ("model.lora.rank=8", "LoRA"),
+        ("rollout.quantization=fp8", "quantised"),
+        ("rollout.engine_kwargs.sglang.speculative_algorithm=EAGLE", "draft model"),
+        ("rollout.engine_kwargs.sglang.enable_eplb=true", "moves its experts"),
+        ("rollout.checkpoint_engine.backend=nccl", "nccl checkpoint engine"),
+    ],
+)
+def test_what_needs_stock_says_why_and_refuses_a_chosen_path(override, reason):
+    config = verl_config(override)
+    check_config(config)
+    assert reason in why_stock(config.actor_rollout_ref.rollout, config.actor_rollout_ref.model)
+    with pytest.raises(ConfigError, match=reason):
+        check_config(verl_config(override, f"{OURS}.path=direct"))
+
+
+def test_server_arguments_keep_what_the_user_chose():
+    assert with_our_server_args({}) == {"custom_weight_loader": [LOADER], "disable_shared_experts_fusion": True}
+    assert with_our_server_args({"custom_weight_loader": ["theirs"], "disable_shared_experts_fusion": False}) == {
+        "custom_weight_loader": ["theirs", LOADER],
+        "disable_shared_experts_fusion": False,
+    }
+
+
+def test_versions(monkeypatch, caplog):
+    versions.check_versions()
+    assert not caplog.records
+    installed = {"verl": "0.9.1", "sglang": "0.5.12.post1+cu130", "ray": "2.50.0"}
+    monkeypatch.setattr(versions, "_installed", installed.get)
+    versions.check_versions()
+    assert "tested with ray 2.61, and 2.50.0 is installed" in caplog.text
+    installed.update(verl="0.9.10", sglang=None)
+    with pytest.raises(
+        ConfigError, match=r"verl 0.9.1 and sglang 0.5.12, but verl 0.9.10 is installed and sglang is not"
+    ):
+        check_config(verl_config())
+
+
+def test_installing_us_moves_no_other_package():
+    assert not metadata.requires("verl-sglang-fast")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (None, "cannot read"),
+        ("{", "is not JSON"),
+        ("[]", "has no model_type"),
+        ('{"model_type": "unheard_of"}', "cannot build"),
+        (json.dumps({"model_type": "qwen3", "hidden_size": 1 << 20, "num_hidden_layers": 8}), "fewer layers"),
+    ],
+)
+def test_bench_refuses_a_bad_model_at_once(tmp_path, capsys, config, message):
+    if config:
+        (tmp_path / "config.json").write_text(config)
+    assert main(["bench", "--model", str(tmp_path)]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,102 @@
+"""Whole runs of `verl.trainer.main_ppo` and of the commands."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from verl_sglang_fast.demo import job
+from verl_sglang_fast.demo.run import report, train
+from verl_sglang_fast.portable.environment import default_device
+
+pytestmark = pytest.mark.stack
+
+COMMAND = [sys.executable, "-m", "verl_sglang_fast"]
+MEGATRON = "actor_rollout_ref.actor.megatron"
+AGREEMENT = "training/rollout_actor_probs_pearson_corr"
+
+
+def addresses_in_use():
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            for connection in process.net_connections():
+                if connection.status == psutil.CONN_LISTEN or connection.raddr:
+                    address = ipaddress.ip_address((connection.raddr or connection.laddr).ip)
+                    found.add(getattr(address, "ipv4_mapped", None) or address)
+    return found
+
+
+def test_grpo_learns_on_the_direct_path(tmp_path):
+    device, log, addresses = default_device(), tmp_path / "log", set()
+    others = psutil.Process().children()
+    overrides = [*job.overrides("sglang_fast", device, steps=6), f"{MEGATRON}.param_offload=True"]
+    steps = train(overrides, device, log, watch=lambda: addresses.update(addresses_in_use()))
+
+    assert len(steps) == 6
+    assert steps[-1]["critic/score/mean"] > steps[0]["critic/score/mean"] + 0.2
+    for step in steps:
+        assert step[AGREEMENT] > 0.97
+        assert (step["sglang_fast/path"], step["sglang_fast/proved"]) == (2, 0)
+        assert all(step[f"sglang_fast/{name}"] > 0 for name in ("sleep_s", "wake_s", "sync_s", "bytes"))
+        assert step["sglang_fast/sync_s"] + step["sglang_fast/wake_s"] < step["timing_s/update_weights"]
+    assert report(steps).count("direct") == 6
+    assert "direct gives the same bits as SGLang's own loader" in log.read_text()
+    assert addresses and all(address.is_loopback for address in addresses)
+    assert psutil.Process().children() == others
+
+
+@pytest.mark.long
+@pytest.mark.skipif(default_device() == "cuda", reason="it needs two GPUs, or none")
+@pytest.mark.parametrize(("path", "code", "engine_size"), [("stream", 1, 2), ("direct", 2, 1)])
+def test_grpo_on_two_ranks(tmp_path, path, code, engine_size):
+    overrides = [
+        *job.overrides("sglang_fast", "cpu", steps=3, ranks=2),
+        f"{MEGATRON}.expert_model_parallel_size=2",
+        f"{MEGATRON}.param_offload=True",
+        f"actor_rollout_ref.rollout.tensor_model_parallel_size={engine_size}",
+        f"+actor_rollout_ref.rollout.custom.sglang_fast.path={path}",
+    ]
+    steps = train(overrides, "cpu", tmp_path / "log")
+    assert [step["sglang_fast/path"] for step in steps] == [code] * 3
+    assert min(step[AGREEMENT] for step in steps) > 0.97
+
+
+@pytest.mark.long
+def test_demo_on_stock_verl():
+    demo = subprocess.run([*COMMAND, "demo", "--rollout", "sglang", "--steps", "2"], capture_output=True, text=True)
+    assert demo.returncode == 0, demo.stderr
+    assert demo.stdout.count("stock") == 2
+
+
+def test_ctrl_c_leaves_no_process_behind(tmp_path):
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([*COMMAND, "demo"], stderr=subprocess.PIPE, text=True, env=env) as demo:
+        try:
+            assert any("Starting Ray" in line for line in demo.stderr)
+            while len(started := psutil.Process(demo.pid).children(recursive=True)) < 6:
+                with pytest.raises(subprocess.TimeoutExpired):
+                    demo.wait(0.5)
+        finally:
+            demo.send_signal(signal.SIGINT)
+        assert demo.wait(30) == 130
+        assert "Traceback" not in demo.stderr.read()
+    assert [process for process in started if process.is_running()] == []
+
+
+def test_bench_times_and_checks_every_contender(checkpoints, tmp_path):
+    folder = tmp_path / 'a model, "quoted"'
+    folder.mkdir()
+    (folder / "config.json").write_bytes((checkpoints("qwen3-moe")[0] / "config.json").read_bytes())
+    bench = subprocess.run([*COMMAND, "bench", "--json", "--model", folder], capture_output=True, text=True)
+    assert bench.returncode == 0, bench.stderr
+    contenders = json.loads(bench.stdout)["contenders"]
+    assert {"per_tensor", "stock", "flattened_bucket", "stream", "direct", "device_copy"} <= contenders.keys()
+    assert all(found["exact"] and found["sync_s"] > 0 for found in contenders.values())
+    assert all(contenders[name]["switch_s"] > 0 < contenders[name]["first_sync_s"] for name in ("stock", "direct"))

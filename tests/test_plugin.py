@@ -1,0 +1,88 @@
+"""What installing the package does to verl, each time in a fresh interpreter."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from verl_sglang_fast.portable.environment import portable_environment
+
+pytestmark = pytest.mark.stack
+
+
+def python(code, *flags, **options):
+    result = subprocess.run(
+        [sys.executable, *flags, "-c", textwrap.dedent(code)], capture_output=True, text=True, **options
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_import_verl_loads_only_a_few_light_modules_of_ours():
+    result = python(
+        """
+        import importlib.metadata, sys, time
+        load = importlib.metadata.EntryPoint.load
+        def timed_load(point):
+            before, started = set(sys.modules), time.process_time()
+            loaded = load(point)
+            if point.name == "sglang_fast":
+                print(time.process_time() - started, *(set(sys.modules) - before))
+            return loaded
+        importlib.metadata.EntryPoint.load = timed_load
+        import verl
+        """
+    )
+    seconds, *modules = result.stdout.split()
+    assert float(seconds) < 0.05
+    assert modules and all(module.startswith("verl_sglang_fast") for module in modules)
+
+
+def test_our_name_is_registered_and_other_names_are_untouched():
+    python(
+        """
+        import sys
+        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+        from verl.workers.rollout.base import get_rollout_class
+        from verl.workers.rollout.replica import get_rollout_replica_class
+
+        metrics = PPOTrainer._consume_sync_metrics
+        replica, adapter = get_rollout_replica_class("sglang"), get_rollout_class("sglang")
+        assert (replica.__name__, adapter.__name__) == ("SGLangReplica", "ServerAdapter")
+        assert PPOTrainer._consume_sync_metrics is metrics and "verl_sglang_fast.sender" not in sys.modules
+
+        assert get_rollout_replica_class("sglang_fast").__base__ is replica
+        assert get_rollout_class("sglang_fast").__base__ is adapter
+        """,
+        env=portable_environment("cpu"),
+    )
+
+
+def test_our_own_import_error_is_shown_and_verl_still_imports():
+    result = python(
+        """
+        import sys
+        sys.modules["verl_sglang_fast.import_hooks"] = None
+        import verl
+        """
+    )
+    assert "verl-sglang-fast failed to load" in result.stderr and "ModuleNotFoundError" in result.stderr
+
+
+def test_a_misspelt_option_stops_main_ppo_before_ray_starts(tmp_path):
+    result = python(
+        """
+        import runpy, sys, ray
+        ray.init = None
+        rollout = "actor_rollout_ref.rollout"
+        sys.argv[1:] = [f"{rollout}.name=sglang_fast", f"+{rollout}.custom.sglang_fast.bucket=1"]
+        try:
+            runpy.run_module("verl.trainer.main_ppo", run_name="__main__", alter_sys=True)
+        except SystemExit as ending:
+            assert ending.code == 1
+        """,
+        env=portable_environment("cpu"),
+        cwd=tmp_path,
+    )
+    assert "sglang_fast.bucket is not an option. Did you mean bucket_mb?" in result.stderr

@@ -1,0 +1,53 @@
+"""A whole SGLang server: its HTTP door, its sleep, its prefix cache and, on a GPU, its CUDA graphs."""
+
+import pytest
+from harness.processes import Remote
+
+from verl_sglang_fast.portable.environment import default_device
+from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
+
+pytestmark = pytest.mark.stack
+
+
+@pytest.fixture(scope="module")
+def folders(checkpoints):
+    # q_a_proj is then 1 MiB, so that with buckets of 1 MiB it travels without kv_a_proj_with_mqa.
+    return checkpoints("deepseek-v3", q_lora_rank=4096, num_hidden_layers=2, **REAL_MLA_HEADS)
+
+
+@pytest.fixture(scope="module")
+def server(folders, tmp_path_factory):
+    device = default_device()
+    graphs = {"disable_cuda_graph": False, "cuda_graph_max_bs": 1} if device == "cuda" else {}
+    scratch = tmp_path_factory.mktemp("server")
+    remote = Remote(device, "harness.real_server.RealServer", device, folders[0], scratch, graphs)
+    try:
+        remote.result()
+        yield remote
+    finally:
+        remote.stop()
+
+
+@pytest.mark.parametrize("path", ["stock", "stream", "direct"])
+def test_a_bucket_boundary_between_q_a_and_kv_a_corrupts_stock_and_not_us(server, folders, path):
+    fused = [f"model.layers.{layer}.self_attn.fused_qkv_a_proj_with_mqa.weight" for layer in (0, 1)]
+    server.call("use", path, 1)
+    for folder in folders:
+        server.call("train", folder)
+        server.call("sync", False)
+    assert server.call("against_one_call") == (fused if path == "stock" else [])
+
+
+@pytest.mark.parametrize("sleep", [False, True], ids=["awake", "after a sleep"])
+@pytest.mark.parametrize("path", ["stream", "direct"])
+def test_generation_uses_the_new_weights(server, folders, path, sleep):
+    """Only kv_b_proj changes, which the engine reads through tensors that it derives from it."""
+    server.call("use", path, 1)
+    server.call("train", folders[0])
+    server.call("sync", sleep)
+    old = server.call("logprobs")
+    server.call("train", folders[1], "kv_b_proj")
+    server.call("sync", sleep)
+    new = server.call("logprobs")
+    assert server.call("against_one_call") == []
+    assert old != new == server.call("logprobs")
