@@ -72,8 +72,14 @@ def test_any_strided_copy(runner, data):
 @pytest.mark.parametrize("misaligned_by", [0, 1])
 @pytest.mark.parametrize(
     "pick",
-    [lambda t: t, lambda t: t[:, :, 64:192], lambda t: t[1:, 8:80, 8:], lambda t: t[:, :64].transpose(1, 2)],
-    ids=["whole", "columns", "box", "transposed"],
+    [
+        lambda t: t,
+        lambda t: t[:, :, 64:192],
+        lambda t: t[1:, 8:80, 8:],
+        lambda t: t[:, :64].mT,
+        lambda t: t[:, :64, 8:].mT,
+    ],
+    ids=["whole", "columns", "box", "transposed", "transposed in tiles"],
 )
 def test_copies_that_span_several_tasks(runner, misaligned_by, pick):
     torch.manual_seed(0)

@@ -12,14 +12,13 @@ import psutil
 import pytest
 
 from verl_sglang_fast.demo import job
-from verl_sglang_fast.demo.run import report, train
+from verl_sglang_fast.demo.run import AGREEMENT, report, train
 from verl_sglang_fast.portable.environment import default_device
 
 pytestmark = pytest.mark.stack
 
 COMMAND = [sys.executable, "-m", "verl_sglang_fast"]
 MEGATRON = "actor_rollout_ref.actor.megatron"
-AGREEMENT = "training/rollout_actor_probs_pearson_corr"
 
 
 def addresses_in_use():

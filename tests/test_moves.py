@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from verl_sglang_fast.layout.contents import Contents, Opaque, Piece
 from verl_sglang_fast.layout.dtypes import CASTABLE, cast_route, dtype_named
-from verl_sglang_fast.layout.moves import join, make_move, overlap, subtract, take
+from verl_sglang_fast.layout.moves import join, make_move, overlap, row_major, subtract, take
 from verl_sglang_fast.layout.planner import Copy
-from verl_sglang_fast.layout.rounds import count_rounds, cut, stream_bytes
+from verl_sglang_fast.layout.rounds import count_rounds, cut, fetches, scatters, streams_for
 
 
 @given(moves(), moves())
@@ -74,22 +74,46 @@ def test_a_shortened_cast_route_gives_the_same_values():
     assert cast_route(("float32", "bfloat16", "bfloat16")) == ("float32", "bfloat16", "bfloat16")
 
 
-@given(st.lists(st.lists(st.tuples(moves(), st.sampled_from(CASTABLE)), max_size=4), min_size=1, max_size=3), st.data())
-def test_rounds_fit_the_bucket_and_carry_every_element(streams, data):
-    streams = [[Copy(n, n, move, (dtype,) * 3) for n, (move, dtype) in enumerate(stream)] for stream in streams]
-    bucket = data.draw(st.integers(16 * len(streams), 2000))
-    rounds = count_rounds(sum(map(stream_bytes, streams)), len(streams), bucket)
-    parcels = [cut(copies, rounds) for copies in streams]
-    for together in zip(*parcels, strict=True):
-        assert sum(parcel.nbytes for parcel in together) <= bucket
-    for copies, mine in zip(streams, parcels, strict=True):
-        delivered = []
-        for parcel in mine:
-            staged = {
-                at * copy.wire_itemsize: (copy.source, there) for copy in parcel.pack for at, there in pairs(copy.move)
-            }
-            assert max(staged, default=-1) < parcel.nbytes
-            for copy in parcel.scatter:
-                delivered += [(copy.target, here, *staged[at * copy.wire_itemsize]) for here, at in pairs(copy.move)]
-        wanted = [(copy.target, here, copy.source, there) for copy in copies for here, there in pairs(copy.move)]
-        assert sorted(delivered) == sorted(wanted)
+@st.composite
+def requests(draw):
+    """What up to three ranks ask of one sender. They draw on a few regions, so they share some."""
+    regions = draw(st.lists(st.tuples(moves(), st.sampled_from(CASTABLE)), min_size=1, max_size=4))
+    asked = {}
+    for rank in range(draw(st.integers(1, 3))):
+        asked[rank] = []
+        for target, source in enumerate(draw(st.lists(st.integers(0, len(regions) - 1), max_size=4))):
+            region, dtype = regions[source]
+            dims = draw(st.permutations(region.dims))  # each receiver lays it out in its own way
+            strides = row_major(tuple(n for n, _, _ in dims))
+            move = make_move(rank, region.here, ((n, at, a) for (n, a, _), at in zip(dims, strides, strict=True)))
+            asked[rank].append(Copy(target, source, move, (dtype,) * 3))
+    return asked
+
+
+@given(requests(), st.integers(16 * 12, 2000))
+def test_rounds_fit_the_bucket_deliver_every_element_and_read_it_once(asked, bucket):
+    streams = streams_for(asked)
+    fanned_out = [stream.nbytes for stream in streams for _ in stream.uses]
+    count = count_rounds(sum(fanned_out), len(fanned_out), bucket)
+    read, delivered, sent = [], [], [0] * count
+    for stream in streams:
+        for number, share in enumerate(cut(stream, count)):
+            sent[number] += share.nbytes * len(stream.uses)
+            staged = {}
+            for copy in fetches(stream.regions, share):
+                staged |= {at * copy.wire_itemsize: (copy.source, there) for at, there in pairs(copy.move)}
+            assert max(staged, default=-1) < share.nbytes
+            read += staged.values()
+            for rank, uses in stream.uses.items():
+                for copy in scatters(uses, share):
+                    size = copy.wire_itemsize
+                    delivered += [(rank, copy.target, here, *staged[at * size]) for here, at in pairs(copy.move)]
+    wanted = [
+        (rank, copy.target, here, copy.source, there)
+        for rank, copies in asked.items()
+        for copy in copies
+        for here, there in pairs(copy.move)
+    ]
+    assert sorted(delivered) == sorted(wanted)
+    assert len(read) == len(set(read))
+    assert max(sent, default=0) <= bucket

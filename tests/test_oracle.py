@@ -8,13 +8,20 @@ import shutil
 
 import pytest
 import torch
-from harness.cluster import Serve, Train, cluster
+from harness.cluster import SMALL_BUCKET_MB, Serve, Train, cluster
+from harness.network import two_hosts
 from harness.processes import RemoteError, call_all
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.stack
 
-SMALL_BUCKET_MB = 1 / 32  # smaller than the embedding, so there are many rounds and some chunked tensors
+VIRTUAL = {"virtual_pipeline_model_parallel_size": 2}
+UNEVEN = {"num_layers_in_last_pipeline_stage": 2}
+PADDED = {"should_pad_vocab": True}
+MBRIDGE = {"vanilla_mbridge": True}
+DP_ATTENTION = {"dp_size": 2, "enable_dp_attention": True}
 
 LAYOUTS = {
     "deepseek one rank": ("deepseek-v3", {}, 1, Train(), Serve()),
@@ -28,28 +35,25 @@ LAYOUTS = {
     "qwen3-moe tp2 etp2 to tp2 ep2": ("qwen3-moe", {}, 2, Train(tp=2, etp=2), Serve(tp=2, ep=2)),
     "qwen3-moe tp2 ep2 to two tp1": ("qwen3-moe", {}, 2, Train(tp=2, ep=2), Serve()),
     "qwen3-moe ep4 to tp4": ("qwen3-moe", {}, 4, Train(ep=4), Serve(tp=4)),
+    "virtual stages": ("moonlight", {"num_hidden_layers": 8}, 2, Train(pp=2, extra=VIRTUAL, offload=True), Serve(tp=2)),
+    "stages of 3 and 2": ("deepseek-v3", {"num_hidden_layers": 5}, 2, Train(pp=2, transformer=UNEVEN), Serve(tp=2)),
+    "context and data replicas": ("qwen3", {}, 4, Train(extra={"context_parallel_size": 2}), Serve(tp=2)),
+    "tied at pp1": ("qwen3", {"tie_word_embeddings": True}, 2, Train(tp=2, etp=2), Serve(tp=2)),
+    "padded trainer": ("moonlight", {"vocab_size": 1001}, 4, Train(tp=4, ep=4, transformer=PADDED), Serve(tp=2)),
+    "dp attention": ("deepseek-v3", {}, 4, Train(pp=2, ep=2), Serve(tp=4, ep=4, extra=DP_ATTENTION)),
+    "mbridge deepseek": ("deepseek-v3", {}, 4, Train(tp=2, pp=2, ep=2, offload=True, extra=MBRIDGE), Serve(tp=2)),
+    "mbridge qwen3-moe": ("qwen3-moe", {}, 2, Train(tp=2, etp=2, extra=MBRIDGE), Serve(tp=2, ep=2)),
+    "fsdp2 qwen3, uneven shards": ("qwen3", {"vocab_size": 501}, 4, Train(kind="Fsdp"), Serve(tp=2)),
+    "fsdp2 qwen3-moe": ("qwen3-moe", {}, 4, Train(kind="Fsdp", offload=True, extra={"fsdp_size": 2}), Serve(tp=4)),
 }
-
-
-def check_both_paths(ranks):
-    ranks.connect(path="direct", bucket_mb=SMALL_BUCKET_MB)
-    direct = ranks.sync_a_b_a()
-    assert [(report.path, report.proved) for report in direct] == [("direct", True), *[("direct", False)] * 2]
-    assert max(call_all(ranks.trainers, "ring_bytes")) <= 2 * SMALL_BUCKET_MB * 2**20
-
-    ranks.connect(path="stream", bucket_mb=SMALL_BUCKET_MB)
-    stream = ranks.sync_a_b_a()
-    assert [report.path for report in stream] == ["stream"] * 3
-    assert call_all(ranks.trainers, "warnings") == [[]] * len(ranks.trainers)
-    if ranks.engine_size > 1:
-        assert direct[-1].nbytes < 0.7 * stream[-1].nbytes  # shards, not whole tensors
 
 
 @pytest.mark.parametrize("case", LAYOUTS)
 def test_both_paths_are_exact(checkpoints, case):
     architecture, changes, *layout = LAYOUTS[case]
     with cluster(checkpoints(architecture, **changes), *layout) as ranks:
-        check_both_paths(ranks)
+        share_of_stream = ranks.check_both_paths()
+    assert share_of_stream < 0.7 or ranks.engine_size == 1  # shards, not whole tensors
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -58,15 +62,83 @@ def test_shared_expert_fusion_is_off_by_default_and_exact_when_on(checkpoints, f
     serve = Serve(tp=2, extra={"enforce_shared_experts_fusion": True} if fused else {})
     with cluster(folders, 2, Train(ep=2), serve) as ranks:
         assert call_all(ranks.engines, "fused_shared_experts") == [int(fused)] * 2
-        check_both_paths(ranks)
+        ranks.check_both_paths()
 
 
-def test_learning_leaves_the_trainer_offloaded_and_sleep_saves_no_weights(checkpoints):
-    with cluster(checkpoints("moonlight"), 1, Train(offload=True), Serve()) as ranks:
+@st.composite
+def layouts(draw):
+    ranks = draw(st.sampled_from([2, 4]))
+
+    def divisor_of(number):
+        return draw(st.sampled_from([d for d in (4, 2, 1) if number % d == 0]))
+
+    pp = divisor_of(ranks)
+    ep = divisor_of(ranks // pp)
+    tp, etp = min(2, divisor_of(ranks // pp)), divisor_of(ranks // pp // ep)
+    engine_tp = divisor_of(ranks)
+    return ranks, Train(tp, pp, ep, etp, offload=draw(st.booleans())), Serve(engine_tp, divisor_of(engine_tp))
+
+
+@pytest.mark.parametrize("examples", [8, pytest.param(40, marks=pytest.mark.long)])
+def test_drawn_layouts_and_bucket_sizes(checkpoints, examples):
+    @settings(max_examples=examples, phases=[Phase.generate])
+    @given(st.sampled_from(["deepseek-v3", "moonlight", "qwen3-moe"]), layouts(), st.integers(16, 2048))
+    def check(architecture, layout, bucket_kb):
+        with cluster(checkpoints(architecture), *layout) as ranks:
+            ranks.check_both_paths(bucket_kb / 1024)
+
+    check()
+
+
+def test_an_engine_over_two_hosts(checkpoints):
+    """A socket's name means nothing on the other host, so a rank that paired across hosts would fail."""
+    with two_hosts() as (first, second):
+        hosts = [first, first, second, second]
+        with cluster(checkpoints("moonlight"), 4, Train(pp=2, ep=2), Serve(tp=4), hosts=hosts) as ranks:
+            ranks.check_both_paths()
+
+
+def test_sleep_saves_no_weights(checkpoints):
+    with cluster(checkpoints("moonlight"), 1, Train(), Serve()) as ranks:
         ranks.connect()
-        assert ranks.trainers[0].call("is_offloaded")
         assert ranks.engines[0].call("kept_bytes") < 1024
-        assert ranks.sync(ranks.folders[1]).path == "direct"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_offloaded_parameters_are_read_once_and_never_reloaded_or_copied_back(checkpoints, device):
+    """Two engines want every byte, so a sender that read it for each would read it twice."""
+    with cluster(checkpoints("deepseek-v3"), 2, Train(pp=2, offload=True), Serve(), device) as ranks:
+        ranks.connect(path="direct", bucket_mb=SMALL_BUCKET_MB)
+        proving = call_all(ranks.trainers, "watched_sync")
+        steady = call_all(ranks.trainers, "watched_sync")
+        for seen in proving + steady:
+            assert seen["stayed freed"] and not seen["copied back"] and seen["read"] == seen["held"]
+        ranks.sync_a_b_a()
+
+
+def test_the_host_copy_is_current_after_a_checkpoint_is_loaded(checkpoints, tmp_path):
+    with cluster(checkpoints("moonlight"), 2, Train(ep=2, offload=True), Serve(tp=2)) as ranks:
+        a, b = ranks.folders
+        ranks.connect(path="direct")
+        ranks.sync(b)
+        call_all(ranks.trainers, "checkpoint", "save", tmp_path / "step")
+        ranks.sync(a)
+        call_all(ranks.trainers, "checkpoint", "load", tmp_path / "step")
+        assert not ranks.sync_expecting(b).proved
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_python_work_does_not_grow_with_tensors(checkpoints, offload):
+    calls = []
+    for experts in (8, 256):  # the same bytes
+        folders = checkpoints(
+            "moonlight", n_routed_experts=experts, moe_intermediate_size=2048 // experts, num_hidden_layers=2
+        )
+        with cluster(folders, 2, Train(ep=2, offload=offload), Serve(tp=2)) as ranks:
+            ranks.connect(path="direct")
+            ranks.sync_a_b_a()
+            calls.append(call_all(ranks.trainers, "python_calls_in_a_sync")[0])
+    assert calls[1] < calls[0] + 50
 
 
 def test_router_bias_that_turns_fp32_is_planned_again_and_not_rounded(checkpoints, tmp_path):
@@ -116,7 +188,7 @@ def test_a_loader_error_on_one_rank_is_raised_on_all(checkpoints):
 @pytest.mark.gpu
 def test_gpu_engine_reads_a_resident_trainer_in_place(checkpoints):
     with cluster(checkpoints("deepseek-v3"), 1, Train(), Serve(), "cuda") as ranks:
-        check_both_paths(ranks)
+        ranks.check_both_paths()
         ranks.connect(path="direct")
         ranks.sync_a_b_a()
         assert ranks.trainers[0].call("ring_bytes") == 0
@@ -124,13 +196,23 @@ def test_gpu_engine_reads_a_resident_trainer_in_place(checkpoints):
 
 @pytest.mark.gpu
 def test_gpu_expandable_segments_go_through_the_ring(checkpoints):
-    with cluster(checkpoints("moonlight"), 1, Train(offload=True, expandable=True), Serve(), "cuda") as ranks:
+    with cluster(checkpoints("moonlight"), 1, Train(expandable=True), Serve(), "cuda") as ranks:
         ranks.connect(path="direct", bucket_mb=SMALL_BUCKET_MB)
         ranks.sync_a_b_a()
         assert ranks.trainers[0].call("ring_bytes") > 0
 
 
 @pytest.mark.gpu
-def test_gpu_four_nccl_ranks(checkpoints):
-    with cluster(checkpoints("deepseek-v3"), 4, Train(tp=2, pp=2, ep=2), Serve(tp=4, ep=2), "cuda") as ranks:
-        check_both_paths(ranks)
+@pytest.mark.parametrize(
+    "train",
+    [
+        Train(tp=2, pp=2, ep=2),
+        Train(tp=2, ep=2, etp=2, offload=True, expandable=True),
+        Train(kind="Fsdp", offload=True),
+    ],
+    ids=["resident", "offloaded", "fsdp2"],
+)
+def test_gpu_four_nccl_ranks(checkpoints, train):
+    architecture = "qwen3-moe" if train.kind == "Fsdp" else "deepseek-v3"
+    with cluster(checkpoints(architecture), 4, train, Serve(tp=4, ep=2), "cuda") as ranks:
+        ranks.check_both_paths()

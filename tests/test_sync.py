@@ -131,6 +131,7 @@ def test_direct_reads_shareable_memory_in_place_and_stages_the_rest(monkeypatch)
     pair.source.b.data = b.clone()  # as after an offload
     assert oracle(pair) == ["direct"] * 3
     assert staged == [2 * a.nbytes] + [4 * a.nbytes] * 3
+    pair.sender.prepare()  # makes the engine unmap it
     memory.free(block)
 
 

@@ -37,7 +37,7 @@ def _run(args: argparse.Namespace) -> int:
         else:
             from verl_sglang_fast.bench.run import run_bench
 
-            run_bench(args.model, args.json)
+            run_bench(args.part, args.model, args.json)
     except Failed as error:
         print(error, file=sys.stderr)
         return 1
@@ -62,6 +62,13 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         metavar="DIR",
         help="a folder with a config.json (default: Moonlight-16B's shapes on a GPU, a tiny Moonlight on the CPU)",
+    )
+    bench.add_argument(
+        "--part",
+        choices=["sync", "grpo", "kernel", "scale"],
+        default="sync",
+        help="sync (the default): as above; grpo: under main_ppo, beside stock; kernel: the copy kernel on "
+        "DeepSeek-V3's moves; scale: plan three full-size models for their real rank counts, with no GPU",
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
     return parser

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -13,7 +12,7 @@ from verl_sglang_fast.errors import ConfigError
 
 PREFIX = f"actor_rollout_ref.rollout.custom.{ROLLOUT_NAME}"
 _PATHS = ("auto", "direct", "stream")
-_SMALLEST_BUCKET_MB = 1 / 64
+_SMALLEST_BUCKET_MB, _LARGEST_BUCKET_MB = 1 / 64, 8192
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,10 @@ class Options:
         if self.path not in _PATHS:
             raise ConfigError(f"{PREFIX}.path is {self.path!r}. Use one of: {', '.join(_PATHS)}.")
         size = self.bucket_mb
-        if type(size) not in (int, float) or not _SMALLEST_BUCKET_MB <= size < math.inf:
+        if type(size) not in (int, float) or not _SMALLEST_BUCKET_MB <= size <= _LARGEST_BUCKET_MB:
             raise ConfigError(
-                f"{PREFIX}.bucket_mb is {size!r}. Use a number of MiB, {_SMALLEST_BUCKET_MB} or more, such as 512."
+                f"{PREFIX}.bucket_mb is {size!r}. Use a number of MiB from {_SMALLEST_BUCKET_MB} to "
+                f"{_LARGEST_BUCKET_MB}, such as 512."
             )
 
     @property

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from harness.processes import Remote, call_all
 from verl_sglang_fast.options import Options
 
+SMALL_BUCKET_MB = 1 / 32  # smaller than the embedding, so there are many rounds and some chunked tensors
+
 
 @dataclass
 class Train:
@@ -17,6 +19,7 @@ class Train:
     etp: int = 1
     offload: bool = False
     expandable: bool = False
+    kind: str = "Megatron"
     transformer: dict = field(default_factory=dict)
     extra: dict = field(default_factory=dict)
 
@@ -40,7 +43,10 @@ class Cluster:
 
     def sync(self, folder):
         """Put these weights in the trainer, destroy the engine's, sync, and hold the engine to the oracle."""
-        call_all(self.trainers, "load", folder)
+        call_all(self.trainers, "train", folder)
+        return self.sync_expecting(folder)
+
+    def sync_expecting(self, folder):
         call_all(self.engines, "sleep_and_wake")
         reports = call_all(self.trainers, "sync")
         assert call_all(self.engines, "wrong", folder) == [[]] * len(self.engines)
@@ -51,9 +57,22 @@ class Cluster:
         a, b = self.folders
         return [self.sync(folder) for folder in (a, b, a)]
 
+    def check_both_paths(self, bucket_mb=SMALL_BUCKET_MB):
+        self.connect(path="direct", bucket_mb=bucket_mb)
+        direct = self.sync_a_b_a()
+        assert [(report.path, report.proved) for report in direct] == [("direct", True), *[("direct", False)] * 2]
+        assert max(call_all(self.trainers, "ring_bytes")) <= 2 * bucket_mb * 2**20
+
+        self.connect(path="stream", bucket_mb=bucket_mb)
+        stream = self.sync_a_b_a()
+        assert [report.path for report in stream] == ["stream"] * 3
+        assert call_all(self.trainers, "warnings") == [[]] * len(self.trainers)
+        return direct[-1].nbytes / stream[-1].nbytes
+
 
 @contextmanager
-def cluster(folders, ranks, train, serve, device="cpu"):
+def cluster(folders, ranks, train, serve, device="cpu", hosts=None):
+    """`hosts` gives each rank's environment on a host of its own making."""
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         pipes = [multiprocessing.Pipe() for _ in range(ranks)]
@@ -63,9 +82,10 @@ def cluster(folders, ranks, train, serve, device="cpu"):
             doors = [ours for ours, _ in pipes[rank : rank + serve.tp]] if inside == 0 else []
             # NCCL accepts several ranks on one GPU only if it takes them for different hosts.
             env = {"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
+            env |= {"WORLD_SIZE": str(ranks), **(hosts[rank] if hosts else {})}
             trainer = (device, folders[0], train, rank, ranks, f"{scratch}/trainer", doors)
             engine = (device, folders[0], serve, inside, f"{scratch}/engine{replica}", pipes[rank][1])
-            trainers.append(Remote(device, "harness.trainer_rank.TrainerRank", *trainer, env=env))
+            trainers.append(Remote(device, f"harness.trainer_rank.{train.kind}Rank", *trainer, env=env))
             stack.callback(trainers[-1].stop)
             engines.append(Remote(device, "harness.engine_rank.EngineRank", *engine, env=env))
             stack.callback(engines[-1].stop)

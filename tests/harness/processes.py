@@ -9,7 +9,7 @@ from unittest import mock
 
 import psutil
 
-from verl_sglang_fast.portable.environment import portable_environment
+from verl_sglang_fast.portable.environment import AUTHKEY, portable_environment
 
 multiprocessing.set_forkserver_preload(["harness.preload"])
 
@@ -37,7 +37,7 @@ class Remote:
 
     def result(self):
         """The outcome of the constructor, and then of each call in turn."""
-        if not self._pipe.poll(400):
+        if not self._pipe.poll(240):
             raise TimeoutError("the process did not answer")
         failed, value = self._pipe.recv()
         if failed:
@@ -65,6 +65,10 @@ def call_all(remotes, method, *args):
 
 def _serve(pipe, kind, args, env):
     os.environ.update(env)
+    if "TEST_NETWORK" in env:
+        os.setns(os.open(env["TEST_NETWORK"], os.O_RDONLY), os.CLONE_NEWNET)
+    if AUTHKEY in os.environ:  # multiprocessing has just replaced it with the parent's
+        multiprocessing.current_process().authkey = os.environ[AUTHKEY].encode()
     module, name = kind.rsplit(".", 1)
     target = None
     method = None

@@ -16,7 +16,7 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.bench.contenders import ServerAdapter, verl_adapter
 from verl_sglang_fast.bench.server import HOST, Server
 from verl_sglang_fast.glue.verl09.adapter import FastServerAdapter
-from verl_sglang_fast.sender.sender import Trainer
+from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport.checksum import differing
 
 

@@ -8,7 +8,8 @@ from torch import nn
 
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.receiver.receiver import Receiver
-from verl_sglang_fast.sender.sender import Sender, Trainer
+from verl_sglang_fast.sender.sender import Sender
+from verl_sglang_fast.sender.trainer import Trainer
 
 
 class Holder(nn.Module):

@@ -1,19 +1,25 @@
-"""One rank of verl's real Megatron engine, with our real sender."""
+"""One rank of one of verl's real training engines, with our real sender."""
 
 import logging
 import logging.handlers
+import sys
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from transformers import AutoModelForCausalLM
 from verl.trainer.config import CheckpointConfig
 from verl.utils.device import get_device_id, get_device_name, set_expandable_segments
-from verl.workers.config import HFModelConfig, McoreEngineConfig, McoreOptimizerConfig
+from verl.workers import config as configs
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.sender import Sender
+from verl_sglang_fast.transport import table
+from verl_sglang_fast.transport.copier import Copier
 from verl_sglang_fast.transport.shared_memory import shared_memory
 
 
@@ -45,19 +51,10 @@ class TrainerRank:
         dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world)
         if layout.expandable:
             set_expandable_segments(True)
-        engine_config = McoreEngineConfig(
-            tensor_model_parallel_size=layout.tp,
-            pipeline_model_parallel_size=layout.pp,
-            expert_model_parallel_size=layout.ep,
-            expert_tensor_parallel_size=layout.etp,
-            param_offload=layout.offload,
-            override_transformer_config={**MEGATRON_WITHOUT_FUSIONS, **layout.transformer},
-            **{"vanilla_mbridge": False, **layout.extra},
-        )
-        optimizer_config = McoreOptimizerConfig(lr=1e-3, total_training_steps=10)
-        model_config = HFModelConfig(path=str(folder))
+        attention = {"attn_implementation": "sdpa"}
+        model_config = configs.HFModelConfig(path=str(folder), override_config=attention, use_remove_padding=False)
         model_config.model_type = "language_model"
-        self.engine = MegatronEngineWithLMHead(model_config, engine_config, optimizer_config, CheckpointConfig())
+        self.engine = self.build(model_config, layout)
         self.engine.initialize()
         self.doors = Doors(doors)
         self.device = torch.device(get_device_id())
@@ -72,27 +69,21 @@ class TrainerRank:
         self.sender = Sender(trainer_of(self.engine), self.doors, engine_size, options, self.device)
         self.sender.prepare()
 
-    def is_offloaded(self):
-        return all(p.untyped_storage().nbytes() == 0 for chunk in self.engine.module for p in chunk.parameters())
-
-    def load(self, folder):
+    def train(self, folder):
         self.engine.to(get_device_name(), optimizer=False, grad=False)
-        self.engine.bridge.load_hf_weights(self.engine.module, str(folder))
-        self._offload()
-
-    def cast_router_bias(self, dtype):
-        """Megatron does this to a bf16 bias at the first forward."""
-        for chunk in self.engine.module:
-            for name, buffer in chunk.named_buffers():
-                if name.endswith("expert_bias"):
-                    buffer.data = buffer.data.to(dtype)
+        self.load(folder)
+        self.offload()
 
     def sync(self):
         """As `ActorRolloutRefWorker.update_weights` does it."""
         self.allocated.clear()
         report = self.sender.sync(self.engine.get_per_tensor_param(base_sync_done=True)[0])
-        self._offload()
+        self.offload()
         return report
+
+    def offload(self):
+        if self.engine.is_param_offload_enabled:
+            self.engine.to("cpu", model=True, optimizer=False, grad=False)
 
     def ring_bytes(self):
         return sum(self.allocated)
@@ -100,6 +91,95 @@ class TrainerRank:
     def warnings(self):
         return [record.getMessage() for record in self.log.buffer if record.levelno >= logging.WARNING]
 
-    def _offload(self):
-        if self.engine.is_param_offload_enabled:
-            self.engine.to("cpu", model=True, optimizer=False, grad=False)
+    def python_calls_in_a_sync(self):
+        """Of Python functions, the CPU's twin of the kernel aside."""
+        calls, in_twin = 0, False
+
+        def count(frame, event, _):
+            nonlocal calls, in_twin
+            if frame.f_code.co_name == "_copy_rows" and event in ("call", "return"):
+                in_twin = event == "call"
+            calls += event in ("call", "c_call") and not in_twin
+
+        weights = self.engine.get_per_tensor_param(base_sync_done=True)[0]
+        sys.setprofile(count)
+        self.sender.sync(weights)
+        sys.setprofile(None)
+        return calls
+
+
+class MegatronRank(TrainerRank):
+    def build(self, model_config, layout):
+        engine_config = configs.McoreEngineConfig(
+            tensor_model_parallel_size=layout.tp,
+            pipeline_model_parallel_size=layout.pp,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=layout.etp,
+            param_offload=layout.offload,
+            override_transformer_config={**MEGATRON_WITHOUT_FUSIONS, **layout.transformer},
+            **{"vanilla_mbridge": False, **layout.extra},
+        )
+        optimizer_config = configs.McoreOptimizerConfig(lr=1e-3, total_training_steps=10)
+        contents = CheckpointConfig(save_contents=["model"], load_contents=["model"])
+        return MegatronEngineWithLMHead(model_config, engine_config, optimizer_config, contents)
+
+    def load(self, folder):
+        bridge = self.engine.bridge
+        (bridge.load_weights if self.engine.vanilla_bridge else bridge.load_hf_weights)(self.engine.module, str(folder))
+        vocabulary = self.engine.model_config.hf_config.vocab_size
+        for name, parameter in self.named("parameters"):
+            if name.endswith(("word_embeddings.weight", "output_layer.weight")):
+                from megatron.core.parallel_state import get_tensor_model_parallel_rank
+
+                real_rows = max(0, vocabulary - get_tensor_model_parallel_rank() * len(parameter))
+                parameter.data[real_rows:] = torch.nan  # padding must never arrive
+
+    def named(self, kind):
+        return [pair for chunk in self.engine.module for pair in getattr(chunk.module, f"named_{kind}")()]
+
+    def checkpoint(self, action, folder):
+        getattr(self.engine, f"{action}_checkpoint")(str(folder))
+
+    def cast_router_bias(self, dtype):
+        """Megatron does this to a bf16 bias at the first forward."""
+        for name, buffer in self.named("buffers"):
+            if name.endswith("expert_bias"):
+                buffer.data = buffer.data.to(dtype)
+
+    def watched_sync(self):
+        """Whether the buffers stayed freed, whether the host copy was written, and the bytes held and read."""
+        chunks = self.engine.module
+        flats = [buffer.param_data for chunk in chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        versions = [flat.cpu_data._version for flat in flats]
+        freed, read, run = [], [], Copier.run
+
+        def watched_run(copier, sources, targets):
+            freed.append(all(flat.untyped_storage().nbytes() == 0 for flat in flats))
+            for row, count in zip(copier._table, table.element_counts(copier._table), strict=True):
+                address = sources.addresses[row[table.SOURCE]]
+                if any(0 <= address - flat.cpu_data.data_ptr() < flat.cpu_data.nbytes for flat in flats):
+                    read.append(2 * int(count))
+            run(copier, sources, targets)
+
+        Copier.run = watched_run
+        self.sync()
+        Copier.run = run
+        return {
+            "stayed freed": all(freed),
+            "copied back": versions != [flat.cpu_data._version for flat in flats],
+            "held": sum(parameter.nbytes for _, parameter in self.named("parameters")),
+            "read": sum(read),
+        }
+
+
+class FsdpRank(TrainerRank):
+    def build(self, model_config, layout):
+        engine_config = configs.FSDPEngineConfig(
+            strategy="fsdp2", param_offload=layout.offload, use_torch_compile=False, **layout.extra
+        )
+        optimizer_config = configs.FSDPOptimizerConfig(lr=1e-3, total_training_steps=10)
+        return FSDPEngineWithLMHead(model_config, engine_config, optimizer_config, CheckpointConfig())
+
+    def load(self, folder):
+        whole = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).state_dict()
+        set_model_state_dict(self.engine.module, whole, options=StateDictOptions(full_state_dict=True))

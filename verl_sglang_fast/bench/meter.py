@@ -8,13 +8,13 @@ from collections.abc import Callable
 import torch
 
 
-def peak(read: Callable[[], int], work: Callable[[], object]) -> int:
+def peak(read: Callable[[], int], work: Callable[[], object], interval_s: float = 0.0005) -> int:
     """The highest value of `read` while `work` runs."""
     highest, done = read(), threading.Event()
 
     def watch() -> None:
         nonlocal highest
-        while not done.wait(0.0005):
+        while not done.wait(interval_s):
             highest = max(highest, read())
 
     watcher = threading.Thread(target=watch)

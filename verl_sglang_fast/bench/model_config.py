@@ -10,35 +10,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.portable.tiny_models import ARCHITECTURES, tiny_config
-
-_MOONLIGHT_16B = {
-    **ARCHITECTURES["moonlight"],
-    "vocab_size": 163840,
-    "hidden_size": 2048,
-    "intermediate_size": 11264,
-    "num_hidden_layers": 27,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "moe_intermediate_size": 1408,
-    "n_routed_experts": 64,
-    "num_experts_per_tok": 6,
-    "max_position_embeddings": 8192,
-}
 
 
-def write_config(source: Path | None, device: str, folder: Path) -> tuple[str, int]:
-    """Write the config.json of a plain bf16 model into `folder`. Returns the model's name and its bytes."""
-    if source is not None:
-        name, fields = source.resolve().name, _read(source)
-    elif device == "cuda":
-        name, fields = "Moonlight-16B", _MOONLIGHT_16B
-    else:
-        name, fields = "tiny Moonlight", tiny_config("moonlight")
+def write_config(name: str, fields: dict[str, Any], folder: Path) -> int:
+    """Write the config.json of a plain bf16 model into `folder`. Returns the model's bytes."""
     plain = {
         key: value for key, value in fields.items() if key not in ("auto_map", "quantization_config", "torch_dtype")
     }
@@ -56,10 +31,10 @@ def write_config(source: Path | None, device: str, folder: Path) -> tuple[str, i
         ) from error
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
-    return name, 2 * sum(parameter.numel() for parameter in model.parameters())
+    return 2 * sum(parameter.numel() for parameter in model.parameters())
 
 
-def _read(source: Path) -> dict[str, Any]:
+def read_config(source: Path) -> dict[str, Any]:
     path = source / "config.json"
     remedy = "--model takes a Hugging Face model folder; it needs only the config.json."
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from math import prod
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,7 +51,7 @@ def load(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
 
 def _time_load(model: Any, manifest: list[Spec], device: torch.device) -> float:
     """The tensors exist beforehand. They share memory, since a second copy of the model would not fit."""
-    sizes = [prod(spec.shape) * dtype_named(spec.dtype).itemsize for spec in manifest]
+    sizes = [spec.nbytes for spec in manifest]
     scratch = torch.randint(0, 64, (max(sizes),), dtype=torch.uint8, device=device)
     weights = [
         (name, scratch[:size].view(dtype_named(dtype)).view(shape))

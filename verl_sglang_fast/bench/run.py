@@ -1,68 +1,124 @@
-"""Run the benchmark in a process of its own, show its progress, and print its results."""
+"""Run one part of the benchmark in processes of its own, show its progress, and print its results."""
 
 from __future__ import annotations
 
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
+from typing import TypeVar
 
 import msgspec
 import psutil
 import torch
 
-from verl_sglang_fast.bench.model_config import write_config
-from verl_sglang_fast.bench.results import PROGRESS_MARK, Results, as_text
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.bench.model_config import read_config, write_config
+from verl_sglang_fast.bench.results import PROGRESS_MARK, GrpoResults, GrpoRun, KernelResults, ScaleResults, SyncResults
+from verl_sglang_fast.demo import job
+from verl_sglang_fast.demo.run import AGREEMENT, train
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.portable.environment import default_device, portable_environment
+from verl_sglang_fast.portable.published_models import PUBLISHED
 from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, supervised
+from verl_sglang_fast.portable.tiny_models import tiny_config
+
+T = TypeVar("T")
 
 _HEADROOM_BYTES = 10 << 30
 """For three CUDA contexts, a KV cache and stock verl's buckets."""
+_GRPO_STEPS = 5
 
 
-def run_bench(model: Path | None, as_json: bool) -> None:
+def run_bench(part: str, model: Path | None, as_json: bool) -> None:
     device = default_device()
-    with tempfile.TemporaryDirectory(prefix="vsf", dir="/tmp") as folder:
-        name, model_bytes = write_config(model, device, Path(folder, "model"))
-        _check_room(name, model_bytes, device)
-        log, progress, shown = new_log("bench"), Progress(), 0
-        progress.say(f"Log: {log}")
-        command = [
-            sys.executable,
-            "-m",
-            "verl_sglang_fast.bench.measure",
-            name,
-            "cuda:0" if device == "cuda" else "cpu",
+    if model is not None and part != "sync":
+        raise ConfigError(f"--part {part} has its own model. Leave out --model.")
+    if part in ("grpo", "kernel") and device != "cuda":
+        raise ConfigError(f"--part {part} needs a GPU, and PyTorch finds none.")
+    with _workspace() as (folder, log):
+        results: SyncResults | GrpoResults | KernelResults | ScaleResults
+        if part == "sync":
+            results = _sync(model, device, folder, log)
+        elif part == "grpo":
+            results = _grpo(log)
+        elif part == "kernel":
+            write_config("DeepSeek-V3", PUBLISHED["DeepSeek-V3"], folder / "model")
+            results = _run_module(KernelResults, ["kernel_speed"], device, folder, log)
+        else:
+            results = _run_module(ScaleResults, ["scale"], "cpu", folder, log)
+    print(msgspec.json.format(msgspec.json.encode(results).decode()) if as_json else results.as_text())
+    if wrong := results.wrong():
+        raise Failed(f"Wrong results from: {', '.join(wrong)}.", log)
+
+
+@contextmanager
+def _workspace() -> Iterator[tuple[Path, Path]]:
+    log = new_log("bench")
+    try:
+        with tempfile.TemporaryDirectory(prefix="vsf", dir="/tmp") as folder:  # socket paths must be short
+            yield Path(folder), log
+    finally:
+        if not log.stat().st_size:
+            log.unlink()
+
+
+def _sync(model: Path | None, device: str, folder: Path, log: Path) -> SyncResults:
+    if model is not None:
+        name, fields = model.resolve().name, read_config(model)
+    elif device == "cuda":
+        name, fields = "Moonlight-16B", PUBLISHED["Moonlight-16B"]
+    else:
+        name, fields = "tiny Moonlight", tiny_config("moonlight")
+    _check_room(name, write_config(name, fields, folder / "model"), device)
+    return _run_module(SyncResults, ["measure", name, "cuda:0" if device == "cuda" else "cpu"], device, folder, log)
+
+
+def _grpo(log: Path) -> GrpoResults:
+    runs = {}
+    for rollout in ("sglang", ROLLOUT_NAME):
+        Progress().say(f"Training with rollout.name={rollout}. Log: {log}")
+        overrides = [
+            *job.overrides(rollout, "cuda", _GRPO_STEPS),
+            "actor_rollout_ref.actor.megatron.param_offload=True",
+            "actor_rollout_ref.actor.optim.lr=1e-5",
         ]
-        with supervised(command, {**portable_environment(device), "TMPDIR": folder}, log, Path(folder)) as process:
-            while process.poll() is None:
-                time.sleep(0.5)
-                marked = [
-                    line for line in log.read_text(errors="replace").split("\n") if line.startswith(PROGRESS_MARK)
-                ]
-                for line in marked[shown:]:
-                    progress.say(line.removeprefix(PROGRESS_MARK))
-                shown = len(marked)
-                progress.keep_alive()
-        if process.returncode:
-            raise Failed(f"The benchmark failed with status {process.returncode}.", log)
-        encoded = Path(folder, "results.json").read_text()
-    results = msgspec.json.decode(encoded, type=Results)
-    print(msgspec.json.format(encoded) if as_json else as_text(results))
-    if wrong := [path for path in ("stream", "direct") if not results.contenders[path].exact]:
-        raise Failed(f"{' and '.join(wrong)} left wrong weights in the engine.", log)
+        steps = train(overrides, "cuda", log, model="wide")
+        times = [step["timing_s/update_weights"] for step in steps]
+        runs[rollout] = GrpoRun(median(times), times, min(step[AGREEMENT] for step in steps))
+    return GrpoResults(torch.cuda.get_device_name(), runs)
+
+
+def _run_module(kind: type[T], words: list[str], device: str, folder: Path, log: Path) -> T:
+    progress, shown = Progress(), 0
+    progress.say(f"Log: {log}")
+    command = [sys.executable, "-m", f"{__package__}.{words[0]}", *words[1:]]
+    env = {**portable_environment(device), "TMPDIR": str(folder)}
+    if device == "cpu":
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    with supervised(command, env, log, folder) as process:
+        while process.poll() is None:
+            time.sleep(0.5)
+            marked = [line for line in log.read_text(errors="replace").split("\n") if line.startswith(PROGRESS_MARK)]
+            for line in marked[shown:]:
+                progress.say(line.removeprefix(PROGRESS_MARK))
+            shown = len(marked)
+            progress.keep_alive()
+    if process.returncode:
+        raise Failed(f"The benchmark failed with status {process.returncode}.", log)
+    return msgspec.json.decode((folder / "results.json").read_bytes(), type=kind)
 
 
 def _check_room(name: str, model_bytes: int, device: str) -> None:
     if device == "cuda":
-        needs = [("GPU", 2 * model_bytes + _HEADROOM_BYTES, torch.cuda.get_device_properties().total_memory)]
-        needs.append(("host", model_bytes, psutil.virtual_memory().total))
+        kind, needed, there = "GPU", 2 * model_bytes + _HEADROOM_BYTES, torch.cuda.get_device_properties().total_memory
     else:
-        needs = [("host", 4 * model_bytes, psutil.virtual_memory().available)]
-    for kind, needed, there in needs:
-        if needed > there:
-            raise ConfigError(
-                f"{name} needs {needed / 2**30:,.0f} GiB of {kind} memory here, and there are {there / 2**30:,.0f}. "
-                "Pass --model a folder whose config.json has fewer layers."
-            )
+        kind, needed, there = "host", 5 * model_bytes, psutil.virtual_memory().available
+    if needed > there:
+        raise ConfigError(
+            f"{name} needs {needed / 2**30:,.0f} GiB of {kind} memory here, and there are {there / 2**30:,.0f}. "
+            "Pass --model a folder whose config.json has fewer layers."
+        )

@@ -11,8 +11,10 @@ from megatron.core import parallel_state, tensor_parallel
 from transformers import AutoConfig
 
 from verl_sglang_fast.bench.random_weights import random_weight
+from verl_sglang_fast.glue.verl09.host_copy import HostCopy
 from verl_sglang_fast.layout.learn import Spec, Weights
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
+from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport.device import release_cached_memory
 
 
@@ -40,6 +42,20 @@ class MegatronModel:
             self.models, conversion_tasks=self._tasks, show_progress=False
         )
         return weights
+
+    def offload(self) -> Trainer:
+        """As verl does: copy the buffer to pinned memory, and free it."""
+        flat: Any = self.flat
+        flat.cpu_data = torch.empty(flat.shape, dtype=flat.dtype, pin_memory=flat.is_cuda).copy_(flat)
+        flat.untyped_storage().resize_(0)
+        release_cached_memory(flat.device)
+        host_copy = HostCopy([flat], self.models[0].parameters(), flat.device)
+        return Trainer(self.models, self.export, True, host_copy.in_place_of_parameters)
+
+    def reload(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The buffer, allocated again, and the host copy that the caller must fill it from."""
+        self.flat.untyped_storage().resize_(self.flat.nbytes)
+        return self.flat, vars(self.flat).pop("cpu_data")
 
     @torch.no_grad()
     def _load_random_weights(self, device: torch.device) -> None:

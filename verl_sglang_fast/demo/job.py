@@ -67,13 +67,23 @@ def overrides(rollout: str, device: str, steps: int, ranks: int = 1) -> list[str
     return [f"{name}={value}" for name, value in settings.items()]
 
 
-def command(hydra_overrides: list[str]) -> list[str]:
-    return [sys.executable, "-m", __name__, *hydra_overrides]
+def command(hydra_overrides: list[str], model: str) -> list[str]:
+    """`model` is "tiny", or "wide" for the first four layers of Moonlight-16B with a small vocabulary."""
+    return [sys.executable, "-m", __name__, model, *hydra_overrides]
+
+
+def _make_model(kind: str) -> None:
+    from verl_sglang_fast.portable.published_models import PUBLISHED
+    from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoint
+
+    if kind == "tiny":
+        make_checkpoint(Path("model"), "deepseek-v3", num_hidden_layers=2, q_lora_rank=128, **REAL_MLA_HEADS)
+    else:
+        shapes = {**PUBLISHED["Moonlight-16B"], "num_hidden_layers": 4, "vocab_size": 512, "initializer_range": 0.02}
+        make_checkpoint(Path("model"), "moonlight", **shapes)
 
 
 if __name__ == "__main__":
-    from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoint
-
-    make_checkpoint(Path("model"), "deepseek-v3", num_hidden_layers=2, q_lora_rank=128, **REAL_MLA_HEADS)
+    _make_model(sys.argv.pop(1))
     task.write_prompts(Path("prompts.parquet"), 8 * _PROMPTS_PER_STEP)
     runpy.run_module("verl.trainer.main_ppo", run_name="__main__", alter_sys=True)

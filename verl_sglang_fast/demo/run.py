@@ -15,6 +15,7 @@ from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, supe
 from verl_sglang_fast.text_table import text_table
 
 Metrics = dict[str, float]
+AGREEMENT = "training/rollout_actor_probs_pearson_corr"
 
 # What the log shows when each stage has begun.
 _STAGES = {
@@ -38,9 +39,11 @@ def run_demo(rollout: str, steps: int) -> None:
     print("\n" + report(metrics))
 
 
-def train(overrides: Sequence[str], device: str, log: Path, watch: Callable[[], None] | None = None) -> list[Metrics]:
+def train(
+    overrides: Sequence[str], device: str, log: Path, model: str = "tiny", watch: Callable[[], None] | None = None
+) -> list[Metrics]:
     """Run the job to its end, and return what verl logged at each step. `watch` is called as it runs."""
-    progress = Progress()
+    progress, earlier = Progress(), log.stat().st_size if log.exists() else 0
     progress.say("Making the model and the task")
     # Ray's socket paths must be short, which TMPDIR need not be.
     with tempfile.TemporaryDirectory(prefix="vsf", dir="/tmp") as folder:
@@ -51,11 +54,11 @@ def train(overrides: Sequence[str], device: str, log: Path, watch: Callable[[], 
             **dict.fromkeys(("TMPDIR", "RAY_TMPDIR", "HF_DATASETS_CACHE"), folder),
             "VERL_FILE_LOGGER_PATH": str(logged),
         }
-        with supervised(job.command(list(overrides)), env, log, Path(folder)) as process:
+        with supervised(job.command(list(overrides), model), env, log, Path(folder)) as process:
             stages, shown = dict(_STAGES), 0
             while True:
                 ended = process.poll() is not None
-                text = log.read_text(errors="replace") if stages else ""
+                text = log.read_bytes()[earlier:].decode(errors="replace") if stages else ""
                 for sign in [sign for sign in stages if sign in text]:
                     progress.say(stages.pop(sign))
                 metrics = [json.loads(line)["data"] for line in logged.read_text().split("\n")[:-1]]
@@ -81,7 +84,7 @@ def report(metrics: list[Metrics]) -> str:
             [
                 str(number),
                 f"{step['critic/score/mean']:.2f}",
-                f"{step['training/rollout_actor_probs_pearson_corr']:.3f}",
+                f"{step[AGREEMENT]:.3f}",
                 path,
                 f"{step['timing_s/update_weights'] * 1000:,.0f}",
             ]

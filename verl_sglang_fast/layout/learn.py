@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from verl_sglang_fast.errors import NotDirect, describe
 from verl_sglang_fast.layout.contents import Piece, Ref
+from verl_sglang_fast.layout.directory import Held
 from verl_sglang_fast.layout.dtypes import dtype_name, dtype_named
 from verl_sglang_fast.layout.state import ModelState, bindings
 from verl_sglang_fast.layout.tracer import Tracer
@@ -31,12 +35,16 @@ class Spec(NamedTuple):
     def of(cls, name: str, tensor: Tensor) -> Spec:
         return cls(name, tuple(tensor.shape), dtype_name(tensor.dtype))
 
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * dtype_named(self.dtype).itemsize
+
 
 @dataclass
 class ExportTrace:
+    state: ModelState
     manifest: list[Spec]
-    held: dict[str, list[Piece]]
-    """For each exported tensor, the parts that this rank holds, as offsets from the start of its own tensors."""
+    held: Held
 
 
 @dataclass
@@ -51,21 +59,23 @@ class LoadTrace:
     """Attributes that the loader points at new tensors, which no copy can replay."""
 
 
-def trace_export(state: ModelState, export: Callable[[], Weights]) -> ExportTrace:
-    """Dry-run the export. Call it on all trainer ranks together; offloaded parameters stay offloaded."""
+def trace_export(models: Iterable[nn.Module], export: Callable[[], Weights]) -> ExportTrace:
+    """Dry-run the export. Call it on all trainer ranks together."""
     tracer = Tracer(gaps_are_remote=True)
-    trace = ExportTrace([], {})
     with _following("the trainer's export", tracer):
+        # First and for real: the trainer keeps what it sets up here, and FSDP puts its shards back in place.
+        weights = export()
+        state = ModelState(models)
+        trace = ExportTrace(state, [], {})
         # Largest last: where tensors alias, the later declaration wins.
         for name, tensor in sorted(zip(state.names, state.tensors(), strict=True), key=lambda item: item[1].numel()):
             if tensor.dtype == tracer.track(tensor).dtype and 0 not in tensor.stride():
                 tracer.declare(tensor, Ref(name, (dtype_name(tensor.dtype),)))
-        weights = export()  # outside the dry run: the trainer keeps what it sets up here for real exports
         with tracer:
             for name, tensor in weights:
                 with _disable_current_modes():
                     trace.manifest.append(Spec.of(name, tensor))
-                    trace.held[name] = tracer.read(tensor)
+                    trace.held[name] = tracer.read(_plain(tensor))
     trace.held = {name: pieces for name, pieces in trace.held.items() if pieces}
     return trace
 
@@ -100,7 +110,7 @@ def flat_storages(model: nn.Module) -> dict[str, Tensor]:
     state = ModelState([model])
     largest: dict[torch.UntypedStorage, tuple[str, Tensor]] = {}
     for name, tensor in zip(state.names, state.tensors(), strict=True):
-        if tensor.is_meta or not tensor.numel():
+        if not tensor.numel():
             continue
         storage = tensor.untyped_storage()
         if storage not in largest or tensor.nbytes > largest[storage][1].nbytes:
@@ -109,6 +119,14 @@ def flat_storages(model: nn.Module) -> dict[str, Tensor]:
         name: torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
         for storage, (name, tensor) in largest.items()
     }
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, AsyncCollectiveTensor):
+        return tensor.elem
+    if isinstance(tensor, DTensor):
+        raise TypeError("it yields sharded tensors")
+    return tensor
 
 
 @contextmanager
@@ -125,7 +143,7 @@ def _following(what: str, tracer: Tracer) -> Iterator[None]:
 @contextmanager
 def _undoing_rebinds(model: nn.Module) -> Iterator[list[str]]:
     """Put back every attribute that the block changes. Afterwards the list names the tensors among them."""
-    containers = [
+    containers: list[tuple[Any, Any]] = [
         (owner, dict(owner))
         for module in model.modules()
         for owner in (vars(module), module._parameters, module._buffers)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -34,6 +35,10 @@ class Move(NamedTuple):
     def flipped(self) -> Move:
         return make_move(self.there, self.here, ((n, b, a) for n, a, b in self.dims))
 
+    def footprint(self) -> Move:
+        """The elements of the first buffer alone, equal for all moves that touch them in the same order."""
+        return make_move(self.here, 0, ((n, a, 0) for n, a, _ in self.dims))
+
     def narrowed(self, axis: int, start: int, count: int) -> Move:
         _, a, b = self.dims[axis]
         dims = (*self.dims[:axis], (count, a, b), *self.dims[axis + 1 :])
@@ -52,7 +57,8 @@ def make_move(here: int, there: int, dims: Iterable[Dim]) -> Move:
     return Move(here, there, tuple(merged))
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+@lru_cache(maxsize=4096)
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of a contiguous tensor."""
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

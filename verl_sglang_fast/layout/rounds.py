@@ -1,70 +1,122 @@
-"""Cut the bytes that one rank sends to another into equal rounds."""
+"""Cut all that one rank sends into equal rounds, reading each of its bytes once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from verl_sglang_fast.layout.moves import make_move, row_major, take
+from verl_sglang_fast.layout.moves import Move, make_move, row_major, take
 from verl_sglang_fast.layout.planner import Copy
 
 ALIGNMENT = 16
 """Bytes. The copy kernel's widest load, and a multiple of every element size."""
 
+Uses = tuple[tuple[Copy, ...], ...]
+"""For each region of a stream, the copies that one rank makes of it."""
+
 
 @dataclass
-class Parcel:
-    """One round's share of one pair's bytes. The staging buffer is tensor number 0 in both lists."""
+class Stream:
+    """Regions of the sender's tensors that the same set of ranks wants, laid end to end."""
+
+    uses: dict[int, Uses]
+
+    @property
+    def regions(self) -> list[Copy]:
+        """One copy of each region; only its source side means anything."""
+        return [copies[0] for copies in next(iter(self.uses.values()))]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(_aligned(region.wire_bytes) for region in self.regions)
+
+
+class Slice(NamedTuple):
+    """Elements `start` to `stop` of a region, in the order of their source, staged from element `at`."""
+
+    region: int
+    start: int
+    stop: int
+    at: int
+
+
+@dataclass
+class Share:
+    """One round's part of a stream."""
 
     nbytes: int = 0
-    pack: list[Copy] = field(default_factory=list)
-    scatter: list[Copy] = field(default_factory=list)
+    slices: list[Slice] = field(default_factory=list)
 
 
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def streams_for(requests: Mapping[int, list[Copy]]) -> list[Stream]:
+    """Group what each rank asks for by who else wants it. Engine replicas want the same regions."""
+    wanted_by: dict[object, dict[int, list[Copy]]] = defaultdict(lambda: defaultdict(list))
+    for rank, copies in sorted(requests.items()):
+        for copy in copies:
+            wanted_by[copy.source, copy.dtypes[:2], copy.move.flipped().footprint()][rank].append(copy)
+    by_ranks = defaultdict(list)
+    for region in wanted_by.values():
+        by_ranks[tuple(region)].append(region)
+    return [
+        Stream({rank: tuple(tuple(region[rank]) for region in regions) for rank in ranks})
+        for ranks, regions in by_ranks.items()
+    ]
 
 
-def stream_bytes(copies: Iterable[Copy]) -> int:
-    return sum(aligned(copy.wire_bytes) for copy in copies)
-
-
-def count_rounds(nbytes: int, pairs: int, bucket_bytes: int) -> int:
-    """Rounds in which `nbytes`, spread over `pairs` streams, fit a bucket. Each stream's share is rounded up."""
-    room = bucket_bytes // ALIGNMENT - pairs + 1
+def count_rounds(nbytes: int, streams: int, bucket_bytes: int) -> int:
+    """Rounds in which `nbytes`, spread over some streams, fit a bucket. Each stream's share is rounded up."""
+    room = bucket_bytes // ALIGNMENT - streams + 1
     if room < 1:
-        raise ValueError(f"a bucket of {bucket_bytes} bytes is too small for {pairs} ranks; raise bucket_mb")
+        raise ValueError(f"a bucket of {bucket_bytes} bytes is too small for {streams} streams; raise bucket_mb")
     return -(-nbytes // (room * ALIGNMENT))
 
 
-def cut(copies: list[Copy], rounds: int) -> list[Parcel]:
-    """Give every round the same share, cutting inside moves where needed.
+def cut(stream: Stream, rounds: int) -> list[Share]:
+    """Give every round the same share, cutting inside regions where needed.
 
     Filling rounds in checkpoint order instead would have one pipeline stage send while the others wait.
     """
-    parcels = [Parcel() for _ in range(rounds)]
-    if not copies:
-        return parcels
-    share = aligned(-(-stream_bytes(copies) // rounds))
-    position = 0
-    for copy in copies:
-        itemsize, numel, done = copy.wire_itemsize, copy.move.numel, 0
+    shares = [Share() for _ in range(rounds)]
+    share_bytes, position = _aligned(-(-stream.nbytes // rounds)), 0
+    for number, region in enumerate(stream.regions):
+        itemsize, numel, done = region.wire_itemsize, region.move.numel, 0
         while done < numel:
-            index, offset = divmod(position + done * itemsize, share)
-            count = min(numel - done, (share - offset) // itemsize)
-            _stage(parcels[index], copy, done, done + count, offset // itemsize)
-            parcels[index].nbytes = aligned(offset + count * itemsize)
+            index, offset = divmod(position + done * itemsize, share_bytes)
+            count = min(numel - done, (share_bytes - offset) // itemsize)
+            shares[index].slices.append(Slice(number, done, done + count, offset // itemsize))
+            shares[index].nbytes = _aligned(offset + count * itemsize)
             done += count
-        position += aligned(copy.wire_bytes)
-    return parcels
+        position += _aligned(region.wire_bytes)
+    return shares
 
 
-def _stage(parcel: Parcel, copy: Copy, start: int, stop: int, staged_at: int) -> None:
-    source_dtype, wire, target_dtype = copy.dtypes
-    for part in take(copy.move, start, stop):
-        dims = list(zip(part.dims, row_major([n for n, _, _ in part.dims]), strict=True))
-        into = make_move(staged_at, part.there, ((n, packed, b) for (n, _, b), packed in dims))
-        out_of = make_move(part.here, staged_at, ((n, a, packed) for (n, a, _), packed in dims))
-        parcel.pack.append(Copy(0, copy.source, into, (source_dtype, wire, wire)))
-        parcel.scatter.append(Copy(copy.target, 0, out_of, (wire, wire, target_dtype)))
-        staged_at += part.numel
+def fetches(regions: list[Copy], share: Share) -> Iterator[Copy]:
+    """From the sender's tensors into a staging buffer, which is tensor number 0."""
+    for piece in share.slices:
+        _, source, move, (source_dtype, wire, _) = regions[piece.region]
+        for part, at, packed in _staged(move.flipped().footprint(), piece):
+            dims = ((n, stride, a) for (n, a, _), stride in zip(part.dims, packed, strict=True))
+            yield Copy(0, source, make_move(at, part.here, dims), (source_dtype, wire, wire))
+
+
+def scatters(uses: Uses, share: Share) -> Iterator[Copy]:
+    """From a staging buffer, which is tensor number 0, into one receiver's tensors."""
+    for piece in share.slices:
+        for target, _, move, (_, wire, target_dtype) in uses[piece.region]:
+            for part, at, packed in _staged(move.flipped(), piece):
+                dims = ((n, b, stride) for (n, _, b), stride in zip(part.dims, packed, strict=True))
+                yield Copy(target, 0, make_move(part.there, at, dims), (wire, wire, target_dtype))
+
+
+def _staged(from_source: Move, piece: Slice) -> Iterator[tuple[Move, int, tuple[int, ...]]]:
+    """Each box of a slice, with its offset and strides in the staging buffer."""
+    at = piece.at
+    for part in take(from_source, piece.start, piece.stop):
+        yield part, at, row_major(tuple(n for n, _, _ in part.dims))
+        at += part.numel
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT

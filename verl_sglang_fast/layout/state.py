@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -27,14 +28,17 @@ class ModelState:
                     self.names.append(name if position == 0 else f"{name} (chunk {position})")
                     self._owners.append(owner)
                     self._keys.append(key)
+        self._sharded = any(hasattr(tensor, "_local_tensor") for tensor in map(getitem, self._owners, self._keys))
 
     def tensors(self) -> list[Tensor]:
-        return list(map(getitem, self._owners, self._keys))
+        """Of a DTensor, this rank's shard."""
+        bound: list[Any] = list(map(getitem, self._owners, self._keys))
+        return list(map(getattr, bound, repeat("_local_tensor"), bound)) if self._sharded else bound
 
     def pick(self, names: Iterable[str]) -> ModelState:
         index = {name: position for position, name in enumerate(self.names)}
         picked = ModelState([])
-        picked.names = list(names)
+        picked.names, picked._sharded = list(names), self._sharded
         picked._owners = [self._owners[index[name]] for name in picked.names]
         picked._keys = [self._keys[index[name]] for name in picked.names]
         return picked

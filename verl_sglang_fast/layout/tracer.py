@@ -18,7 +18,7 @@ from verl_sglang_fast.layout.contents import Contents, Fill, Opaque, Origin, Pie
 from verl_sglang_fast.layout.dtypes import dtype_name
 from verl_sglang_fast.layout.moves import Move, make_move, row_major
 
-aten = torch.ops.aten
+aten, functional = torch.ops.aten, torch.ops._c10d_functional
 
 
 @dataclass
@@ -57,6 +57,10 @@ class Tracer(TorchDispatchMode):
             aten.cat: self._cat,
             aten.stack: self._stack,
             aten.index: self._index,
+            aten.constant_pad_nd: self._pad,
+            functional.all_gather_into_tensor: self._gathered,
+            functional.wait_tensor: lambda tensor: tensor,
+            functional._wrap_tensor_autograd: lambda tensor: tensor,
         }
 
     def track(self, tensor: Tensor) -> Buffer:
@@ -81,7 +85,7 @@ class Tracer(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor comes back here as plain operations
         if op.is_view:
-            return self._view(op, args, kwargs)
+            return op(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         if op.namespace == "c10d":
             return self._collective(op, args, kwargs, inputs)
@@ -128,18 +132,9 @@ class Tracer(TorchDispatchMode):
         self.track(tensor)
         return tensor
 
-    def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
-        base = args[0]
-        if self.tracks(base) and base.numel() and base.untyped_storage().nbytes() == 0:
-            # An offloaded parameter keeps its shape but has no storage, and views check their bounds.
-            stand_in = torch.empty(_region(base, base.stride()).end, dtype=base.dtype, device="meta")
-            self._buffers[stand_in.untyped_storage()] = self.track(base)
-            base = stand_in.as_strided(base.shape, base.stride(), base.storage_offset())
-        return op(base, *args[1:], **kwargs)
-
     def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         if source.shape != target.shape:
-            source = self._view(aten.expand.default, (source, target.shape), {})
+            source = source.expand(target.shape)
         pieces = self._read(source, int(target.storage_offset()), target.stride())
         if source.dtype != target.dtype:
             pieces = [Piece(_cast(origin, target.dtype), move) for origin, move in pieces]
@@ -167,7 +162,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _stack(self, parts: list[Tensor], dim: int = 0) -> Any:
-        return self._cat([self._view(aten.unsqueeze.default, (part, dim), {}) for part in parts], dim)
+        return self._cat([part.unsqueeze(dim) for part in parts], dim)
 
     def _index(self, tensor: Tensor, indices: list[Tensor | None]) -> Any:
         """Rows picked by a constant list, which is how fused QKV weights are taken apart."""
@@ -176,7 +171,25 @@ class Tracer(TorchDispatchMode):
             return NotImplemented
         if rows.numel() == 0:
             return self._new((0, *tensor.shape[1:]), tensor.dtype)
-        return self._stack([self._view(aten.select.int, (tensor, 0, row), {}) for row in rows.tolist()])
+        return self._stack([tensor[row] for row in rows.tolist()])
+
+    def _pad(self, tensor: Tensor, padding: list[int], value: float = 0) -> Any:
+        if min(padding) < 0:
+            return NotImplemented
+        shape, inside = list(tensor.shape), [slice(None)] * tensor.dim()
+        for axis, before, after in zip(range(tensor.dim() - 1, -1, -1), padding[::2], padding[1::2], strict=False):
+            inside[axis] = slice(before, before + shape[axis])
+            shape[axis] += before + after
+        result = self._fill(self._new(shape, tensor.dtype), value)
+        self._copy(result[tuple(inside)], tensor)
+        return result
+
+    def _gathered(self, shard: Tensor, group_size: int, group_name: Any) -> Tensor:
+        """DTensor's all-gather. The other ranks' shards are gaps."""
+        rank = dist.distributed_c10d._resolve_process_group(group_name).rank()
+        result = self._new((group_size * len(shard), *shard.shape[1:]), shard.dtype)
+        self._copy(result.narrow(0, rank * len(shard), len(shard)), shard)
+        return result
 
     def _opaque(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         for tensor in inputs:

@@ -73,7 +73,7 @@ def activate() -> None:
     device = os.environ.get(_DEVICE)
     if device is None:
         return
-    modules = ["loopback"]
+    modules = ["loopback", "old_mbridge"]
     if device == "cpu" or importlib.util.find_spec("transformer_engine") is None:
         modules.append("without_te")
     if device == "cpu":

@@ -33,7 +33,7 @@ class HostMemorySaver:
     def pause(self, tag: str) -> None:
         if tag == "weights":
             for storage in self._weights:
-                storage.fill_(_GARBAGE)
+                torch.empty(0, dtype=torch.uint8).set_(storage).fill_(_GARBAGE)
 
     def resume(self, tag: str) -> None:
         """The memory is still there, and still holds garbage."""

@@ -51,32 +51,40 @@ class Targets:
 
 
 class Program:
-    """Each method returns once its copies have run, because its answer lets the trainer reuse the source."""
-
     def __init__(self, tables: Install, targets: Places, device: torch.device) -> None:
         self._targets = targets
         self._device = device
         self._in_place = Copier(load_table(tables.in_place), device)
         self._rounds = [Copier(load_table(data), device) for data in tables.rounds]
         self._fills = Copier(load_table(tables.fills), device)
+        self._echoes = Copier(load_table(tables.echoes), device)
         self._constants = [
             torch.tensor(fill.value, dtype=dtype_named(fill.dtypes[0]), device=device) for fill in tables.constants
         ]
         self._constant_places = Places.of(self._constants, device)
+        self._lent: tuple[CopyInPlace, list[Block], Places] | None = None
 
     def copy_in_place(self, command: CopyInPlace, blocks: list[Block]) -> None:
-        numbers, offsets = (
-            np.frombuffer(data, dtype=np.int64) for data in (command.block_of_source, command.offset_of_source)
-        )
-        if (offsets < 0).any():
-            raise SyncError("a source starts before its allocation")
-        # A source in no block has number -1, which picks the empty entry at the end.
-        starts = np.array([block.address for block in blocks] + [0])
-        sizes = np.array([block.nbytes for block in blocks] + [0])
-        self._in_place.run(Places(starts[numbers] + offsets, sizes[numbers] - offsets, self._device), self._targets)
-        self._fills.run(self._constant_places, self._targets)
-        synchronize(self._device)
+        if self._lent is None or self._lent[:2] != (command, blocks):
+            self._lent = command, blocks, _places_in(blocks, command, self._device)
+        self._in_place.run(self._lent[2], self._targets)
 
     def scatter(self, number: int, slot: Places) -> None:
         self._rounds[number].run(slot, self._targets)
+        synchronize(self._device)  # the answer lets the trainer refill the slot
+
+    def complete(self) -> None:
+        self._fills.run(self._constant_places, self._targets)
+        self._echoes.run(self._targets, self._targets)
         synchronize(self._device)
+
+
+def _places_in(blocks: list[Block], command: CopyInPlace, device: torch.device) -> Places:
+    numbers = np.frombuffer(command.block_of_source, dtype=np.int64)
+    offsets = np.frombuffer(command.offset_of_source, dtype=np.int64)
+    if (offsets < 0).any():
+        raise SyncError("a source starts before its allocation")
+    # A source in no block has number -1, which picks the empty entry at the end.
+    starts = np.array([block.address for block in blocks] + [0])
+    sizes = np.array([block.nbytes for block in blocks] + [0])
+    return Places(starts[numbers] + offsets, sizes[numbers] - offsets, device)

@@ -31,7 +31,9 @@ class Receiver:
         """Everything, until a dry run shows what a sync overwrites."""
         self._targets: Targets | None = None
         self._program: Program | None = None
-        self._borrowed: list[Block] = []
+        self._memory = shared_memory(self._device)
+        self._lent: dict[tuple[bytes, int], Block] = {}
+        self._ring: Block | None = None
         self._slots: list[Tensor] = []
         self._slot_places: list[Places] = []
 
@@ -47,8 +49,11 @@ class Receiver:
             try:
                 while not isinstance(command := channel.receive(), say.Finish):
                     channel.send(self._carry_out(command, channel) or say.Done())
-            finally:
-                self._release()  # before the trainer hears of a failure, since it then frees its memory
+            except Exception:
+                # Before the trainer hears of the failure, since it then frees its memory.
+                self._close_ring()
+                self._map_only([])
+                raise
         except Exception as error:
             logger.exception("sglang_fast: the sync failed in this engine rank")
             if channel is not None:
@@ -65,21 +70,26 @@ class Receiver:
             case say.Install() if self._targets:
                 self._program = Program(command, self._targets.places, self._device)
             case say.CopyInPlace(blocks) if self._program:
-                self._program.copy_in_place(command, [self._borrow(*block) for block in blocks])
+                self._program.copy_in_place(command, self._map_only(blocks))
             case say.OpenRing(handle, slots, slot_bytes):
-                self._slots = slots_of(self._borrow(handle, slots * slot_bytes), slot_bytes, self._device)
+                self._ring = self._memory.open(handle, slots * slot_bytes)
+                self._slots = slots_of(self._ring, slot_bytes, self._device)
                 self._slot_places = [Places.of([slot], self._device) for slot in self._slots]
             case say.Scatter(slot, number) if self._program:
                 self._program.scatter(number, self._slot_places[slot])
+            case say.Complete() if self._program:
+                self._program.complete()
             case say.StartStream():
                 channel.send(say.Done())
                 load_stream(self._model, channel, self._slots, self._device)
-            case say.Release():
-                self._release()
+            case say.CloseRing():
+                self._close_ring()
             case say.Poison(byte) if self._targets:
                 self._targets.poison(byte)
             case say.Checksum():
-                digests = checksums(flat_storages(self._model))
+                digests = checksums(
+                    {name: flat for name, flat in flat_storages(self._model).items() if not flat.is_meta}
+                )
                 release_cached_memory(self._device)
                 return say.Checksums(digests)
             case _:
@@ -88,6 +98,7 @@ class Receiver:
 
     def _learn(self, manifest: list[Spec]) -> say.Learnt:
         self._targets = self._program = None
+        self._map_only([])
         try:
             trace = trace_load(self._model, manifest)
         except NotDirect as obstacle:
@@ -108,15 +119,20 @@ class Receiver:
             problem = f"the engine keeps {name_some(elsewhere)} off {self._device}"
         return say.Learnt(trace.wanted, problem, unwritten, self.keepsakes.nbytes)
 
-    def _borrow(self, handle: bytes, nbytes: int) -> Block:
-        self._borrowed.append(shared_memory(self._device).open(handle, nbytes))
-        return self._borrowed[-1]
+    def _map_only(self, wanted: list[tuple[bytes, int]]) -> list[Block]:
+        """Mapping a whole model takes milliseconds, so a resident trainer's memory stays mapped between syncs."""
+        for key in self._lent.keys() - set(wanted):
+            self._memory.close(self._lent.pop(key))
+        for key in wanted:
+            if key not in self._lent:
+                self._lent[key] = self._memory.open(*key)
+        return [self._lent[key] for key in wanted]
 
-    def _release(self) -> None:
+    def _close_ring(self) -> None:
         """While a block is mapped here, the trainer cannot really free it."""
-        self._slots, self._slot_places = [], []
-        while self._borrowed:
-            shared_memory(self._device).close(self._borrowed.pop())
+        ring, self._ring, self._slots, self._slot_places = self._ring, None, [], []
+        if ring is not None:
+            self._memory.close(ring)
 
 
 def pick_endpoint(ticket: say.Ticket, host: str, device: str) -> say.Endpoint:

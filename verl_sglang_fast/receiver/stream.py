@@ -12,7 +12,7 @@ from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.moves import row_major
 from verl_sglang_fast.transport.channel import Channel
-from verl_sglang_fast.transport.device import release_cached_memory, synchronize
+from verl_sglang_fast.transport.device import mark, release_cached_memory, synchronize
 from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream
 
 
@@ -58,11 +58,14 @@ class _Reader:
         # of its own, that tensor does not keep a whole bucket alive.
         split = bucket.offsets[-1]
         most, last = slot[:split].clone(), slot[split : bucket.nbytes].clone()
-        self._free_slot()
+        copied = mark(self._device)
         typed = {dtype: most.view(dtype_named(dtype)) for dtype in {spec.dtype for spec in bucket.specs}}
         for (name, shape, dtype), offset in zip(bucket.specs[:-1], bucket.offsets, strict=False):
             flat = typed[dtype]
             yield name, flat.as_strided(shape, row_major(shape), offset // flat.itemsize)
+        # By now the copy has long run. Waiting for it at once would stall the loader on the trainer's time slice.
+        copied()
+        self._channel.send(Done())
         name, shape, dtype = bucket.specs[-1]
         yield name, last.view(dtype_named(dtype)).as_strided(shape, row_major(shape))
 
@@ -71,7 +74,8 @@ class _Reader:
         rest, chunk = tensor.view(-1).view(torch.uint8), first
         while True:
             rest[: chunk.nbytes].copy_(self._slots[chunk.slot][: chunk.nbytes])
-            self._free_slot()
+            synchronize(self._device)
+            self._channel.send(Done())
             rest = rest[chunk.nbytes :]
             if not len(rest):
                 return tensor
@@ -79,7 +83,3 @@ class _Reader:
             if not isinstance(following, Chunk) or following.spec != first.spec:
                 raise SyncError(f"the trainer broke off in the middle of {first.spec.name}")
             chunk = following
-
-    def _free_slot(self) -> None:
-        synchronize(self._device)
-        self._channel.send(Done())

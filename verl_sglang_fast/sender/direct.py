@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from verl_sglang_fast.layout.contents import Piece
-from verl_sglang_fast.layout.planner import Directory, Holdings, plan_pulls, source_names
-from verl_sglang_fast.layout.state import ModelState
-from verl_sglang_fast.sender.schedule import Round, exchange_rounds, local_rounds
+from verl_sglang_fast.layout.directory import source_names
+from verl_sglang_fast.layout.learn import ExportTrace
+from verl_sglang_fast.layout.planner import plan_pulls
+from verl_sglang_fast.layout.rounds import ALIGNMENT
+from verl_sglang_fast.sender.schedule import LocalRound, exchange_rounds, gather_directory, local_rounds
 from verl_sglang_fast.sender.sources import Sources
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.device import host_id, release_cached_memory, synchronize
 from verl_sglang_fast.transport.link import Link
-from verl_sglang_fast.transport.messages import Install, Release, Scatter
-from verl_sglang_fast.transport.ring import open_ring
+from verl_sglang_fast.transport.messages import Complete, Install, Scatter
+from verl_sglang_fast.transport.ring import Ring, open_ring
 from verl_sglang_fast.transport.table import make_table
 from verl_sglang_fast.transport.team import Team
 
@@ -30,75 +32,91 @@ class DirectPlan:
     def __init__(
         self,
         team: Team,
-        state: ModelState,
-        held: dict[str, list[Piece]],
+        trace: ExportTrace,
         wanted: dict[str, list[Piece]],
+        offloads: bool,
         bucket_bytes: int,
         device: torch.device,
     ) -> None:
         self._team = team
         self._bucket_bytes = bucket_bytes
         self._device = device
-        names = source_names(held)
-        self.sources = Sources(state.pick(names), device)
-        holdings = team.gather(Holdings(host_id(), held))
+        directory = gather_directory(team, host_id(), trace.held)
         with team.together():
-            pulls = plan_pulls(team.rank, wanted, Directory(holdings))
-        self.received_bytes = sum(copy.wire_bytes for copies in pulls.copies.values() for copy in copies)
-        self._fills, self._constants = make_table(pulls.fills), pulls.constants
-        self._local = pulls.copies.pop(team.rank, [])
-        self._read_locally = np.zeros(len(names), dtype=bool)
-        self._read_locally[[copy.source for copy in self._local]] = True
-        self._exchange = self._ready(exchange_rounds(team, pulls.copies, bucket_bytes))
+            pulls = plan_pulls(team.rank, wanted, directory)
+        del directory
+        self.received_bytes = pulls.received_bytes
+        self._last_tables = make_table(pulls.fills).tobytes(), pulls.constants, make_table(pulls.echoes).tobytes()
+
+        # An offloaded rank sends to itself through the exchange too, so that each byte leaves the host once.
+        self._local = [] if offloads and team.size > 1 else pulls.copies.pop(team.rank, [])
+        self._exchange = [
+            (step, Copier(step.fetch, device), Copier(step.fan_out, device))
+            for step in exchange_rounds(team, pulls.copies, bucket_bytes)
+        ]
+        lendable = set() if offloads else {copy.source for copy in self._local}
+        self.sources = Sources(trace.state.pick(source_names(trace.held)), lendable, device)
         self._lent: NDArray[np.bool_] | None = None
-        self._rounds: list[tuple[Round, Copier]] = []
+        self._staged: list[tuple[LocalRound, Copier]] = []
 
     def replay(self, link: Link) -> None:
-        """`sources.locate()` must have run for this sync."""
-        loan = self.sources.lend(self._read_locally)
+        """`sources.refresh()` must have run for this sync."""
+        loan = self.sources.loan
         if self._lent is None or not np.array_equal(loan.lent, self._lent):
             self._install(link, loan.lent)
-        synchronize(self._device)  # the optimizer's or the reload's writes may still be queued
+        synchronize(self._device)  # the optimizer's writes may still be queued
         link.post(loan.command)
-        if self._rounds:
-            self._run_rounds(link)
-        else:
-            link.post(Release())
+        sizes = [sum(step.received) for step, _, _ in self._exchange] + [step.nbytes for step, _ in self._staged]
+        if sizes:
+            with open_ring(link, max(ALIGNMENT, *sizes), self._device) as ring:
+                self._run_exchange(ring)
+                self._run_staged(ring)
+        link.post(Complete())
 
     def _install(self, link: Link, lent: NDArray[np.bool_]) -> None:
         """Which local bytes the engine reads in place is this rank's own affair, and may change between syncs."""
         in_place = make_table(copy for copy in self._local if lent[copy.source])
         staged = local_rounds([copy for copy in self._local if not lent[copy.source]], self._bucket_bytes)
-        self._rounds, self._lent = self._exchange + self._ready(staged), lent
-        scatters = [step.scatter.tobytes() for step, _ in self._rounds]
-        link.post(Install(in_place.tobytes(), scatters, self._fills.tobytes(), self._constants))
+        self._staged, self._lent = [(step, Copier(step.fetch, self._device)) for step in staged], lent
+        rounds = [step.scatter for step, _, _ in self._exchange] + [step.scatter for step in staged]
+        link.post(Install(in_place.tobytes(), [table.tobytes() for table in rounds], *self._last_tables))
 
-    def _ready(self, rounds: list[Round]) -> list[tuple[Round, Copier]]:
-        return [(step, Copier(step.pack, self._device)) for step in rounds]
-
-    def _run_rounds(self, link: Link) -> None:
-        """The engine scatters each round while the next is packed and exchanged."""
-        slot_bytes = max(sum(step.received) for step, _ in self._rounds)
-        with open_ring(link, max(slot_bytes, 16), self._device) as ring, self._outbox() as outbox:
-            *slots, outgoing = (Places.of([buffer], self._device) for buffer in (*ring.slots, outbox))
-            for number, (step, packer) in enumerate(self._rounds):
-                if step.sent:
-                    packer.run(self.sources.places, outgoing)
-                    slot = ring.acquire()
-                    self._team.exchange(ring.slots[slot], outbox, step.received, step.sent)
-                else:
-                    slot = ring.acquire()
-                    packer.run(self.sources.places, slots[slot])
+    def _run_exchange(self, ring: Ring) -> None:
+        """While one round is on the network, the next is fetched and the engine scatters the last."""
+        if not self._exchange:
+            return
+        inbox_bytes = max(step.fetched for step, _, _ in self._exchange)
+        outbox_bytes = max(sum(step.sent) for step, _, _ in self._exchange)
+        with _scratch(inbox_bytes + outbox_bytes, self._device) as scratch:
+            boxes = scratch.split([inbox_bytes, outbox_bytes])
+            inbox, outbox = (Places.of([box], self._device) for box in boxes)
+            fetches = (fetch for _, fetch, _ in self._exchange)
+            next(fetches).run(self.sources.places, inbox)
+            for number, (step, _, fan_out) in enumerate(self._exchange):
+                fan_out.run(inbox, outbox)
+                slot = ring.acquire()
+                exchange = self._team.exchange(ring.slots[slot], boxes[1], step.received, step.sent)
+                if following := next(fetches, None):
+                    following.run(self.sources.places, inbox)
+                exchange.wait()
                 synchronize(self._device)
                 ring.hand_over(slot, Scatter(slot, number))
 
-    @contextmanager
-    def _outbox(self) -> Iterator[Tensor]:
-        nbytes = max(sum(step.sent) for step, _ in self._rounds)
-        outbox = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
-        try:
-            yield outbox
-        finally:
-            if nbytes:
-                outbox.untyped_storage().resize_(0)
-                release_cached_memory(self._device)
+    def _run_staged(self, ring: Ring) -> None:
+        slots = [Places.of([slot], self._device) for slot in ring.slots]
+        for number, (_, fetch) in enumerate(self._staged, len(self._exchange)):
+            slot = ring.acquire()
+            fetch.run(self.sources.places, slots[slot])
+            synchronize(self._device)
+            ring.hand_over(slot, Scatter(slot, number))
+
+
+@contextmanager
+def _scratch(nbytes: int, device: torch.device) -> Iterator[Tensor]:
+    """Memory that is back with the device afterwards, whoever still has a view of it."""
+    scratch = torch.empty(nbytes, dtype=torch.uint8, device=device)
+    try:
+        yield scratch
+    finally:
+        scratch.untyped_storage().resize_(0)
+        release_cached_memory(device)

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
 import torch
-from torch import nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
 from verl_sglang_fast.layout.contents import Piece
 from verl_sglang_fast.layout.learn import Spec, Weights, trace_export
-from verl_sglang_fast.layout.state import ModelState
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import PREFIX, Options
 from verl_sglang_fast.sender.direct import DirectPlan
 from verl_sglang_fast.sender.proof import prove
 from verl_sglang_fast.sender.stream import send_stream
+from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Listener
 from verl_sglang_fast.transport.device import device_id, host_id
@@ -48,13 +47,6 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Trainer:
-    models: Sequence[nn.Module]
-    export: Callable[[], Weights]
-    """A fresh pass over the weights. Calling it must not reload offloaded parameters."""
-
-
-@dataclass(frozen=True)
 class SyncReport:
     path: str
     nbytes: int
@@ -74,6 +66,7 @@ class Sender:
     ) -> None:
         """In place of a trainer that cannot be traced, pass the reason."""
         self._trainer = trainer
+        self._readable = trainer.readable if isinstance(trainer, Trainer) else nullcontext
         self._engine = engine
         self._options = options
         self._device = device
@@ -92,7 +85,7 @@ class Sender:
     def prepare(self) -> None:
         """Call once, before the engine first sleeps: from then on it saves only what a sync does not overwrite."""
         started = time.perf_counter()
-        with self._conversation(flush_cache=False) as (link, _):
+        with self._readable(), self._conversation(flush_cache=False) as (link, _):
             self._learn(link)
         if self._team.rank == 0:
             logger.info(self._summary(time.perf_counter() - started))
@@ -104,9 +97,11 @@ class Sender:
 
     def sync(self, weights: Weights) -> SyncReport:
         """`weights` is this step's export, which `direct` leaves unread. The engine's weights must be awake."""
-        with self._conversation(flush_cache=True) as (link, stale):
-            if self._plan is not None:
-                self._refresh(link, stale)
+        with self._readable(), self._conversation(flush_cache=True) as (link, stale):
+            if self._plan is not None and self._team.most(stale):
+                if self._team.rank == 0:
+                    logger.info("sglang_fast: a tensor has changed its dtype, layout or device, so we plan again")
+                self._learn(link)
             proving = self._plan is not None and not self._proved
             if self._plan is None:
                 nbytes = self._stream(link, weights)
@@ -131,7 +126,7 @@ class Sender:
                     if self._tickets:
                         request = self._engine.enter_receivers(self._tickets, flush_cache)
                     # Checked here because the request takes a moment to arrive.
-                    sources_hold = self._plan is None or self._plan.sources.unchanged()
+                    sources_hold = self._sources_hold()
                     link, hello = self._accept(request)
                 yield link, not (sources_hold and hello.plan_holds)
                 link.check()
@@ -147,6 +142,12 @@ class Sender:
         finally:
             if request is not None:
                 request.close()
+
+    def _sources_hold(self) -> bool:
+        try:
+            return self._plan is None or self._plan.sources.refresh()
+        except NotDirect:
+            return False  # planning again finds the same obstacle, on all ranks together
 
     def _accept(self, request: Request | None) -> tuple[Link, say.Hello]:
         accepted = self._listener.accept(TIMEOUT_S, unless=request)
@@ -166,8 +167,7 @@ class Sender:
             with self._team.together():
                 if isinstance(self._trainer, NotDirect):
                     raise self._trainer
-                state = ModelState(self._trainer.models)
-                trace = trace_export(state, self._trainer.export)
+                trace = trace_export(self._trainer.models, self._trainer.export)
             self._check_complete(trace.manifest)
             wanted = self._teach(link, trace.manifest)
             if self._options.path == "stream":
@@ -175,7 +175,10 @@ class Sender:
             with self._team.together():
                 if self._learnt.obstacle:
                     raise NotDirect(self._learnt.obstacle)
-            self._plan = DirectPlan(self._team, state, trace.held, wanted, self._options.bucket_bytes, self._device)
+            offloads, bucket_bytes = self._trainer.offloads, self._options.bucket_bytes
+            self._plan = DirectPlan(self._team, trace, wanted, offloads, bucket_bytes, self._device)
+            with self._team.together():
+                self._plan.sources.refresh()
         except NotDirect as reason:
             self._fall_back(reason)
 
@@ -184,18 +187,6 @@ class Sender:
             learnt = link.ask(say.Learn(manifest), say.Learnt)
         self._taught, self._learnt = manifest, msgspec.structs.replace(learnt, wanted={})
         return learnt.wanted
-
-    def _refresh(self, link: Link, stale: bool) -> None:
-        if self._team.most(stale):
-            if self._team.rank == 0:
-                logger.info("sglang_fast: a tensor has changed its dtype or layout, so the plan is made again")
-            self._learn(link)
-        if self._plan is not None:
-            try:
-                with self._team.together():
-                    self._plan.sources.locate()
-            except NotDirect as reason:
-                self._fall_back(reason)
 
     def _prove(self, link: Link, plan: DirectPlan, weights: Weights) -> int:
         trainer, unread, streamed = self._trainer, [weights], []

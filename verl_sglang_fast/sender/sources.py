@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -13,52 +15,67 @@ from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.layout.state import ModelState, geometry
 from verl_sglang_fast.transport.copier import Places
 from verl_sglang_fast.transport.messages import CopyInPlace
-from verl_sglang_fast.transport.shared_memory import shared_memory
+from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
 _MOST_BLOCKS = 32
-"""Opening an IPC handle takes about as long as copying a gigabyte, so smaller blocks beyond these use the ring."""
+"""Each is looked up at every sync. Smaller allocations beyond these go through the ring."""
 
 
 @dataclass
 class Loan:
-    """The part of the sources that the engine can read where it lies."""
+    """The part of the sources that the engine reads where it lies."""
 
     command: CopyInPlace
     lent: NDArray[np.bool_]
+    blocks: list[Block]
+    storages: set[torch.UntypedStorage]
+    """The engine keeps the blocks mapped between syncs, so they must outlive a tensor that is replaced."""
 
 
 class Sources:
-    def __init__(self, state: ModelState, device: torch.device) -> None:
+    places: Places
+    loan: Loan
+
+    def __init__(self, state: ModelState, lendable: Collection[int], device: torch.device) -> None:
         self._state = state
         self._device = device
+        self._lendable = np.isin(np.arange(len(state.names)), list(lendable))
         self._as_learnt = geometry(state.tensors())
         self._sizes = [_span(tensor) for tensor in state.tensors()]
         self._addresses: list[int] | None = None
-        self.places = Places([], [], device)
 
-    def unchanged(self) -> bool:
-        """Whether shapes, strides and dtypes are as planned. A bf16 router bias turns fp32 at the first forward."""
-        return geometry(self._state.tensors()) == self._as_learnt
-
-    def locate(self) -> None:
-        """Refresh `places`. Offloading gives Megatron's buffers new addresses at each step."""
+    def refresh(self) -> bool:
+        """Find the tensors. False if a shape, stride or dtype differs from the plan's, as when a bias turns fp32."""
         tensors = self._state.tensors()
+        if geometry(tensors) != self._as_learnt:
+            return False
         addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses == self._addresses:
-            return
-        for name, tensor in zip(self._state.names, tensors, strict=True):
-            if tensor.device != self._device or tensor.untyped_storage().nbytes() == 0:
-                raise NotDirect(f"the trainer's {name} is not on {self._device} during the sync")
-        self._addresses = addresses
-        self.places = Places(addresses, self._sizes, self._device)
+        memory = shared_memory(self._device)
+        # A new allocation may have the address of the old one, but it never has its handle.
+        if addresses != self._addresses or any(memory.find(block.address) != block for block in self.loan.blocks):
+            storages = list(map(Tensor.untyped_storage, tensors))
+            self._check_readable(tensors, storages)
+            self.places = Places(addresses, self._sizes, self._device)
+            self.loan = self._lend(storages)
+            self._addresses = addresses
+        return True
 
-    def lend(self, wanted: NDArray[np.bool_]) -> Loan:
-        """Find IPC handles for the wanted sources. The work grows with allocations, of which Megatron makes few."""
+    def _check_readable(self, tensors: list[Tensor], storages: list[torch.UntypedStorage]) -> None:
+        """A GPU can read its own memory and pinned host memory. Anything else would crash the kernel."""
+        on_device = set(map(attrgetter("device"), tensors)) <= {self._device}
+        if on_device and all(map(torch.UntypedStorage.nbytes, storages)):
+            return
+        for name, tensor, storage in zip(self._state.names, tensors, storages, strict=True):
+            if not storage.nbytes() or not (tensor.device == self._device or tensor.is_pinned()):
+                raise NotDirect(f"the trainer's {name} is neither on {self._device} nor in pinned memory")
+
+    def _lend(self, storages: list[torch.UntypedStorage]) -> Loan:
+        """The work grows with allocations, of which Megatron makes few."""
         memory = shared_memory(self._device)
         starts, sizes = self.places.addresses, self.places.sizes
         numbers, offsets = np.full(len(starts), -1, dtype=np.int64), np.zeros(len(starts), dtype=np.int64)
-        blocks: list[tuple[bytes, int]] = []
-        unseen = wanted.copy()
+        blocks: list[Block] = []
+        unseen = self._lendable.copy()
         for _ in range(_MOST_BLOCKS):
             if not unseen.any():
                 break
@@ -67,12 +84,14 @@ class Sources:
             block = memory.find(int(starts[largest]))
             if block is None:
                 continue
-            unseen &= (starts < block.address) | (starts >= block.address + block.nbytes)
+            inside = self._lendable & (starts >= block.address) & (starts + sizes <= block.address + block.nbytes)
+            unseen &= ~inside
             if block.handle is not None:
-                inside = wanted & (starts >= block.address) & (starts + sizes <= block.address + block.nbytes)
                 numbers[inside], offsets[inside] = len(blocks), starts[inside] - block.address
-                blocks.append((block.handle, block.nbytes))
-        return Loan(CopyInPlace(blocks, numbers.tobytes(), offsets.tobytes()), numbers >= 0)
+                blocks.append(block)
+        handles = [(block.handle or b"", block.nbytes) for block in blocks]
+        command = CopyInPlace(handles, numbers.tobytes(), offsets.tobytes())
+        return Loan(command, numbers >= 0, blocks, set(storages) if blocks else set())
 
 
 def _span(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,13 @@ def synchronize(device: torch.device) -> None:
     """Wait for this process's queued work. Another process may touch shared memory only after that."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def mark(device: torch.device) -> Callable[[], None]:
+    """A function that waits for the work queued so far, and not for later work."""
+    if device.type != "cuda":
+        return lambda: None
+    return torch.cuda.current_stream(device).record_event().synchronize
 
 
 def release_cached_memory(device: torch.device) -> None:

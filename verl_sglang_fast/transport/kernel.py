@@ -21,7 +21,7 @@ _SOURCE, _TARGET = tl.constexpr(columns.SOURCE), tl.constexpr(columns.TARGET)
 _COUNTS, _COLUMNS = tl.constexpr(columns.COUNTS), tl.constexpr(columns.COLUMNS)
 _SOURCE_STRIDES, _TARGET_STRIDES = tl.constexpr(columns.SOURCE_STRIDES), tl.constexpr(columns.TARGET_STRIDES)
 _FIRST_TASK = tl.constexpr(columns.DTYPES)  # a launch has one set of dtypes, which frees this column
-_BLOCK = tl.constexpr(1024)
+_BLOCK, _TILE = tl.constexpr(1024), tl.constexpr(64)
 
 
 @dataclass
@@ -89,6 +89,7 @@ def _copy_kernel(
     # Whether the row is made of aligned 16-byte words. That depends on addresses, so it is decided here.
     PER_WORD: tl.constexpr = 16 // ITEMSIZE
     aligned = ((source | target | s0 | s1 | t0 | t1) % 16 == 0) & (n2 % PER_WORD == 0)
+    transposes = ((source | target | s0 | s2 | t0 | t1) % 16 == 0) & ((n1 | n2) % _TILE == 0)
     if aligned & (s2 == ITEMSIZE) & (t2 == ITEMSIZE) & (not CASTS):
         halves = tl.arange(0, 2)[None, :]
         for start in range(first // PER_WORD, stop // PER_WORD, _BLOCK):
@@ -98,6 +99,16 @@ def _copy_kernel(
             read = tl.multiple_of((source + i0 * s0 + i1 * s1 + i2 * 16).to(tl.pointer_type(tl.int64)), 16)
             write = tl.multiple_of((target + i0 * t0 + i1 * t1 + i2 * 16).to(tl.pointer_type(tl.int64)), 16)
             tl.store(write[:, None] + halves, tl.load(read[:, None] + halves, mask=inside), mask=inside)
+    elif transposes & (s1 == ITEMSIZE) & (t2 == ITEMSIZE) & (not CASTS):
+        # Square tiles, so that reads and writes both run along memory. All tasks of a row come here alike,
+        # so they may count their elements tile by tile.
+        side = tl.arange(0, _TILE)
+        for tile in range(first // (_TILE * _TILE), stop // (_TILE * _TILE)):
+            k0, k1, k2 = _unravel(tile, n1 // _TILE, n2 // _TILE)
+            reads = source + k0 * s0 + k1 * (_TILE * ITEMSIZE) + (k2 * _TILE + side) * s2
+            writes = target + k0 * t0 + k2 * (_TILE * ITEMSIZE) + (k1 * _TILE + side) * t1
+            square = tl.load(tl.multiple_of(reads.to(tl.pointer_type(SOURCE_TYPE)), 16)[None, :] + side[:, None])
+            tl.store(tl.multiple_of(writes.to(tl.pointer_type(SOURCE_TYPE)), 16)[:, None] + side[None, :], square)
     else:
         for start in range(first, stop, _BLOCK):
             element = start + tl.arange(0, _BLOCK)

@@ -71,10 +71,11 @@ class Install(_Message):
     rounds: list[bytes]
     fills: bytes
     constants: list[Fill]
+    echoes: bytes
 
 
 class CopyInPlace(_Message):
-    """Run the fills, and the `in_place` table on the trainer's own memory."""
+    """Start the `in_place` table on the trainer's own memory. These blocks stay mapped, and all others do not."""
 
     blocks: list[tuple[bytes, int]]
     """(handle, size)"""
@@ -93,6 +94,10 @@ class Scatter(_Message):
 
     slot: int
     round: int
+
+
+class Complete(_Message):
+    """Run the fills and the echoes. `Done` means that all copies have run."""
 
 
 class StartStream(_Message):
@@ -120,8 +125,8 @@ class EndStream(_Message):
     """`Done` means that `load_weights` has returned and its work has run."""
 
 
-class Release(_Message):
-    """Unmap all of the trainer's memory, so that the trainer may free it."""
+class CloseRing(_Message):
+    """Unmap the ring, so that the trainer may free it."""
 
 
 class Poison(_Message):
@@ -152,11 +157,12 @@ Message = (
     | CopyInPlace
     | OpenRing
     | Scatter
+    | Complete
     | StartStream
     | Bucket
     | Chunk
     | EndStream
-    | Release
+    | CloseRing
     | Poison
     | Checksum
     | Checksums

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.transport.link import Link
-from verl_sglang_fast.transport.messages import Message, OpenRing, Release
+from verl_sglang_fast.transport.messages import CloseRing, Message, OpenRing
 from verl_sglang_fast.transport.shared_memory import Block, bytes_at, shared_memory
 
 _SLOTS = 2
@@ -44,7 +44,7 @@ def open_ring(link: Link, slot_bytes: int, device: torch.device) -> Iterator[Rin
         assert block.handle is not None
         link.post(OpenRing(block.handle, _SLOTS, slot_bytes))
         yield Ring(link, slots_of(block, slot_bytes, device))
-        link.wait(link.post(Release()))
+        link.wait(link.post(CloseRing()))
     finally:
         memory.free(block)
 

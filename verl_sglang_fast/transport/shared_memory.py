@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import mmap
 import os
 from abc import ABC, abstractmethod
@@ -22,7 +23,7 @@ class Block(NamedTuple):
     address: int
     nbytes: int
     handle: bytes | None
-    """What another process opens it with; None if it cannot."""
+    """What another process opens it with, never the same for two allocations; None if it cannot."""
 
 
 class SharedMemory(ABC):
@@ -65,11 +66,12 @@ class _HostMemory(SharedMemory):
 
     def __init__(self) -> None:
         self._mapped: dict[Block, tuple[mmap.mmap, int]] = {}
+        self._serials = itertools.count()
 
     def allocate(self, nbytes: int) -> Block:
         descriptor = os.memfd_create("sglang_fast")
         os.ftruncate(descriptor, nbytes)
-        return self._map(descriptor, nbytes, f"/proc/{os.getpid()}/fd/{descriptor}".encode())
+        return self._map(descriptor, nbytes, f"/proc/{os.getpid()}/fd/{descriptor} {next(self._serials)}".encode())
 
     def free(self, block: Block) -> None:
         self.close(block)
@@ -78,7 +80,7 @@ class _HostMemory(SharedMemory):
         return next((block for block in self._mapped if 0 <= address - block.address < block.nbytes), None)
 
     def open(self, handle: bytes, nbytes: int) -> Block:
-        return self._map(os.open(handle, os.O_RDWR), nbytes, None)
+        return self._map(os.open(handle.split()[0], os.O_RDWR), nbytes, None)
 
     def close(self, block: Block) -> None:
         mapping, descriptor = self._mapped.pop(block)
@@ -136,7 +138,12 @@ class _CudaMemory(SharedMemory):
     def _export(self, address: int) -> bytes | None:
         """None for memory that classic IPC cannot share, such as expandable segments."""
         status, handle = self._driver.cuIpcGetMemHandle(address)
-        return None if status else ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
+        if status:
+            return None
+        # The engine keeps blocks mapped by their handle. The driver never reuses this number; it may reuse a handle.
+        which = self._driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+        serial = self._call("identify an allocation", "cuPointerGetAttribute", which, address)
+        return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES) + b"%d" % int(serial)
 
     def _call(self, purpose: str, function: str, *args: Any) -> Any:
         self._bind_context()

@@ -49,6 +49,18 @@ def make_table(copies: Iterable[Copy]) -> Table:
     return np.array(rows, dtype=np.int64).reshape(-1, COLUMNS)
 
 
+def block_table(
+    source_offsets: NDArray[np.int64], target_offsets: NDArray[np.int64], sizes: NDArray[np.int64]
+) -> Table:
+    """Runs of bytes from one buffer to another. All figures are multiples of eight."""
+    table = np.zeros((len(sizes), COLUMNS), dtype=np.int64)
+    table[:, SOURCE_OFFSET], table[:, TARGET_OFFSET] = source_offsets, target_offsets
+    table[:, COUNTS : COUNTS + 2], table[:, COUNTS + 2] = 1, sizes // 8
+    table[:, SOURCE_STRIDES + 2] = table[:, TARGET_STRIDES + 2] = 8
+    table[:, DTYPES:] = DTYPE_CODES.index(torch.int64)
+    return table
+
+
 def load_table(data: bytes) -> Table:
     if len(data) % (COLUMNS * 8):
         raise SyncError(f"a copy table of {len(data)} bytes is not a whole number of rows")
@@ -60,10 +72,6 @@ def load_table(data: bytes) -> Table:
 
 def element_counts(table: Table) -> NDArray[np.int64]:
     return table[:, COUNTS : COUNTS + 3].prod(axis=1)
-
-
-def target_bytes(table: Table) -> int:
-    return int((element_counts(table) * _ITEMSIZES[table[:, DTYPES + 2]]).sum())
 
 
 def reach(table: Table, side: int) -> NDArray[np.int64]:

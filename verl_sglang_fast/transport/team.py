@@ -53,9 +53,24 @@ class Team:
         dist.all_to_all_single(incoming, payload, expected.tolist(), sent.tolist(), group=self._talk)
         return [part.numpy().tobytes() for part in incoming.split(expected.tolist())]
 
-    def exchange(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> None:
-        """One round of weights, on the device's own back end. Later work on the current stream sees the result."""
-        dist.all_to_all_single(incoming[: sum(received)], outgoing[: sum(sent)], received, sent)
+    def broadcast_each(self, data: bytes) -> list[bytes]:
+        """Like `gather`, which would pad every rank's bytes to the longest."""
+        told = []
+        for rank, size in enumerate(self.gather(len(data))):
+            if size and self.size > 1:
+                buffer = bytearray(data if rank == self.rank else size)
+                dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), rank, group=self._talk)
+                told.append(bytes(buffer))
+            else:
+                told.append(data if size else b"")
+        return told
+
+    def exchange(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> Any:
+        """Start one round of weights, on the device's own back end, after the work queued so far.
+
+        Work that is queued after the result's `wait()` sees what arrived.
+        """
+        return dist.all_to_all_single(incoming[: sum(received)], outgoing[: sum(sent)], received, sent, async_op=True)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -13,7 +13,8 @@ from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.sglang_client import SGLangClient
 from verl_sglang_fast.layout.learn import Weights
 from verl_sglang_fast.options import Options
-from verl_sglang_fast.sender.sender import Sender, SyncReport, Trainer
+from verl_sglang_fast.sender.sender import Sender, SyncReport
+from verl_sglang_fast.sender.trainer import Trainer
 
 
 class FastServerAdapter(ServerAdapter):

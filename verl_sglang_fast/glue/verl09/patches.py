@@ -7,6 +7,8 @@ heavy. Nothing here acts on a run whose rollout has another name.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from verl_sglang_fast import ROLLOUT_NAME
@@ -65,3 +67,28 @@ def _log_our_metrics(module: Any) -> None:
         return {**verls_metrics(trainer), **step_metrics(trainer.checkpoint_manager.replicas)}
 
     module.PPOTrainer._consume_sync_metrics = consume_sync_metrics
+
+
+def export_without_reload(module: Any, engine: Any, readable: Callable[[], AbstractContextManager[object]]) -> None:
+    """Make one Megatron engine export its parameters from wherever they are, and without vocabulary padding.
+
+    verl would reload offloaded parameters to the GPU, beside the engine's, and afterwards copy them back unchanged.
+    Here they never leave the host, so verl finds nothing to offload.
+    """
+    from unittest import mock
+
+    verls_export = functools.partial(type(engine).get_per_tensor_param, engine)
+    vocabulary = engine.model_config.hf_config.get_text_config().vocab_size
+
+    def unpadded(weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        with readable():
+            for name, tensor in weights:
+                padded = name.endswith(("embed_tokens.weight", "lm_head.weight")) and len(tensor) > vocabulary
+                yield name, tensor[:vocabulary] if padded else tensor  # SGLang's loader asserts on extra rows
+
+    def get_per_tensor_param(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        with mock.patch.object(module, "load_megatron_model_to_gpu", lambda *args, **kwargs: None):
+            weights, peft_config = verls_export(*args, **kwargs)
+        return unpadded(weights), peft_config
+
+    engine.get_per_tensor_param = get_per_tensor_param

@@ -1,27 +1,44 @@
-"""verl's training engine, as the sender sees it."""
+"""verl's training engines, as the sender sees them."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
-from unittest import mock
+
+import torch
+from verl.utils.device import get_device_id
+from verl.utils.fsdp_utils import fsdp_version
 
 from verl_sglang_fast.errors import NotDirect
+from verl_sglang_fast.glue.verl09.host_copy import HostCopy
+from verl_sglang_fast.glue.verl09.patches import export_without_reload
 from verl_sglang_fast.layout.learn import Weights
-from verl_sglang_fast.sender.sender import Trainer
+from verl_sglang_fast.sender.trainer import Trainer
 
 
 def trainer_of(engine: Any) -> Trainer | NotDirect:
     """The trainer, or the reason why it cannot be traced."""
-    megatron = sys.modules.get("verl.workers.engine.megatron.transformer_impl")
-    if megatron is None or not isinstance(engine, megatron.MegatronEngine):
-        return NotDirect(f"direct needs verl's Megatron trainer, and this is {type(engine).__name__}")
 
     def export() -> Weights:
-        # verl reloads offloaded parameters first. A dry run does not need them, and at start-up
-        # the KV cache has their room.
-        with mock.patch.object(megatron, "load_megatron_model_to_gpu", lambda *args, **kwargs: None):
-            weights: Weights = engine.get_per_tensor_param(base_sync_done=True)[0]
+        weights: Weights = engine.get_per_tensor_param(base_sync_done=True)[0]
         return weights
 
-    return Trainer(engine.module, export)
+    megatron = sys.modules.get("verl.workers.engine.megatron.transformer_impl")
+    if megatron is not None and isinstance(engine, megatron.MegatronEngine):
+        from megatron.core.distributed import DistributedDataParallel
+
+        if not all(isinstance(chunk, DistributedDataParallel) for chunk in engine.module):
+            return NotDirect("direct needs Megatron's DDP, and this trainer uses Megatron-FSDP")
+        buffers = [buffer for chunk in engine.module for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        flats = [buffer.param_data for buffer in buffers if buffer.param_data is not None]
+        parameters = (parameter for chunk in engine.module for parameter in chunk.parameters())
+        readable = HostCopy(flats, parameters, torch.device(get_device_id())).in_place_of_parameters
+        export_without_reload(megatron, engine, readable)
+        return Trainer(engine.module, export, engine.is_param_offload_enabled, readable)
+
+    module = getattr(engine, "module", None)
+    if module is not None and fsdp_version(module) == 2 and not hasattr(module, "peft_config"):
+        # verl leaves these shards where they are during a sync: on the GPU, or in pinned memory.
+        offloads = engine.is_param_offload_enabled or getattr(engine, "_uses_fsdp2_cpu_offload_policy", False)
+        return Trainer([module], export, offloads)
+    return NotDirect(f"direct needs Megatron, or FSDP2 without LoRA, and this is another {type(engine).__name__}")

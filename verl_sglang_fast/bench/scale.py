@@ -1,0 +1,104 @@
+"""Trace, plan and check full-size models for their real rank counts, with no cluster. It is run as a module."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from verl_sglang_fast.bench import scale_steps as steps
+from verl_sglang_fast.bench.model_config import write_config
+from verl_sglang_fast.bench.results import Cost, ScaleJob, ScaleResults, say
+from verl_sglang_fast.options import Options
+from verl_sglang_fast.portable.meta_trainer import Layout
+from verl_sglang_fast.portable.published_models import PUBLISHED
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Job:
+    ranks: int
+    layout: Layout
+    engine_size: int
+    replicas: tuple[int, ...] = (1,)
+    """Multiples of `ranks` at which the cost of planning is measured."""
+
+
+_FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
+JOBS = {
+    "Moonlight-16B": Job(8, Layout(tp=2, pp=2, ep=2, etp=2, transformer={_LAST: 13}), 4),
+    "Qwen3-30B-A3B": Job(8, Layout(tp=4, ep=8), 4),
+    "DeepSeek-V3": Job(256, Layout(pp=16, ep=16, transformer={_FIRST: 4, _LAST: 1}), 16, replicas=(1, 4, 10)),
+}
+
+
+def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
+    write_config(name, PUBLISHED[name], folder)
+    per_stage = job.ranks // job.layout.pp
+
+    say(f"{name}: tracing {job.ranks} trainer ranks")
+    # A real rank's dry run passes over all stages' tensors, as this one's does.
+    whole = partial(steps.trace_trainer_rank, folder, replace(job.layout, pp=1, transformer={}), per_stage)
+    ((manifest, _, export_cost),) = _each(whole, [0])
+    trace = partial(steps.trace_trainer_rank, folder, job.layout, job.ranks)
+    held = [data for _, data, _ in _each(trace, range(job.ranks))]
+
+    say(f"{name}: planning and checking {job.ranks} engine ranks")
+    watched = list(range(0, job.ranks, per_stage))  # one sender of each stage
+    places = _each(
+        partial(steps.plan_receivers, folder, manifest, held, job.engine_size, watched), range(job.engine_size)
+    )
+    pulled = {rank: senders for place in places for rank, senders in place.pulled.items()}
+    received = [sum(senders.values()) for senders in pulled.values()]
+    sent = sum(map(Counter, pulled.values()), Counter())
+
+    say(f"{name}: cutting rounds")
+    rounds = -(-max(*received, *sent.values()) // Options().bucket_bytes)
+    requests = {
+        sender: {rank: data for place in places for rank, data in place.requests.get(sender, {}).items()}
+        for sender in watched
+    }
+
+    def schedule(replicas: int, senders: list[int]) -> list[tuple[list[int], Cost]]:
+        one = partial(steps.schedule_one_rank, held, job.layout.pp, replicas, places[0].wanted, rounds=rounds)
+        return _each(one, [requests[sender] for sender in senders])
+
+    busiest = max(watched, key=sent.__getitem__)
+    return ScaleJob(
+        ranks=job.ranks,
+        kept_bytes=max(place.kept_bytes for place in places),
+        most_received_bytes=max(received),
+        mean_received_bytes=sum(received) // len(received),
+        most_sent_bytes=max(sent.values()),
+        stock_received_bytes=sum(spec.nbytes for spec in manifest),
+        rounds=rounds,
+        stages_in_every_round=sum(min(by_round) > 0 for by_round, _ in schedule(1, watched)),
+        stages=job.layout.pp,
+        export_trace=export_cost,
+        load_trace=max((place.cost for place in places), key=lambda cost: cost.cpu_s),
+        planning={job.ranks * replicas: schedule(replicas, [busiest])[0][1] for replicas in job.replicas},
+        faults=sorted({fault for place in places for fault in place.faults}),
+    )
+
+
+def _each(step: Callable[..., T], items: Iterable[object]) -> list[T]:
+    """Each item gets a fresh process, so that memory which an earlier one freed hides none of its cost."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([steps.__name__, "sglang.srt.models.registry"])
+    workers = min(8, len(os.sched_getaffinity(0)))
+    with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
+        return list(pool.map(step, items))
+
+
+if __name__ == "__main__":
+    jobs = {name: plan_job(name, job, Path(name).resolve()) for name, job in JOBS.items()}
+    Path("results.json").write_bytes(msgspec.json.encode(ScaleResults(jobs)))

@@ -1,0 +1,85 @@
+"""The real Megatron model and its real export as any one rank of a job, on meta tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.bridge import AutoBridge
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch.overrides import TorchFunctionMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import AutoConfig
+
+from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
+from verl_sglang_fast.sender.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    ep: int = 1
+    etp: int = 1
+    transformer: dict[str, int] = field(default_factory=dict)
+
+
+@contextmanager
+def meta_trainer(folder: Path, layout: Layout, rank: int, ranks: int) -> Iterator[Trainer]:
+    """No other rank exists, so its export covers only this rank's own pipeline stage."""
+    dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
+    try:
+        parallel_state.initialize_model_parallel(
+            layout.tp,
+            layout.pp,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=layout.etp,
+            create_gloo_process_groups=False,
+        )
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        bridge = AutoBridge.from_hf_config(AutoConfig.from_pretrained(folder))
+        models = [_build(bridge, layout)]
+        with mock.patch.multiple(dist, all_gather_object=_hear_only_ourselves, broadcast_object_list=mock.Mock()):
+            tasks = bridge._model_bridge.build_conversion_tasks(bridge.hf_pretrained, models)
+            yield Trainer(models, lambda: bridge.export_hf_weights(models, conversion_tasks=tasks, show_progress=False))
+    finally:
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()
+
+
+def _build(bridge: Any, layout: Layout) -> Any:
+    provider = bridge.to_megatron_provider(load_weights=False)
+    overrides = {
+        **MEGATRON_WITHOUT_FUSIONS,
+        **layout.transformer,
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": layout.etp,
+        "sequence_parallel": layout.tp > 1,
+        "perform_initialization": False,
+    }
+    provider.apply_overrides_and_finalize(dtype=torch.bfloat16, overrides=overrides)
+    provider._pg_collection = ProcessGroupCollection.use_mpu_process_groups()
+    with _AllocateOnMeta():
+        return provider.provide(parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage())
+
+
+class _AllocateOnMeta(TorchFunctionMode):
+    """Megatron names a device for each parameter, so a default device would not do."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        device = {"device": "meta"} if function in (torch.empty, torch.zeros, torch.ones) else {}
+        return function(*args, **{**(kwargs or {}), **device})
+
+
+def _hear_only_ourselves(heard: list[Any], mine: Any, group: Any = None) -> None:
+    heard[:] = [[] if isinstance(mine, list) else None] * len(heard)
+    heard[dist.get_rank(group)] = mine
