@@ -18,7 +18,7 @@ def listener():
 
 def greet(listener, token):
     channel = Channel.connect(listener.address, 5)
-    channel.send(Hello(token, "cpu", False))
+    channel.send(Hello(token, "cpu"))
     return closing(channel)
 
 

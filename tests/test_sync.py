@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import threading
 
 import psutil
 import pytest
@@ -130,7 +131,9 @@ def test_direct_reads_shareable_memory_in_place_and_stages_the_rest(monkeypatch)
     pair.sync()
     pair.source.b.data = b.clone()  # as after an offload
     assert oracle(pair) == ["direct"] * 3
-    assert staged == [2 * a.nbytes] + [4 * a.nbytes] * 3
+    pair.source.a.data = b  # the same block, so the engine's head start reads the wrong part of it
+    assert oracle(pair) == ["direct"] * 3
+    assert staged == [2 * a.nbytes] + [4 * a.nbytes] * 6
     pair.sender.prepare()  # makes the engine unmap it
     memory.free(block)
 
@@ -271,5 +274,8 @@ def test_no_descriptor_or_staging_memory_is_left(path):
     descriptors = process.num_fds()
     for _ in range(20):
         pair.sync()
-    assert process.num_fds() == descriptors
+    for thread in threading.enumerate():
+        if "_sign_off" in thread.name:
+            thread.join()
+    assert process.num_fds() <= descriptors
     assert not [mapping for mapping in process.memory_maps() if "memfd:sglang_fast" in mapping.path]

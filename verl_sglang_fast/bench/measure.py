@@ -58,11 +58,11 @@ def main(name: str, device: torch.device) -> SyncResults:
 
     for path in ("direct", "stream"):
         time_ours(path, path, Trainer(trainer.models, trainer.export))
-    time_ours("direct_offloaded", "direct", trainer.offload())
-    record("host_to_device_copy", _plain_copy(*trainer.reload()))
     say("Timing the export and load_weights on their own")
     export_s = median(timed(lambda: deque(trainer.export(), maxlen=0), device) for _ in range(SYNCS))
     load_s = arena.time_load_weights()
+    time_ours("direct_offloaded", "direct", trainer.offload())
+    record("host_to_device_copy", _plain_copy(*trainer.reload()))
     say("Timing flattened_bucket")
     for bucket_mb in (512, 2048):  # slime's default and verl's; the faster counts
         flattened = contenders.verl_adapter(contenders.FlattenedBucket, model, plain, device.type)

@@ -93,7 +93,7 @@ def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
 def _each(step: Callable[..., T], items: Iterable[object]) -> list[T]:
     """Each item gets a fresh process, so that memory which an earlier one freed hides none of its cost."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([steps.__name__, "sglang.srt.models.registry"])
+    context.set_forkserver_preload([steps.__name__])
     workers = min(8, len(os.sched_getaffinity(0)))
     with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
         return list(pool.map(step, items))

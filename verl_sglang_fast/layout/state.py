@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import repeat
-from operator import attrgetter, getitem
+from operator import attrgetter, eq, getitem
 from typing import Any
 
 from torch import Tensor, nn
+
+_GEOMETRY: tuple[Any, ...] = (attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
 
 
 class ModelState:
@@ -45,8 +47,13 @@ class ModelState:
 
 
 def geometry(tensors: list[Tensor]) -> list[list[Any]]:
-    """All that a plan assumes about some tensors. It runs at each sync, so no Python code runs per tensor."""
-    return [list(map(read, tensors)) for read in (Tensor.size, Tensor.stride, attrgetter("dtype"))]
+    """All that a plan assumes about some tensors."""
+    return [list(map(read, tensors)) for read in _GEOMETRY]
+
+
+def has_geometry(tensors: list[Tensor], expected: list[list[Any]]) -> bool:
+    """This runs at each sync, so it has no Python loop over the tensors and keeps nothing for the collector."""
+    return all(all(map(eq, map(read, tensors), values)) for read, values in zip(_GEOMETRY, expected, strict=True))
 
 
 def bindings(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:

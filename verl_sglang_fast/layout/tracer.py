@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -82,6 +83,8 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if FakeTensor in types:  # DTensor works out shapes with these
+            return op(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor comes back here as plain operations
         if op.is_view:

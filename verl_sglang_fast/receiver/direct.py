@@ -76,7 +76,6 @@ class Program:
     def complete(self) -> None:
         self._fills.run(self._constant_places, self._targets)
         self._echoes.run(self._targets, self._targets)
-        synchronize(self._device)
 
 
 def _places_in(blocks: list[Block], command: CopyInPlace, device: torch.device) -> Places:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +19,7 @@ from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Channel
 from verl_sglang_fast.transport.checksum import checksums
 from verl_sglang_fast.transport.copier import Places
-from verl_sglang_fast.transport.device import device_id, host_id, release_cached_memory
+from verl_sglang_fast.transport.device import device_id, host_id, mark, release_cached_memory
 from verl_sglang_fast.transport.ring import slots_of
 from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
@@ -39,34 +40,31 @@ class Receiver:
 
     def serve(self, ticket_json: str) -> None:
         """Never raises, since that would kill SGLang's scheduler. Errors go to the trainer, which raises them."""
-        channel = None
         try:
             ticket = msgspec.json.decode(ticket_json, type=say.Ticket)
-            device = device_id(self._device)
-            endpoint = pick_endpoint(ticket, host_id(), device)
+            endpoint = pick_endpoint(ticket, host_id(), device_id(self._device))
             channel = Channel.connect(endpoint.address, ticket.timeout_s)
-            channel.send(say.Hello(endpoint.token, device, self._targets is not None and self._targets.unchanged()))
-            try:
-                while not isinstance(command := channel.receive(), say.Finish):
-                    channel.send(self._carry_out(command, channel) or say.Done())
-            except Exception:
-                # Before the trainer hears of the failure, since it then frees its memory.
+        except Exception:
+            logger.exception("sglang_fast: this engine rank could not reach its trainer rank")
+            return
+        try:
+            channel.send(say.Hello(endpoint.token, device_id(self._device)))
+            while not isinstance(command := channel.receive(), say.Finish):
+                channel.send(self._carry_out(command, channel) or say.Done())
+            # SGLang flushes its cache and answers while the last copies run. Its own work queues behind them.
+            threading.Thread(target=_sign_off, args=(channel, mark(self._device)), daemon=True).start()
+        except Exception as error:
+            with suppress(Exception):  # first, because the trainer frees its memory when it hears of the failure
                 self._close_ring()
                 self._map_only([])
-                raise
-        except Exception as error:
-            logger.exception("sglang_fast: the sync failed in this engine rank")
-            if channel is not None:
-                with suppress(SyncError):
-                    channel.send(say.Failure(describe(error)))
-        finally:
-            if channel is not None:
-                channel.close()
+            _report(channel, error)
 
     def _carry_out(self, command: say.Message, channel: Channel) -> say.Message | None:
         match command:
             case say.Learn(manifest):
                 return self._learn(manifest)
+            case say.CheckTargets():
+                return say.Checked(self._targets is not None and self._targets.unchanged())
             case say.Install() if self._targets:
                 self._program = Program(command, self._targets.places, self._device)
             case say.CopyInPlace(blocks) if self._program:
@@ -133,6 +131,22 @@ class Receiver:
         ring, self._ring, self._slots, self._slot_places = self._ring, None, [], []
         if ring is not None:
             self._memory.close(ring)
+
+
+def _sign_off(channel: Channel, work: Any) -> None:
+    try:
+        work.synchronize()
+        channel.send(say.Done())
+        channel.close()
+    except Exception as error:
+        _report(channel, error)
+
+
+def _report(channel: Channel, error: Exception) -> None:
+    logger.error("sglang_fast: the sync failed in this engine rank", exc_info=error)
+    with suppress(SyncError):
+        channel.send(say.Failure(describe(error)))
+    channel.close()
 
 
 def pick_endpoint(ticket: say.Ticket, host: str, device: str) -> say.Endpoint:

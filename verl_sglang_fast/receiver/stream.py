@@ -13,7 +13,7 @@ from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.moves import row_major
 from verl_sglang_fast.transport.channel import Channel
 from verl_sglang_fast.transport.device import mark, release_cached_memory, synchronize
-from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream
+from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream, Run
 
 
 def load_stream(model: Any, channel: Channel, slots: list[Tensor], device: torch.device) -> None:
@@ -53,21 +53,23 @@ class _Reader:
         self.finished = True
 
     def _unpack(self, bucket: Bucket) -> Iterator[tuple[str, Tensor]]:
-        slot = self._slots[bucket.slot]
+        slot, final = self._slots[bucket.slot], bucket.runs[-1]
         # The loader's loop variable holds the last tensor while the next bucket is copied. With memory
         # of its own, that tensor does not keep a whole bucket alive.
-        split = bucket.offsets[-1]
-        most, last = slot[:split].clone(), slot[split : bucket.nbytes].clone()
-        copied = mark(self._device)
-        typed = {dtype: most.view(dtype_named(dtype)) for dtype in {spec.dtype for spec in bucket.specs}}
-        for (name, shape, dtype), offset in zip(bucket.specs[:-1], bucket.offsets, strict=False):
-            flat = typed[dtype]
-            yield name, flat.as_strided(shape, row_major(shape), offset // flat.itemsize)
-        # By now the copy has long run. Waiting for it at once would stall the loader on the trainer's time slice.
-        copied()
-        self._channel.send(Done())
-        name, shape, dtype = bucket.specs[-1]
-        yield name, last.view(dtype_named(dtype)).as_strided(shape, row_major(shape))
+        last = Run([final.names.pop()], final.shape, final.dtype, 0, final.step)
+        split = bucket.nbytes - last.step
+        most, rest = slot[:split].clone(), slot[split : bucket.nbytes].clone()
+        # Waiting for the copy here would stall the loader until the trainer's time slice ends.
+        copied, holding = mark(self._device), True
+        for run in bucket.runs:
+            if holding and copied.query():
+                self._channel.send(Done())
+                holding = False
+            yield from _views(most, run)
+        if holding:
+            copied.synchronize()
+            self._channel.send(Done())
+        yield from _views(rest, last)
 
     def _assemble(self, first: Chunk) -> Tensor:
         tensor = torch.empty(first.spec.shape, dtype=dtype_named(first.spec.dtype), device=self._device)
@@ -83,3 +85,10 @@ class _Reader:
             if not isinstance(following, Chunk) or following.spec != first.spec:
                 raise SyncError(f"the trainer broke off in the middle of {first.spec.name}")
             chunk = following
+
+
+def _views(memory: Tensor, run: Run) -> Iterator[tuple[str, Tensor]]:
+    flat = memory.view(dtype_named(run.dtype))
+    strides = (run.step // flat.itemsize, *row_major(run.shape))
+    stacked = flat.as_strided((len(run.names), *run.shape), strides, run.offset // flat.itemsize)
+    return zip(run.names, stacked.unbind(), strict=True)

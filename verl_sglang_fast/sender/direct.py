@@ -16,7 +16,7 @@ from verl_sglang_fast.layout.learn import ExportTrace
 from verl_sglang_fast.layout.planner import plan_pulls
 from verl_sglang_fast.layout.rounds import ALIGNMENT
 from verl_sglang_fast.sender.schedule import LocalRound, exchange_rounds, gather_directory, local_rounds
-from verl_sglang_fast.sender.sources import Sources
+from verl_sglang_fast.sender.sources import Loan, Sources
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.device import host_id, release_cached_memory, synchronize
 from verl_sglang_fast.transport.link import Link
@@ -57,21 +57,36 @@ class DirectPlan:
         lendable = set() if offloads else {copy.source for copy in self._local}
         self.sources = Sources(trace.state.pick(source_names(trace.held)), lendable, device)
         self._lent: NDArray[np.bool_] | None = None
+        self._started: Loan | None = None
         self._staged: list[tuple[LocalRound, Copier]] = []
+
+    def head_start(self, link: Link) -> None:
+        """Start the engine's in-place copies as at the last sync, before it is known that they are still right.
+
+        Checking every tensor takes half as long as they do. If one has changed, `replay` writes all of them again.
+        """
+        self._started = None
+        if self._lent is not None and self.sources.loan_stands():
+            self._start(link)
 
     def replay(self, link: Link) -> None:
         """`sources.refresh()` must have run for this sync."""
-        loan = self.sources.loan
-        if self._lent is None or not np.array_equal(loan.lent, self._lent):
-            self._install(link, loan.lent)
-        synchronize(self._device)  # the optimizer's writes may still be queued
-        link.post(loan.command)
+        if self._started is not self.sources.loan:
+            self._start(link)
+        self._started = None
         sizes = [sum(step.received) for step, _, _ in self._exchange] + [step.nbytes for step, _ in self._staged]
         if sizes:
             with open_ring(link, max(ALIGNMENT, *sizes), self._device) as ring:
                 self._run_exchange(ring)
                 self._run_staged(ring)
         link.post(Complete())
+
+    def _start(self, link: Link) -> None:
+        loan = self._started = self.sources.loan
+        if self._lent is None or not np.array_equal(loan.lent, self._lent):
+            self._install(link, loan.lent)
+        synchronize(self._device)  # the optimizer's writes may still be queued
+        link.post(loan.command)
 
     def _install(self, link: Link, lent: NDArray[np.bool_]) -> None:
         """Which local bytes the engine reads in place is this rank's own affair, and may change between syncs."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -85,7 +85,7 @@ class Sender:
     def prepare(self) -> None:
         """Call once, before the engine first sleeps: from then on it saves only what a sync does not overwrite."""
         started = time.perf_counter()
-        with self._readable(), self._conversation(flush_cache=False) as (link, _):
+        with self._readable(), self._conversation(flush_cache=False) as link:
             self._learn(link)
         if self._team.rank == 0:
             logger.info(self._summary(time.perf_counter() - started))
@@ -97,8 +97,8 @@ class Sender:
 
     def sync(self, weights: Weights) -> SyncReport:
         """`weights` is this step's export, which `direct` leaves unread. The engine's weights must be awake."""
-        with self._readable(), self._conversation(flush_cache=True) as (link, stale):
-            if self._plan is not None and self._team.most(stale):
+        with self._readable(), self._conversation(flush_cache=True) as link:
+            if self._plan is not None and not self._still_holds(link, self._plan):
                 if self._team.rank == 0:
                     logger.info("sglang_fast: a tensor has changed its dtype, layout or device, so we plan again")
                 self._learn(link)
@@ -117,39 +117,42 @@ class Sender:
         self._listener.close()
 
     @contextmanager
-    def _conversation(self, flush_cache: bool) -> Iterator[tuple[Link, bool]]:
-        """One request to the engine. Yields the link, and whether tensors at either end differ from the plan."""
+    def _conversation(self, flush_cache: bool) -> Iterator[Link]:
+        """One request to the engine. If anything in it fails on any rank, it raises on all."""
         request, link = None, None
-        try:
-            with self._team.together():
+        with ExitStack() as stack:
+            try:
                 with self._team.together():
-                    if self._tickets:
-                        request = self._engine.enter_receivers(self._tickets, flush_cache)
-                    # Checked here because the request takes a moment to arrive.
-                    sources_hold = self._sources_hold()
-                    link, hello = self._accept(request)
-                yield link, not (sources_hold and hello.plan_holds)
-                link.check()
-            link.close(say.Finish())
-            link = None
-            with self._team.together():
-                if request is not None:
-                    request.finish()
-        except BaseException as error:
-            if link is not None:
-                link.close(say.Failure(describe(error)))
-            raise
-        finally:
-            if request is not None:
-                request.close()
+                    with self._team.together():
+                        if self._tickets:
+                            request = self._engine.enter_receivers(self._tickets, flush_cache)
+                            stack.callback(request.close)
+                        link = stack.enter_context(closing(self._accept(request)))
+                    yield link
+                    link.check()
+                with self._team.together():
+                    link.post(say.Finish())
+                    if request is not None:
+                        request.finish()
+                    link.check()
+            except BaseException as error:
+                if link is not None:
+                    link.post(say.Failure(describe(error)))
+                raise
 
-    def _sources_hold(self) -> bool:
-        try:
-            return self._plan is None or self._plan.sources.refresh()
-        except NotDirect:
-            return False  # planning again finds the same obstacle, on all ranks together
+    def _still_holds(self, link: Link, plan: DirectPlan) -> bool:
+        """Whether the tensors at both ends, on all ranks, are as the plan assumes."""
+        with self._team.together():
+            plan.head_start(link)
+            link.post(say.CheckTargets())
+            try:
+                sources_hold = plan.sources.refresh()
+            except NotDirect:
+                sources_hold = False  # planning again meets the same obstacle, on all ranks together
+            holds = link.last_reply(say.Checked).unchanged and sources_hold
+        return not self._team.most(not holds)
 
-    def _accept(self, request: Request | None) -> tuple[Link, say.Hello]:
+    def _accept(self, request: Request | None) -> Link:
         accepted = self._listener.accept(TIMEOUT_S, unless=request)
         if accepted is None:
             assert request is not None
@@ -159,7 +162,7 @@ class Sender:
         if hello.device != device_id(self._device):
             channel.close()
             raise SyncError(f"the trainer is on {device_id(self._device)} but its engine rank is on {hello.device}")
-        return Link(channel), hello
+        return Link(channel)
 
     def _learn(self, link: Link) -> None:
         self._plan, self._proved = None, False

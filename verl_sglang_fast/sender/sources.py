@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.layout.state import ModelState, geometry
+from verl_sglang_fast.layout.state import ModelState, geometry, has_geometry
 from verl_sglang_fast.transport.copier import Places
 from verl_sglang_fast.transport.messages import CopyInPlace
 from verl_sglang_fast.transport.shared_memory import Block, shared_memory
@@ -47,18 +47,20 @@ class Sources:
     def refresh(self) -> bool:
         """Find the tensors. False if a shape, stride or dtype differs from the plan's, as when a bias turns fp32."""
         tensors = self._state.tensors()
-        if geometry(tensors) != self._as_learnt:
+        if not has_geometry(tensors, self._as_learnt):
             return False
         addresses = list(map(Tensor.data_ptr, tensors))
-        memory = shared_memory(self._device)
-        # A new allocation may have the address of the old one, but it never has its handle.
-        if addresses != self._addresses or any(memory.find(block.address) != block for block in self.loan.blocks):
+        if addresses != self._addresses or not self.loan_stands():
             storages = list(map(Tensor.untyped_storage, tensors))
             self._check_readable(tensors, storages)
             self.places = Places(addresses, self._sizes, self._device)
             self.loan = self._lend(storages)
             self._addresses = addresses
         return True
+
+    def loan_stands(self) -> bool:
+        """Whether the lent blocks still exist. A new one may have the address of an old one, but never its handle."""
+        return all(shared_memory(self._device).find(block.address) == block for block in self.loan.blocks)
 
     def _check_readable(self, tensors: list[Tensor], storages: list[torch.UntypedStorage]) -> None:
         """A GPU can read its own memory and pinned host memory. Anything else would crash the kernel."""

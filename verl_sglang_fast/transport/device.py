@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,11 +16,9 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def mark(device: torch.device) -> Callable[[], None]:
-    """A function that waits for the work queued so far, and not for later work."""
-    if device.type != "cuda":
-        return lambda: None
-    return torch.cuda.current_stream(device).record_event().synchronize
+def mark(device: torch.device) -> Any:
+    """An event for the work queued so far, to `query` or to `synchronize` with."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else torch.cpu.Event()
 
 
 def release_cached_memory(device: torch.device) -> None:

@@ -14,7 +14,9 @@ from verl_sglang_fast.transport import table as columns
 from verl_sglang_fast.transport.table import DTYPE_CODES, Table, element_counts
 
 _TASK_BYTES = 64 << 10
-"""What one program copies. Small enough that the last wave of a round leaves few multiprocessors idle."""
+"""A row is copied in tasks of this size, each of which has an entry in a look-up table."""
+_PROGRAMS_PER_TASK = tl.constexpr(4)
+"""Programs of 16 KiB come closest to a plain copy's speed. Sharing a task keeps the look-up table small."""
 
 # A kernel can read only those globals that are constexpr.
 _SOURCE, _TARGET = tl.constexpr(columns.SOURCE), tl.constexpr(columns.TARGET)
@@ -34,7 +36,7 @@ class Launch:
 
     def run(self, sources: Tensor, targets: Tensor) -> None:
         source, wire, target = (getattr(tl, str(dtype).removeprefix("torch.")) for dtype in self.dtypes)
-        _copy_kernel[(len(self.row_of_task),)](
+        _copy_kernel[(len(self.row_of_task) * _PROGRAMS_PER_TASK.value,)](
             self.rows,
             self.row_of_task,
             sources,
@@ -44,8 +46,8 @@ class Launch:
             TARGET_TYPE=target,
             CASTS=len(set(self.dtypes)) > 1,
             ITEMSIZE=self.dtypes[0].itemsize,
-            TASK=_TASK_BYTES // self.dtypes[0].itemsize,
-            num_warps=8,
+            SHARE=_TASK_BYTES // _PROGRAMS_PER_TASK.value // self.dtypes[0].itemsize,
+            num_warps=4,
         )
 
 
@@ -72,10 +74,10 @@ def _copy_kernel(
     TARGET_TYPE: tl.constexpr,
     CASTS: tl.constexpr,
     ITEMSIZE: tl.constexpr,
-    TASK: tl.constexpr,
+    SHARE: tl.constexpr,
 ) -> None:
-    task = tl.program_id(0)
-    row = rows + tl.load(row_of_task + task).to(tl.int64) * _COLUMNS
+    program = tl.program_id(0)
+    row = rows + tl.load(row_of_task + program // _PROGRAMS_PER_TASK).to(tl.int64) * _COLUMNS
     source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
     target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
     n0 = tl.load(row + _COUNTS).to(tl.int32)
@@ -83,8 +85,8 @@ def _copy_kernel(
     n2 = tl.load(row + _COUNTS + 2).to(tl.int32)
     s0, s1, s2 = tl.load(row + _SOURCE_STRIDES), tl.load(row + _SOURCE_STRIDES + 1), tl.load(row + _SOURCE_STRIDES + 2)
     t0, t1, t2 = tl.load(row + _TARGET_STRIDES), tl.load(row + _TARGET_STRIDES + 1), tl.load(row + _TARGET_STRIDES + 2)
-    first = (task - tl.load(row + _FIRST_TASK).to(tl.int32)) * TASK
-    stop = tl.minimum(first + TASK, n0 * n1 * n2)
+    first = (program - tl.load(row + _FIRST_TASK).to(tl.int32) * _PROGRAMS_PER_TASK) * SHARE
+    stop = tl.minimum(first + SHARE, n0 * n1 * n2)
 
     # Whether the row is made of aligned 16-byte words. That depends on addresses, so it is decided here.
     PER_WORD: tl.constexpr = 16 // ITEMSIZE
@@ -99,8 +101,8 @@ def _copy_kernel(
             read = tl.multiple_of((source + i0 * s0 + i1 * s1 + i2 * 16).to(tl.pointer_type(tl.int64)), 16)
             write = tl.multiple_of((target + i0 * t0 + i1 * t1 + i2 * 16).to(tl.pointer_type(tl.int64)), 16)
             tl.store(write[:, None] + halves, tl.load(read[:, None] + halves, mask=inside), mask=inside)
-    elif transposes & (s1 == ITEMSIZE) & (t2 == ITEMSIZE) & (not CASTS):
-        # Square tiles, so that reads and writes both run along memory. All tasks of a row come here alike,
+    elif transposes & (s1 == ITEMSIZE) & (t2 == ITEMSIZE) & (not CASTS and SHARE >= _TILE * _TILE):
+        # Square tiles, so that reads and writes both run along memory. All programs of a row come here alike,
         # so they may count their elements tile by tile.
         side = tl.arange(0, _TILE)
         for tile in range(first // (_TILE * _TILE), stop // (_TILE * _TILE)):

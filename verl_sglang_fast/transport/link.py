@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TypeVar
 
 from verl_sglang_fast.errors import SyncError
@@ -57,13 +56,13 @@ class Link:
 
     def ask(self, command: Message, kind: type[Reply]) -> Reply:
         self.post(command)
+        return self.last_reply(kind)
+
+    def last_reply(self, kind: type[Reply]) -> Reply:
         self.check()
         if not isinstance(self._last_reply, kind):
-            raise SyncError(f"the engine answered {type(command).__name__} with {type(self._last_reply).__name__}")
+            raise SyncError(f"the engine answered {type(self._last_reply).__name__}, not {kind.__name__}")
         return self._last_reply
 
-    def close(self, last_word: Message) -> None:
-        with suppress(SyncError):
-            if self._failure is None:
-                self._channel.send(last_word)
+    def close(self) -> None:
         self._channel.close()

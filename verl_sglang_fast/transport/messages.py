@@ -36,8 +36,6 @@ class _Message(Struct, tag=True, array_like=True):
 class Hello(_Message):
     token: str
     device: str
-    plan_holds: bool
-    """The engine's tensors are still where they were at the last `Learn`."""
 
 
 class Done(_Message):
@@ -62,6 +60,15 @@ class Learnt(_Message):
     """Parameters that no sync writes."""
     kept_bytes: int
     """What sleep copies to the host."""
+
+
+class CheckTargets(_Message):
+    """The reply is `Checked`."""
+
+
+class Checked(_Message):
+    unchanged: bool
+    """The engine's tensors are as they were at the last `Learn`."""
 
 
 class Install(_Message):
@@ -97,20 +104,30 @@ class Scatter(_Message):
 
 
 class Complete(_Message):
-    """Run the fills and the echoes. `Done` means that all copies have run."""
+    """Start the fills and the echoes."""
 
 
 class StartStream(_Message):
     """Enter `load_weights`. `Bucket` and `Chunk` messages follow, and then `EndStream`."""
 
 
+class Run(Struct, array_like=True):
+    """Tensors of one shape and dtype, such as a layer's experts, for which the engine makes views in one call."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    dtype: str
+    offset: int
+    step: int
+    """Both in bytes."""
+
+
 class Bucket(_Message):
-    """Whole tensors, each with its byte offset in the slot. `Done` frees the slot."""
+    """Whole tensors. `Done` frees the slot."""
 
     slot: int
     nbytes: int
-    specs: list[Spec]
-    offsets: list[int]
+    runs: list[Run]
 
 
 class Chunk(_Message):
@@ -144,7 +161,7 @@ class Checksums(_Message):
 
 
 class Finish(_Message):
-    """Return to SGLang. There is no reply."""
+    """Return to SGLang. `Done` means that all copies have run, and may come after SGLang's own answer."""
 
 
 Message = (
@@ -153,6 +170,8 @@ Message = (
     | Failure
     | Learn
     | Learnt
+    | CheckTargets
+    | Checked
     | Install
     | CopyInPlace
     | OpenRing
