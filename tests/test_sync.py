@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import threading
 
 import psutil
 import pytest
@@ -274,8 +273,5 @@ def test_no_descriptor_or_staging_memory_is_left(path):
     descriptors = process.num_fds()
     for _ in range(20):
         pair.sync()
-    for thread in threading.enumerate():
-        if "_sign_off" in thread.name:
-            thread.join()
-    assert process.num_fds() <= descriptors
+    assert process.num_fds() == descriptors
     assert not [mapping for mapping in process.memory_maps() if "memfd:sglang_fast" in mapping.path]

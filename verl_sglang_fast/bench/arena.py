@@ -18,7 +18,7 @@ from verl_sglang_fast.bench.server import Server, resident_bytes
 from verl_sglang_fast.transport.checksum import differing
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 
-SYNCS, _SWITCHES, _SAMPLE = 7, 3, 200
+SYNCS, _STOCK_SYNCS, _SWITCHES, _SAMPLE = 11, 5, 3, 200
 
 
 class Arena:
@@ -33,8 +33,14 @@ class Arena:
         self._expected = self._load(trainer.manifest, seed=0)
         self._loaded = differing(other, self._expected)
 
-    def measure(self, adapter: Any, set_up: Callable[[], object] = lambda: None) -> Contender:
-        """`set_up` is timed with the first sync."""
+    def measure(
+        self,
+        adapter: Any,
+        set_up: Callable[[], object] = lambda: None,
+        after_each: Callable[[], object] = lambda: None,
+        stock: bool = False,
+    ) -> Contender:
+        """`set_up` is timed with the first sync. All but stock verl get the quicker export."""
         verdicts = []
 
         def checked(work: Callable[[], object]) -> float:
@@ -44,7 +50,7 @@ class Arena:
             return seconds
 
         def sync() -> None:
-            self._loop.run_until_complete(adapter.update_weights(self._trainer.export()))
+            self._loop.run_until_complete(adapter.update_weights(self._trainer.export(look_for_adapters=stock)))
 
         def switch() -> None:
             self._loop.run_until_complete(adapter.release())
@@ -56,7 +62,10 @@ class Arena:
         processes = [psutil.Process(), *self._server.processes()]
         resident = resident_bytes(processes[:1]) + self._server.resident_at_launch
         first = timed(set_up, self._device) + checked(sync)
-        syncs = [checked(sync) for _ in range(SYNCS)]
+        syncs = []
+        for _ in range(_STOCK_SYNCS if stock else SYNCS):
+            syncs.append(checked(sync))
+            after_each()
         switches = [checked(switch) for _ in range(_SWITCHES)]
         found = Contender(median(syncs), all(verdicts), switch_s=median(switches), first_sync_s=first)
         found.sync_runs_s, found.switch_runs_s = syncs, switches
@@ -82,7 +91,7 @@ class Arena:
         return Contender(seconds * len(manifest) / len(sample), exact, scaled=len(sample) < len(manifest))
 
     def time_load_weights(self) -> float:
-        return median(self._server.probe("time_load", manifest=self._trainer.manifest).seconds for _ in range(SYNCS))
+        return float(self._server.probe("time_load", manifest=self._trainer.manifest).seconds)
 
     def _load(self, manifest: list[Any], seed: int) -> dict[str, bytes]:
         self._server.probe("load", manifest=manifest, seed=seed, tied=self._trainer.tied)

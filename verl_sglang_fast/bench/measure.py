@@ -9,6 +9,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import msgspec
 import torch
@@ -49,18 +50,21 @@ def main(name: str, device: torch.device) -> SyncResults:
         if contender not in found or result.sync_s < found[contender].sync_s:
             found[contender] = result
 
-    def time_ours(contender: str, path: str, source: Trainer) -> None:
+    def time_ours(contender: str, path: str, source: Trainer, **options: Any) -> None:
         say(f"Timing {contender}")
         ours = contenders.our_adapter(path, model, plain, device.type)
-        record(
-            contender, arena.measure(ours, partial(ours.connect, source, HOST, plain.port, None)), Options().bucket_mb
-        )
+        connect = partial(ours.connect, source, HOST, plain.port, None)
+        record(contender, arena.measure(ours, connect, **options), Options().bucket_mb)
 
-    for path in ("direct", "stream"):
-        time_ours(path, path, Trainer(trainer.models, trainer.export))
-    say("Timing the export and load_weights on their own")
-    export_s = median(timed(lambda: deque(trainer.export(), maxlen=0), device) for _ in range(SYNCS))
-    load_s = arena.time_load_weights()
+    def time_halves() -> None:
+        exports.append(timed(lambda: deque(trainer.export(), maxlen=0), device))
+        loads.append(arena.time_load_weights())
+
+    exports: list[float] = []
+    loads: list[float] = []
+    time_ours("direct", "direct", Trainer(trainer.models, trainer.export))
+    # All three are bound by Python and drift with the host's load, so they take turns.
+    time_ours("stream", "stream", Trainer(trainer.models, trainer.export), after_each=time_halves)
     time_ours("direct_offloaded", "direct", trainer.offload())
     record("host_to_device_copy", _plain_copy(*trainer.reload()))
     say("Timing flattened_bucket")
@@ -74,11 +78,10 @@ def main(name: str, device: torch.device) -> SyncResults:
     backed_up.client.resume(_SLEEPERS)
     arena = Arena(backed_up, trainer, device)
     stock = contenders.verl_adapter(contenders.ServerAdapter, model, backed_up, device.type)
-    record("stock", arena.measure(stock), stock.config.checkpoint_engine.update_weights_bucket_megabytes)
+    record("stock", arena.measure(stock, stock=True), stock.config.checkpoint_engine.update_weights_bucket_megabytes)
     say("Timing one request per tensor")
-    record(
-        "per_tensor", arena.measure_sample(contenders.verl_adapter(contenders.PerTensor, model, backed_up, device.type))
-    )
+    per_tensor = contenders.verl_adapter(contenders.PerTensor, model, backed_up, device.type)
+    record("per_tensor", arena.measure_sample(per_tensor))
     backed_up.stop()
 
     say("Timing a device copy")
@@ -91,8 +94,8 @@ def main(name: str, device: torch.device) -> SyncResults:
         tensors=len(sizes),
         model_bytes=sum(sizes),
         largest_tensor_bytes=max(sizes),
-        export_alone_s=export_s,
-        load_weights_alone_s=load_s,
+        export_alone_s=median(exports),
+        load_weights_alone_s=median(loads),
         contenders={key: found[key] for key in _ORDER},
     )
 

@@ -37,9 +37,10 @@ class MegatronModel:
         self._load_random_weights(device)
         release_cached_memory(device)
 
-    def export(self) -> Weights:
+    def export(self, look_for_adapters: bool = False) -> Weights:
+        """Stock verl looks for LoRA adapters at each export. We do not when there are none."""
         weights: Weights = self._bridge.export_hf_weights(
-            self.models, conversion_tasks=self._tasks, show_progress=False
+            self.models, conversion_tasks=self._tasks, show_progress=False, merge_adapter_weights=look_for_adapters
         )
         return weights
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from verl_sglang_fast.demo import task
-from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, sglang_arguments
+from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, default_device, sglang_arguments
 
 _PROMPTS_PER_STEP = 8
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
@@ -73,6 +73,8 @@ def command(hydra_overrides: list[str], model: str) -> list[str]:
 
 
 def _make_model(kind: str) -> None:
+    import torch
+
     from verl_sglang_fast.portable.published_models import PUBLISHED
     from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoint
 
@@ -80,7 +82,9 @@ def _make_model(kind: str) -> None:
         make_checkpoint(Path("model"), "deepseek-v3", num_hidden_layers=2, q_lora_rank=128, **REAL_MLA_HEADS)
     else:
         shapes = {**PUBLISHED["Moonlight-16B"], "num_hidden_layers": 4, "vocab_size": 512, "initializer_range": 0.02}
-        make_checkpoint(Path("model"), "moonlight", **shapes)
+        with torch.device(default_device()):
+            make_checkpoint(Path("model"), "moonlight", **shapes)
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

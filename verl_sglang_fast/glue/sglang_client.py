@@ -10,6 +10,7 @@ import json
 import pickle
 from collections.abc import Mapping
 from contextlib import closing
+from functools import lru_cache
 from http.client import HTTPConnection, HTTPException
 from types import SimpleNamespace
 from typing import Any
@@ -85,6 +86,7 @@ class SGLangClient:
 _JSON = {"Content-Type": "application/json"}
 
 
+@lru_cache(maxsize=64)
 def _as_named_tensors(text: str) -> str:
     """SGLang expects (name, tensor) pairs and calls `.to(device)` on each tensor, so the text travels as a name.
 

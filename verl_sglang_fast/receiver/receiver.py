@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +18,8 @@ from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Channel
 from verl_sglang_fast.transport.checksum import checksums
 from verl_sglang_fast.transport.copier import Places
-from verl_sglang_fast.transport.device import device_id, host_id, mark, release_cached_memory
+from verl_sglang_fast.transport.device import device_id, host_id, release_cached_memory
+from verl_sglang_fast.transport.fence import Fence
 from verl_sglang_fast.transport.ring import slots_of
 from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
@@ -33,6 +33,7 @@ class Receiver:
         self._targets: Targets | None = None
         self._program: Program | None = None
         self._memory = shared_memory(self._device)
+        self._fence = Fence(self._device)
         self._lent: dict[tuple[bytes, int], Block] = {}
         self._ring: Block | None = None
         self._slots: list[Tensor] = []
@@ -52,12 +53,16 @@ class Receiver:
             while not isinstance(command := channel.receive(), say.Finish):
                 channel.send(self._carry_out(command, channel) or say.Done())
             # SGLang flushes its cache and answers while the last copies run. Its own work queues behind them.
-            threading.Thread(target=_sign_off, args=(channel, mark(self._device)), daemon=True).start()
+            channel.send(say.Finishing(self._fence.place()))
         except Exception as error:
+            logger.exception("sglang_fast: the sync failed in this engine rank")
             with suppress(Exception):  # first, because the trainer frees its memory when it hears of the failure
                 self._close_ring()
                 self._map_only([])
-            _report(channel, error)
+            with suppress(SyncError):
+                channel.send(say.Failure(describe(error)))
+        finally:
+            channel.close()
 
     def _carry_out(self, command: say.Message, channel: Channel) -> say.Message | None:
         match command:
@@ -131,22 +136,6 @@ class Receiver:
         ring, self._ring, self._slots, self._slot_places = self._ring, None, [], []
         if ring is not None:
             self._memory.close(ring)
-
-
-def _sign_off(channel: Channel, work: Any) -> None:
-    try:
-        work.synchronize()
-        channel.send(say.Done())
-        channel.close()
-    except Exception as error:
-        _report(channel, error)
-
-
-def _report(channel: Channel, error: Exception) -> None:
-    logger.error("sglang_fast: the sync failed in this engine rank", exc_info=error)
-    with suppress(SyncError):
-        channel.send(say.Failure(describe(error)))
-    channel.close()
 
 
 def pick_endpoint(ticket: say.Ticket, host: str, device: str) -> say.Endpoint:

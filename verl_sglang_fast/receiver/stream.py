@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.layout.dtypes import dtype_named
+from verl_sglang_fast.layout.learn import Spec
 from verl_sglang_fast.layout.moves import row_major
 from verl_sglang_fast.transport.channel import Channel
 from verl_sglang_fast.transport.device import mark, release_cached_memory, synchronize
-from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream, Run
+from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream
+
+_TENSORS_BETWEEN_LOOKS = 8
 
 
 def load_stream(model: Any, channel: Channel, slots: list[Tensor], device: torch.device) -> None:
@@ -53,23 +57,18 @@ class _Reader:
         self.finished = True
 
     def _unpack(self, bucket: Bucket) -> Iterator[tuple[str, Tensor]]:
-        slot, final = self._slots[bucket.slot], bucket.runs[-1]
         # The loader's loop variable holds the last tensor while the next bucket is copied. With memory
         # of its own, that tensor does not keep a whole bucket alive.
-        last = Run([final.names.pop()], final.shape, final.dtype, 0, final.step)
-        split = bucket.nbytes - last.step
-        most, rest = slot[:split].clone(), slot[split : bucket.nbytes].clone()
-        # Waiting for the copy here would stall the loader until the trainer's time slice ends.
-        copied, holding = mark(self._device), True
-        for run in bucket.runs:
-            if holding and copied.query():
-                self._channel.send(Done())
-                holding = False
-            yield from _views(most, run)
-        if holding:
-            copied.synchronize()
-            self._channel.send(Done())
-        yield from _views(rest, last)
+        slot, split = self._slots[bucket.slot], bucket.offsets[-1]
+        tensors = _views(slot[:split].clone(), bucket.specs[:-1], bucket.offsets[:-1])
+        tensors += _views(slot[split : bucket.nbytes].clone(), bucket.specs[-1:], [0])
+        copied, rest = mark(self._device), iter(tensors)
+        # Load rather than wait: the copy cannot run until the trainer's time slice on the GPU ends.
+        while not copied.query() and (some := list(islice(rest, _TENSORS_BETWEEN_LOOKS))):
+            yield from some
+        copied.synchronize()
+        self._channel.send(Done())
+        yield from rest
 
     def _assemble(self, first: Chunk) -> Tensor:
         tensor = torch.empty(first.spec.shape, dtype=dtype_named(first.spec.dtype), device=self._device)
@@ -87,8 +86,10 @@ class _Reader:
             chunk = following
 
 
-def _views(memory: Tensor, run: Run) -> Iterator[tuple[str, Tensor]]:
-    flat = memory.view(dtype_named(run.dtype))
-    strides = (run.step // flat.itemsize, *row_major(run.shape))
-    stacked = flat.as_strided((len(run.names), *run.shape), strides, run.offset // flat.itemsize)
-    return zip(run.names, stacked.unbind(), strict=True)
+def _views(memory: Tensor, specs: list[Spec], offsets: list[int]) -> list[tuple[str, Tensor]]:
+    """All at once, which is several times faster than between the loader's own steps."""
+    typed = {dtype: memory.view(dtype_named(dtype)) for dtype in {spec.dtype for spec in specs}}
+    return [
+        (name, typed[dtype].as_strided(shape, row_major(shape), offset // dtype_named(dtype).itemsize))
+        for (name, shape, dtype), offset in zip(specs, offsets, strict=True)
+    ]

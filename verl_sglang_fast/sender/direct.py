@@ -57,23 +57,28 @@ class DirectPlan:
         lendable = set() if offloads else {copy.source for copy in self._local}
         self.sources = Sources(trace.state.pick(source_names(trace.held)), lendable, device)
         self._lent: NDArray[np.bool_] | None = None
+        self._may_start = False
         self._started: Loan | None = None
         self._staged: list[tuple[LocalRound, Copier]] = []
+
+    def get_set(self) -> None:
+        """Call it at each sync, before `head_start` and `replay`."""
+        synchronize(self._device)  # the optimizer's writes may still be queued
+        self._started = None
+        self._may_start = self._lent is not None and self.sources.loan_stands()
 
     def head_start(self, link: Link) -> None:
         """Start the engine's in-place copies as at the last sync, before it is known that they are still right.
 
         Checking every tensor takes half as long as they do. If one has changed, `replay` writes all of them again.
         """
-        self._started = None
-        if self._lent is not None and self.sources.loan_stands():
+        if self._may_start:
             self._start(link)
 
     def replay(self, link: Link) -> None:
         """`sources.refresh()` must have run for this sync."""
         if self._started is not self.sources.loan:
             self._start(link)
-        self._started = None
         sizes = [sum(step.received) for step, _, _ in self._exchange] + [step.nbytes for step, _ in self._staged]
         if sizes:
             with open_ring(link, max(ALIGNMENT, *sizes), self._device) as ring:
@@ -85,7 +90,6 @@ class DirectPlan:
         loan = self._started = self.sources.loan
         if self._lent is None or not np.array_equal(loan.lent, self._lent):
             self._install(link, loan.lent)
-        synchronize(self._device)  # the optimizer's writes may still be queued
         link.post(loan.command)
 
     def _install(self, link: Link, lent: NDArray[np.bool_]) -> None:

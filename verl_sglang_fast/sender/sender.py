@@ -23,6 +23,7 @@ from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Listener
 from verl_sglang_fast.transport.device import device_id, host_id
+from verl_sglang_fast.transport.fence import wait_for_fence
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.team import Team
 
@@ -127,14 +128,16 @@ class Sender:
                         if self._tickets:
                             request = self._engine.enter_receivers(self._tickets, flush_cache)
                             stack.callback(request.close)
+                        if self._plan is not None:
+                            self._plan.get_set()  # while the request is on its way
                         link = stack.enter_context(closing(self._accept(request)))
                     yield link
                     link.check()
                 with self._team.together():
-                    link.post(say.Finish())
+                    fence = link.ask(say.Finish(), say.Finishing).fence
                     if request is not None:
                         request.finish()
-                    link.check()
+                    wait_for_fence(fence, self._device, TIMEOUT_S)
             except BaseException as error:
                 if link is not None:
                     link.post(say.Failure(describe(error)))

@@ -10,13 +10,11 @@ from verl_sglang_fast.layout.learn import Spec, Weights
 from verl_sglang_fast.layout.moves import row_major
 from verl_sglang_fast.transport.device import synchronize
 from verl_sglang_fast.transport.link import Link
-from verl_sglang_fast.transport.messages import Bucket, Chunk, EndStream, Run, StartStream
+from verl_sglang_fast.transport.messages import Bucket, Chunk, EndStream, StartStream
 from verl_sglang_fast.transport.ring import Ring, open_ring
 
 _ALIGNMENT = 256
 """Loaders get tensors that are aligned like fresh ones, which their vectorised kernels need to be fast."""
-_LONGEST_RUN = 16
-"""The engine looks between runs whether it can free the slot."""
 
 
 def send_stream(link: Link, weights: Weights, bucket_bytes: int, device: torch.device) -> tuple[list[Spec], int]:
@@ -56,18 +54,15 @@ class _Packer:
             self._send_in_chunks(spec, tensor)
             return
         if self._bucket is None:
-            self._bucket, self._typed = Bucket(self._ring.acquire(), 0, []), {}
+            self._bucket, self._typed = Bucket(self._ring.acquire(), 0, [], []), {}
         bucket = self._bucket
         if dtype not in self._typed:
             self._typed[dtype] = self._ring.slots[bucket.slot].view(dtype)
         offset = (bucket.slot * self._capacity + bucket.nbytes) // dtype.itemsize  # from the start of the ring
         self._typed[dtype].as_strided(spec.shape, row_major(spec.shape), offset).copy_(tensor)
-        run = bucket.runs[-1] if bucket.runs else None
-        if run is None or (run.shape, run.dtype) != (spec.shape, spec.dtype) or len(run.names) == _LONGEST_RUN:
-            run = Run([], spec.shape, spec.dtype, bucket.nbytes, -(-nbytes // _ALIGNMENT) * _ALIGNMENT)
-            bucket.runs.append(run)
-        run.names.append(spec.name)
-        bucket.nbytes += run.step
+        bucket.specs.append(spec)
+        bucket.offsets.append(bucket.nbytes)
+        bucket.nbytes += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
     def flush(self) -> None:
         if self._bucket is not None:

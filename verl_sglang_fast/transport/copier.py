@@ -38,6 +38,7 @@ class Copier:
     def __init__(self, table: Table, device: torch.device) -> None:
         self._table = table
         self._source_reach, self._target_reach = reach(table, SOURCE), reach(table, TARGET)
+        self._checked: tuple[Places, Places] | None = None
         self._launches = None
         if device.type == "cuda":
             from verl_sglang_fast.transport.kernel import prepare_launches
@@ -46,9 +47,11 @@ class Copier:
 
     def run(self, sources: Places, targets: Places) -> None:
         # Neither implementation checks its bounds, and a stray write would corrupt weights silently.
-        for side, needed, places in (("read", self._source_reach, sources), ("write", self._target_reach, targets)):
-            if len(needed) > len(places.sizes) or (needed > places.sizes[: len(needed)]).any():
-                raise SyncError(f"a planned copy would {side} outside its tensor")
+        if self._checked != (sources, targets):
+            for verb, needed, places in (("read", self._source_reach, sources), ("write", self._target_reach, targets)):
+                if len(needed) > len(places.sizes) or (needed > places.sizes[: len(needed)]).any():
+                    raise SyncError(f"a planned copy would {verb} outside its tensor")
+            self._checked = sources, targets
         if self._launches is None:
             _copy_rows(self._table, sources, targets)
         else:

@@ -111,23 +111,13 @@ class StartStream(_Message):
     """Enter `load_weights`. `Bucket` and `Chunk` messages follow, and then `EndStream`."""
 
 
-class Run(Struct, array_like=True):
-    """Tensors of one shape and dtype, such as a layer's experts, for which the engine makes views in one call."""
-
-    names: list[str]
-    shape: tuple[int, ...]
-    dtype: str
-    offset: int
-    step: int
-    """Both in bytes."""
-
-
 class Bucket(_Message):
-    """Whole tensors. `Done` frees the slot."""
+    """Whole tensors, each with its byte offset in the slot. `Done` frees the slot."""
 
     slot: int
     nbytes: int
-    runs: list[Run]
+    specs: list[Spec]
+    offsets: list[int]
 
 
 class Chunk(_Message):
@@ -161,7 +151,12 @@ class Checksums(_Message):
 
 
 class Finish(_Message):
-    """Return to SGLang. `Done` means that all copies have run, and may come after SGLang's own answer."""
+    """Return to SGLang. The reply is `Finishing`."""
+
+
+class Finishing(_Message):
+    fence: bytes
+    """Behind the last copies, which may still be running."""
 
 
 Message = (
@@ -186,4 +181,5 @@ Message = (
     | Checksum
     | Checksums
     | Finish
+    | Finishing
 )

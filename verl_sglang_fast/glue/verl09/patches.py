@@ -70,7 +70,7 @@ def _log_our_metrics(module: Any) -> None:
 
 
 def export_without_reload(module: Any, engine: Any, readable: Callable[[], AbstractContextManager[object]]) -> None:
-    """Make one Megatron engine export its parameters from wherever they are, and without vocabulary padding.
+    """Make one Megatron engine that has no LoRA export its parameters from wherever they are, without padding.
 
     verl would reload offloaded parameters to the GPU, beside the engine's, and afterwards copy them back unchanged.
     Here they never leave the host, so verl finds nothing to offload.
@@ -79,6 +79,12 @@ def export_without_reload(module: Any, engine: Any, readable: Callable[[], Abstr
 
     verls_export = functools.partial(type(engine).get_per_tensor_param, engine)
     vocabulary = engine.model_config.hf_config.get_text_config().vocab_size
+
+    if not engine.vanilla_bridge:
+        # Before its first tensor, each export would search all parameters for adapters while the engine waits.
+        engine.bridge.export_hf_weights = functools.partial(
+            engine.bridge.export_hf_weights, merge_adapter_weights=False
+        )
 
     def unpadded(weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         with readable():

@@ -29,6 +29,8 @@ def trainer_of(engine: Any) -> Trainer | NotDirect:
 
         if not all(isinstance(chunk, DistributedDataParallel) for chunk in engine.module):
             return NotDirect("direct needs Megatron's DDP, and this trainer uses Megatron-FSDP")
+        if engine.peft_cls is not None:
+            return NotDirect("merging LoRA into the weights is arithmetic")
         buffers = [buffer for chunk in engine.module for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
         flats = [buffer.param_data for buffer in buffers if buffer.param_data is not None]
         parameters = (parameter for chunk in engine.module for parameter in chunk.parameters())
