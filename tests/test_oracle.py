@@ -24,6 +24,7 @@ MBRIDGE = {"vanilla_mbridge": True}
 DP_ATTENTION = {"dp_size": 2, "enable_dp_attention": True}
 
 LAYOUTS = {
+    "moonlight one rank, offloaded": ("moonlight", {}, 1, Train(offload=True), Serve()),
     "deepseek one rank": ("deepseek-v3", {}, 1, Train(), Serve()),
     "deepseek tp2 pp2 ep2 to two tp2": ("deepseek-v3", {}, 4, Train(tp=2, pp=2, ep=2, offload=True), Serve(tp=2)),
     "deepseek tp2 ep2 etp2 to tp4 ep2": ("deepseek-v3", {}, 4, Train(tp=2, ep=2, etp=2), Serve(tp=4, ep=2)),
@@ -195,8 +196,9 @@ def test_gpu_engine_reads_a_resident_trainer_in_place(checkpoints):
 
 
 @pytest.mark.gpu
-def test_gpu_expandable_segments_go_through_the_ring(checkpoints):
-    with cluster(checkpoints("moonlight"), 1, Train(expandable=True), Serve(), "cuda") as ranks:
+@pytest.mark.parametrize("train", [Train(expandable=True), Train(offload=True)], ids=["expandable", "offloaded"])
+def test_gpu_memory_that_cannot_be_lent_goes_through_the_ring(checkpoints, train):
+    with cluster(checkpoints("moonlight"), 1, train, Serve(), "cuda") as ranks:
         ranks.connect(path="direct", bucket_mb=SMALL_BUCKET_MB)
         ranks.sync_a_b_a()
         assert ranks.trainers[0].call("ring_bytes") > 0

@@ -18,7 +18,7 @@ from verl_sglang_fast.bench.server import Server, resident_bytes
 from verl_sglang_fast.transport.checksum import differing
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 
-SYNCS, _STOCK_SYNCS, _SWITCHES, _SAMPLE = 11, 5, 3, 200
+SYNCS, _SWITCHES, _SAMPLE = 7, 3, 200
 
 
 class Arena:
@@ -38,6 +38,7 @@ class Arena:
         adapter: Any,
         set_up: Callable[[], object] = lambda: None,
         after_each: Callable[[], object] = lambda: None,
+        runs: int = SYNCS,
         stock: bool = False,
     ) -> Contender:
         """`set_up` is timed with the first sync. All but stock verl get the quicker export."""
@@ -63,13 +64,15 @@ class Arena:
         resident = resident_bytes(processes[:1]) + self._server.resident_at_launch
         first = timed(set_up, self._device) + checked(sync)
         syncs = []
-        for _ in range(_STOCK_SYNCS if stock else SYNCS):
+        for _ in range(runs):
             syncs.append(checked(sync))
             after_each()
-        switches = [checked(switch) for _ in range(_SWITCHES)]
+        switches = [checked(switch) for _ in range(_SWITCHES - 1)]
+        # Stock's switch takes half a minute, so one is both timed and watched. Watching can only slow it.
+        host_peak = peak(lambda: resident_bytes(processes), lambda: switches.append(checked(switch)), interval_s=0.01)
         found = Contender(median(syncs), all(verdicts), switch_s=median(switches), first_sync_s=first)
         found.sync_runs_s, found.switch_runs_s = syncs, switches
-        found.extra_host_bytes = max(0, peak(lambda: resident_bytes(processes), switch) - resident)
+        found.extra_host_bytes = max(0, host_peak - resident)
         if self._device.type == "cuda":
             before = self._settled_gpu_bytes()
             found.extra_gpu_bytes = peak(gpu_bytes_in_use, sync) - before

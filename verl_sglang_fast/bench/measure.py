@@ -62,23 +62,29 @@ def main(name: str, device: torch.device) -> SyncResults:
 
     exports: list[float] = []
     loads: list[float] = []
-    time_ours("direct", "direct", Trainer(trainer.models, trainer.export))
+    time_ours("direct", "direct", Trainer(trainer.models, trainer.export), runs=21)
     # All three are bound by Python and drift with the host's load, so they take turns.
-    time_ours("stream", "stream", Trainer(trainer.models, trainer.export), after_each=time_halves)
+    time_ours("stream", "stream", Trainer(trainer.models, trainer.export), after_each=time_halves, runs=21)
+    print(f"{exports=} {loads=}")
+    say("Offloading the Megatron model")
     time_ours("direct_offloaded", "direct", trainer.offload())
     record("host_to_device_copy", _plain_copy(*trainer.reload()))
     say("Timing flattened_bucket")
     for bucket_mb in (512, 2048):  # slime's default and verl's; the faster counts
         flattened = contenders.verl_adapter(contenders.FlattenedBucket, model, plain, device.type)
         flattened.bucket_bytes = bucket_mb << 20
-        record("flattened_bucket", arena.measure(flattened), bucket_mb)
+        record("flattened_bucket", arena.measure(flattened, runs=5), bucket_mb)
     plain.stop()
 
     say("Timing stock verl")
     backed_up.client.resume(_SLEEPERS)
     arena = Arena(backed_up, trainer, device)
     stock = contenders.verl_adapter(contenders.ServerAdapter, model, backed_up, device.type)
-    record("stock", arena.measure(stock, stock=True), stock.config.checkpoint_engine.update_weights_bucket_megabytes)
+    record(
+        "stock",
+        arena.measure(stock, runs=5, stock=True),
+        stock.config.checkpoint_engine.update_weights_bucket_megabytes,
+    )
     say("Timing one request per tensor")
     per_tensor = contenders.verl_adapter(contenders.PerTensor, model, backed_up, device.type)
     record("per_tensor", arena.measure_sample(per_tensor))

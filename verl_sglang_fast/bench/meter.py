@@ -1,4 +1,4 @@
-"""Peak memory, by polling. It slows the work that it watches, so it never runs during a timing."""
+"""Peak memory, by polling. It slows the work that it watches a little."""
 
 from __future__ import annotations
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.layout.dtypes import dtype_named
-from verl_sglang_fast.layout.learn import Spec
 from verl_sglang_fast.layout.moves import row_major
 from verl_sglang_fast.transport.channel import Channel
 from verl_sglang_fast.transport.device import mark, release_cached_memory, synchronize
@@ -59,10 +58,10 @@ class _Reader:
     def _unpack(self, bucket: Bucket) -> Iterator[tuple[str, Tensor]]:
         # The loader's loop variable holds the last tensor while the next bucket is copied. With memory
         # of its own, that tensor does not keep a whole bucket alive.
-        slot, split = self._slots[bucket.slot], bucket.offsets[-1]
-        tensors = _views(slot[:split].clone(), bucket.specs[:-1], bucket.offsets[:-1])
-        tensors += _views(slot[split : bucket.nbytes].clone(), bucket.specs[-1:], [0])
-        copied, rest = mark(self._device), iter(tensors)
+        slot, split = self._slots[bucket.slot], bucket.offsets[-1] * dtype_named(bucket.dtypes[-1]).itemsize
+        tensors = _views(slot[:split].clone(), bucket.shapes[:-1], bucket.dtypes, bucket.offsets)
+        tensors += _views(slot[split : bucket.nbytes].clone(), bucket.shapes[-1:], bucket.dtypes[-1:], [0])
+        copied, rest = mark(self._device), zip(bucket.names, tensors, strict=True)
         # Load rather than wait: the copy cannot run until the trainer's time slice on the GPU ends.
         while not copied.query() and (some := list(islice(rest, _TENSORS_BETWEEN_LOOKS))):
             yield from some
@@ -86,10 +85,7 @@ class _Reader:
             chunk = following
 
 
-def _views(memory: Tensor, specs: list[Spec], offsets: list[int]) -> list[tuple[str, Tensor]]:
-    """All at once, which is several times faster than between the loader's own steps."""
-    typed = {dtype: memory.view(dtype_named(dtype)) for dtype in {spec.dtype for spec in specs}}
-    return [
-        (name, typed[dtype].as_strided(shape, row_major(shape), offset // dtype_named(dtype).itemsize))
-        for (name, shape, dtype), offset in zip(specs, offsets, strict=True)
-    ]
+def _views(memory: Tensor, shapes: list[tuple[int, ...]], dtypes: list[str], offsets: list[int]) -> list[Tensor]:
+    """One for each shape. The loader sets the pace of a stream, so this adds no Python loop to its work."""
+    typed = {dtype: memory.view(dtype_named(dtype)) for dtype in set(dtypes)}
+    return list(map(Tensor.as_strided, map(typed.__getitem__, dtypes), shapes, map(row_major, shapes), offsets))

@@ -19,10 +19,11 @@ from verl_sglang_fast.sender.schedule import LocalRound, exchange_rounds, gather
 from verl_sglang_fast.sender.sources import Loan, Sources
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.device import host_id, release_cached_memory, synchronize
+from verl_sglang_fast.transport.host_fetch import HostFetch
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import Complete, Install, Scatter
 from verl_sglang_fast.transport.ring import Ring, open_ring
-from verl_sglang_fast.transport.table import make_table
+from verl_sglang_fast.transport.table import Table, make_table
 from verl_sglang_fast.transport.team import Team
 
 
@@ -40,6 +41,7 @@ class DirectPlan:
     ) -> None:
         self._team = team
         self._bucket_bytes = bucket_bytes
+        self._offloads = offloads
         self._device = device
         directory = gather_directory(team, host_id(), trace.held)
         with team.together():
@@ -59,7 +61,7 @@ class DirectPlan:
         self._lent: NDArray[np.bool_] | None = None
         self._may_start = False
         self._started: Loan | None = None
-        self._staged: list[tuple[LocalRound, Copier]] = []
+        self._staged: list[tuple[LocalRound, Copier | HostFetch]] = []
 
     def get_set(self) -> None:
         """Call it at each sync, before `head_start` and `replay`."""
@@ -95,10 +97,17 @@ class DirectPlan:
     def _install(self, link: Link, lent: NDArray[np.bool_]) -> None:
         """Which local bytes the engine reads in place is this rank's own affair, and may change between syncs."""
         in_place = make_table(copy for copy in self._local if lent[copy.source])
-        staged = local_rounds([copy for copy in self._local if not lent[copy.source]], self._bucket_bytes)
-        self._staged, self._lent = [(step, Copier(step.fetch, self._device)) for step in staged], lent
+        places, unlent = self.sources.places, [copy for copy in self._local if not lent[copy.source]]
+        unlent.sort(key=lambda copy: (places.addresses[copy.source], copy.move.there))  # so that neighbours form runs
+        staged = local_rounds(unlent, self._bucket_bytes)
+        self._staged, self._lent = [(step, self._fetcher(step.fetch)) for step in staged], lent
         rounds = [step.scatter for step, _, _ in self._exchange] + [step.scatter for step in staged]
         link.post(Install(in_place.tobytes(), [table.tobytes() for table in rounds], *self._last_tables))
+
+    def _fetcher(self, table: Table) -> Copier | HostFetch:
+        if self._offloads:
+            return HostFetch(table, self.sources.places, self.sources.allocations, self._device)
+        return Copier(table, self._device)
 
     def _run_exchange(self, ring: Ring) -> None:
         """While one round is on the network, the next is fetched and the engine scatters the last."""

@@ -34,6 +34,7 @@ class Loan:
 
 class Sources:
     places: Places
+    allocations: NDArray[np.int64]
     loan: Loan
 
     def __init__(self, state: ModelState, lendable: Collection[int], device: torch.device) -> None:
@@ -54,6 +55,7 @@ class Sources:
             storages = list(map(Tensor.untyped_storage, tensors))
             self._check_readable(tensors, storages)
             self.places = Places(addresses, self._sizes, self._device)
+            self.allocations = np.array(list(map(torch.UntypedStorage.data_ptr, storages)), dtype=np.int64)
             self.loan = self._lend(storages)
             self._addresses = addresses
         return True

@@ -54,14 +54,16 @@ class _Packer:
             self._send_in_chunks(spec, tensor)
             return
         if self._bucket is None:
-            self._bucket, self._typed = Bucket(self._ring.acquire(), 0, [], []), {}
+            self._bucket, self._typed = Bucket(self._ring.acquire()), {}
         bucket = self._bucket
         if dtype not in self._typed:
             self._typed[dtype] = self._ring.slots[bucket.slot].view(dtype)
         offset = (bucket.slot * self._capacity + bucket.nbytes) // dtype.itemsize  # from the start of the ring
         self._typed[dtype].as_strided(spec.shape, row_major(spec.shape), offset).copy_(tensor)
-        bucket.specs.append(spec)
-        bucket.offsets.append(bucket.nbytes)
+        bucket.names.append(spec.name)
+        bucket.shapes.append(spec.shape)
+        bucket.dtypes.append(spec.dtype)
+        bucket.offsets.append(bucket.nbytes // dtype.itemsize)
         bucket.nbytes += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
     def flush(self) -> None:

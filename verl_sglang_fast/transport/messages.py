@@ -112,12 +112,15 @@ class StartStream(_Message):
 
 
 class Bucket(_Message):
-    """Whole tensors, each with its byte offset in the slot. `Done` frees the slot."""
+    """Whole tensors, described in columns, which the engine reads fastest. `Done` frees the slot."""
 
     slot: int
-    nbytes: int
-    specs: list[Spec]
-    offsets: list[int]
+    nbytes: int = 0
+    names: list[str] = []
+    shapes: list[tuple[int, ...]] = []
+    dtypes: list[str] = []
+    offsets: list[int] = []
+    """From the start of the slot, each in elements of its tensor's dtype."""
 
 
 class Chunk(_Message):

@@ -74,6 +74,14 @@ def element_counts(table: Table) -> NDArray[np.int64]:
     return table[:, COUNTS : COUNTS + 3].prod(axis=1)
 
 
+def contiguous_bytes(table: Table) -> NDArray[np.int64]:
+    """The size of each row that is one run of bytes at both ends, with no cast; zero for the others."""
+    itemsizes, counts = _ITEMSIZES[table[:, DTYPES]], table[:, COUNTS + 2]
+    packed = (table[:, SOURCE_STRIDES + 2] == itemsizes) & (table[:, TARGET_STRIDES + 2] == itemsizes)
+    uncast = (np.diff(table[:, DTYPES:]) == 0).all(axis=1)
+    return np.where(packed & uncast & (element_counts(table) == counts), counts * itemsizes, 0)
+
+
 def reach(table: Table, side: int) -> NDArray[np.int64]:
     """For each tensor number on one side (SOURCE or TARGET), how many of its bytes the table needs to exist."""
     strides, dtype = (SOURCE_STRIDES, DTYPES) if side == SOURCE else (TARGET_STRIDES, DTYPES + 2)
