@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ def _run(args: argparse.Namespace) -> int:
 
             run_demo(args.rollout, args.steps)
         else:
+            os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns as it is imported
             from verl_sglang_fast.bench.run import run_bench
 
             run_bench(args.part, args.model, args.json)

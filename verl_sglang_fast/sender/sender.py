@@ -114,9 +114,6 @@ class Sender:
         path = "stream" if self._plan is None else "direct"
         return SyncReport(path, self._team.total(nbytes), proving)
 
-    def close(self) -> None:
-        self._listener.close()
-
     @contextmanager
     def _conversation(self, flush_cache: bool) -> Iterator[Link]:
         """One request to the engine. If anything in it fails on any rank, it raises on all."""

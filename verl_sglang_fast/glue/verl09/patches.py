@@ -46,7 +46,7 @@ def _check_config_before_ray_starts(module: Any) -> None:
 
     @functools.wraps(verls_check)
     def validate_config(config: Any, *args: Any, **kwargs: Any) -> Any:
-        if config.actor_rollout_ref.rollout.name == ROLLOUT_NAME:
+        if config.actor_rollout_ref.rollout.get("name") == ROLLOUT_NAME:
             from verl_sglang_fast.glue.verl09.config import check_config
 
             check_config(config)
