@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 
 import psutil
@@ -13,7 +14,8 @@ import pytest
 
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.demo.run import AGREEMENT, report, train
-from verl_sglang_fast.portable.environment import default_device
+from verl_sglang_fast.portable.environment import default_device, portable_environment
+from verl_sglang_fast.portable.supervisor import supervised
 
 pytestmark = pytest.mark.stack
 
@@ -87,6 +89,21 @@ def test_ctrl_c_leaves_no_process_behind(tmp_path):
         assert demo.wait(30) == 130
         assert "Traceback" not in demo.stderr.read()
     assert [process for process in started if process.is_running()] == []
+
+
+def test_ray_starts_workers_from_a_folder_with_a_space_and_a_quote(tmp_path):
+    prefix = tmp_path / "it's here"
+    prefix.symlink_to(sys.prefix)
+    code = (
+        "import ray, sys; ray.init('local', num_cpus=1, include_dashboard=False, _node_ip_address='127.0.0.1');"
+        "print(ray.get(ray.remote(lambda: sys.executable).remote(), timeout=60))"
+    )
+    log = tmp_path / "log"
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        env = {**portable_environment("cpu"), "RAY_TMPDIR": short}
+        with supervised([str(prefix / "bin/python"), "-c", code], env, log, tmp_path) as process:
+            assert process.wait() == 0, log.read_text()
+    assert f"{prefix}/bin/python" in log.read_text()
 
 
 def test_bench_times_and_checks_every_contender(checkpoints, tmp_path):

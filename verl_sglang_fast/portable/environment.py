@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import sys
 from pathlib import Path
+
+from verl_sglang_fast.errors import ConfigError
 
 _DEVICE = "VERL_SGLANG_FAST_PORTABLE"
 AUTHKEY = "VERL_SGLANG_FAST_AUTHKEY"
@@ -16,6 +19,11 @@ def portable_environment(device: str) -> dict[str, str]:
     """This process's environment, changed for a run on "cpu" or "cuda" that stays on this machine."""
     import secrets
 
+    if device == "cuda" and " " in sys.prefix:
+        raise ConfigError(
+            f"SGLang loads its memory saver through LD_PRELOAD, which cannot hold the space in {sys.prefix}. "
+            "Set up the project in a folder whose path has none."
+        )
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     for name in ("RAY_ADDRESS", "PYTHONDONTWRITEBYTECODE"):  # each of a dozen processes would compile the stack again
         env.pop(name, None)
@@ -73,7 +81,7 @@ def activate() -> None:
     device = os.environ.get(_DEVICE)
     if device is None:
         return
-    modules = ["loopback", "old_mbridge"]
+    modules = ["loopback", "old_mbridge", "ray_paths"]
     if device == "cpu" or importlib.util.find_spec("transformer_engine") is None:
         modules.append("without_te")
     if device == "cpu":
