@@ -1,7 +1,7 @@
 """Every change that this package makes to verl 0.9.1.
 
-This runs in the middle of `import verl`, in every process, so it only sets hooks and imports nothing
-heavy. Nothing here acts on a run whose rollout has another name.
+This runs in the middle of `import verl`, in every process, so on import it only sets hooks and
+loads nothing heavy. Nothing here acts on a run whose rollout has another name.
 """
 
 from __future__ import annotations
