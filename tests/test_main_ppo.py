@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 
 import psutil
@@ -15,7 +14,7 @@ import pytest
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.demo.run import AGREEMENT, report, train
 from verl_sglang_fast.portable.environment import default_device, portable_environment
-from verl_sglang_fast.portable.supervisor import supervised
+from verl_sglang_fast.portable.supervisor import scratch_folder, supervised
 
 pytestmark = pytest.mark.stack
 
@@ -99,7 +98,7 @@ def test_ray_starts_workers_from_a_folder_with_a_space_and_a_quote(tmp_path):
         "print(ray.get(ray.remote(lambda: sys.executable).remote(), timeout=60))"
     )
     log = tmp_path / "log"
-    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+    with scratch_folder() as short:
         env = {**portable_environment("cpu"), "RAY_TMPDIR": short}
         with supervised([str(prefix / "bin/python"), "-c", code], env, log, tmp_path) as process:
             assert process.wait() == 0, log.read_text()

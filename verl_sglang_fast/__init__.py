@@ -4,3 +4,5 @@ Every process that imports verl imports this module, so it must stay free of imp
 """
 
 ROLLOUT_NAME = "sglang_fast"
+PATHS_BY_CODE = ("stock", "stream", "direct")
+"""The `sglang_fast/path` metric is a position in this, because verl's loggers take only numbers."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +22,7 @@ from verl_sglang_fast.demo.run import AGREEMENT, train
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 from verl_sglang_fast.portable.published_models import PUBLISHED
-from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, supervised
+from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, scratch_folder, supervised
 from verl_sglang_fast.portable.tiny_models import tiny_config
 
 T = TypeVar("T")
@@ -59,7 +58,7 @@ def run_bench(part: str, model: Path | None, as_json: bool) -> None:
 def _workspace() -> Iterator[tuple[Path, Path]]:
     log = new_log("bench")
     try:
-        with tempfile.TemporaryDirectory(prefix="vsf", dir="/tmp") as folder:  # socket paths must be short
+        with scratch_folder() as folder:
             yield Path(folder), log
     finally:
         if not log.stat().st_size:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import json
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.portable.environment import default_device, portable_environment
-from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, supervised
+from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, scratch_folder, supervised
 from verl_sglang_fast.text_table import text_table
 
 Metrics = dict[str, float]
@@ -45,8 +44,7 @@ def train(
     """Run the job to its end, and return what verl logged at each step. `watch` is called as it runs."""
     progress, earlier = Progress(), log.stat().st_size if log.exists() else 0
     progress.say("Making the model and the task")
-    # Ray's socket paths must be short, which TMPDIR need not be.
-    with tempfile.TemporaryDirectory(prefix="vsf", dir="/tmp") as folder:
+    with scratch_folder() as folder:
         logged = Path(folder, "metrics.jsonl")
         logged.touch()
         env = {
@@ -79,7 +77,7 @@ def train(
 def report(metrics: list[Metrics]) -> str:
     rows = [["step", "reward", "agreement", "path", "sync (ms)"]]
     for number, step in enumerate(metrics, 1):
-        path = ("stock", "stream", "direct")[int(step.get(f"{ROLLOUT_NAME}/path", 0))]
+        path = PATHS_BY_CODE[int(step.get(f"{ROLLOUT_NAME}/path", 0))]
         rows.append(
             [
                 str(number),

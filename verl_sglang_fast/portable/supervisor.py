@@ -44,6 +44,11 @@ class Progress:
             self.say("...")
 
 
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """A folder for one run. Sockets go in it, so its path must be short, which TMPDIR need not be."""
+    return tempfile.TemporaryDirectory(prefix="vsf", dir="/tmp")
+
+
 def new_log(name: str) -> Path:
     descriptor, path = tempfile.mkstemp(prefix=f"verl-sglang-fast-{name}-", suffix=".log")
     os.close(descriptor)

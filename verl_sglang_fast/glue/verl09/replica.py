@@ -10,16 +10,13 @@ import ray
 from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer, SGLangReplica
 
-from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.glue.sglang_client import with_our_server_args
 from verl_sglang_fast.glue.verl09.adapter import FastServerAdapter
 from verl_sglang_fast.glue.verl09.config import why_stock
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
 from verl_sglang_fast.log import logger
-
-PATH_CODES = {"stock": 0, "stream": 1, "direct": 2}
-"""verl's loggers take only numbers."""
 
 
 class FastHttpServer(SGLangHttpServer):
@@ -76,7 +73,7 @@ def step_metrics(replicas: list[Any]) -> dict[str, float]:
         "sleep_s": max(replica.sleep_s for replica in ours),
         "wake_s": max(wakes),
         "sync_s": max(syncs),
-        "path": PATH_CODES[report.path if report else "stock"],
+        "path": PATHS_BY_CODE.index(report.path if report else "stock"),
     }
     if report:
         figures.update(bytes=report.nbytes, proved=int(report.proved))
