@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from verl_sglang_fast.layout.dtypes import dtype_name
 from verl_sglang_fast.transport import table as columns
 from verl_sglang_fast.transport.table import DTYPE_CODES, Table, element_counts
 
@@ -35,7 +36,7 @@ class Launch:
     dtypes: tuple[torch.dtype, ...]
 
     def run(self, sources: Tensor, targets: Tensor) -> None:
-        source, wire, target = (getattr(tl, str(dtype).removeprefix("torch.")) for dtype in self.dtypes)
+        source, wire, target = (getattr(tl, dtype_name(dtype)) for dtype in self.dtypes)
         _copy_kernel[(len(self.row_of_task) * _PROGRAMS_PER_TASK.value,)](
             self.rows,
             self.row_of_task,
