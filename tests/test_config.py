@@ -11,7 +11,8 @@ from verl_sglang_fast import versions
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.sglang_client import LOADER, with_our_server_args
-from verl_sglang_fast.glue.verl09.config import check_config, why_stock
+from verl_sglang_fast.glue.verl09.checks import check_config
+from verl_sglang_fast.glue.verl09.config import why_stock
 from verl_sglang_fast.options import Options
 
 OURS = "rollout.custom.sglang_fast"
@@ -27,7 +28,7 @@ def test_defaults_take_the_fast_path():
     config = verl_config(f"{OURS}.path=direct", f"{OURS}.bucket_mb=64")
     check_config(config)
     assert Options.from_custom(config.actor_rollout_ref.rollout.custom).bucket_bytes == 64 << 20
-    assert Options.from_custom({"another_plugin": 1}) == Options.from_custom(None) == Options("auto", 512)
+    assert Options.from_custom({"another_plugin": 1}) == Options.from_custom(None) == Options("auto", "auto", "auto")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.stack
 
 COMMAND = [sys.executable, "-m", "verl_sglang_fast"]
 MEGATRON = "actor_rollout_ref.actor.megatron"
+DROP = "+actor_rollout_ref.rollout.custom.sglang_fast.sleep=drop"  # the budget would keep so small a model
 
 
 def addresses_in_use():
@@ -36,7 +38,7 @@ def addresses_in_use():
 def test_grpo_learns_on_the_direct_path(tmp_path):
     device, log, addresses = default_device(), tmp_path / "log", set()
     others = psutil.Process().children()
-    overrides = [*job.overrides("sglang_fast", device, steps=6), f"{MEGATRON}.param_offload=True"]
+    overrides = [*job.overrides("sglang_fast", device, steps=6), f"{MEGATRON}.param_offload=True", DROP]
     steps = train(overrides, device, log, watch=lambda: addresses.update(addresses_in_use()))
 
     assert len(steps) == 6
@@ -48,6 +50,7 @@ def test_grpo_learns_on_the_direct_path(tmp_path):
         assert step["sglang_fast/sync_s"] + step["sglang_fast/wake_s"] < step["timing_s/update_weights"]
     assert report(steps).count("direct") == 6
     assert "direct gives the same bits as SGLang's own loader" in log.read_text()
+    assert re.search(r"gpu_memory_utilization: [\d.]+ of .* \(auto.*\n.* 4,096 tokens x", log.read_text())
     assert addresses and all(address.is_loopback for address in addresses)
     assert psutil.Process().children() == others
 
@@ -62,6 +65,7 @@ def test_grpo_on_two_ranks(tmp_path, path, code, engine_size):
         f"{MEGATRON}.param_offload=True",
         f"actor_rollout_ref.rollout.tensor_model_parallel_size={engine_size}",
         f"+actor_rollout_ref.rollout.custom.sglang_fast.path={path}",
+        DROP,
     ]
     steps = train(overrides, "cpu", tmp_path / "log")
     assert [step["sglang_fast/path"] for step in steps] == [code] * 3

@@ -6,6 +6,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from verl_sglang_fast import ROLLOUT_NAME
@@ -13,8 +14,14 @@ from verl_sglang_fast.errors import ConfigError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 on success, 1 if the run failed, 2 for bad input, 128 + N after signal N."""
-    args = _parser().parse_args(argv)
+    """Exit status: 0 on success, 1 if the run failed or does not fit, 2 for bad input, 128 + N after signal N."""
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if args.command == "plan":  # argparse takes only one run of positional arguments
+        args.overrides += [word for word in rest if not word.startswith("-")]
+        rest = [word for word in rest if word.startswith("-")]
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         return _run(args)
     except ConfigError as error:
@@ -31,6 +38,12 @@ def _run(args: argparse.Namespace) -> int:
     from verl_sglang_fast.portable.supervisor import Failed
 
     try:
+        if args.command == "plan":
+            from verl_sglang_fast.glue.verl09.stale import CommandLine
+            from verl_sglang_fast.plan.run import run_plan
+
+            line = CommandLine(args.config_name, args.overrides)
+            return 0 if run_plan(line, args.config_path, args.gpu_memory_gb, args.json) else 1
         if args.command == "demo":
             from verl_sglang_fast.demo.run import run_demo
 
@@ -73,7 +86,24 @@ def _parser() -> argparse.ArgumentParser:
         "DeepSeek-V3's moves; scale: plan three full-size models for their real rank counts, with no GPU",
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
+
+    summary = "say whether a job fits its GPUs, and with which memory settings; it needs only the model's config.json"
+    plan = commands.add_parser("plan", help=summary, description=summary)
+    plan.add_argument(
+        "--gpu-memory-gb", type=_card, default=80, metavar="N", help="the card's advertised size (default: %(default)s)"
+    )
+    plan.add_argument("--json", action="store_true", help="print the results as JSON")
+    plan.add_argument("--config-name", "-cn", metavar="NAME", help="as for main_ppo")
+    plan.add_argument("--config-path", "-cp", metavar="DIR", help="as for main_ppo")
+    plan.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="the Hydra overrides that you give main_ppo")
     return parser
+
+
+def _card(text: str) -> float:
+    with suppress(ValueError):
+        if 1 <= float(text) <= 4096:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a card's size in GB, such as 80, 96 or 141")
 
 
 def _positive(text: str) -> int:

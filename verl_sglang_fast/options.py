@@ -11,28 +11,32 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
 
 PREFIX = f"actor_rollout_ref.rollout.custom.{ROLLOUT_NAME}"
-_PATHS = ("auto", "direct", "stream")
+DEFAULT_BUCKET_MB = 512
+"""For "auto", where no budget has sized it."""
+_CHOICES = {"path": ("auto", "direct", "stream"), "sleep": ("auto", "keep", "drop", "backup")}
 _SMALLEST_BUCKET_MB, _LARGEST_BUCKET_MB = 1 / 64, 8192
 
 
 @dataclass(frozen=True)
 class Options:
     path: str = "auto"
-    bucket_mb: float = 512
+    bucket_mb: float | str = "auto"
+    sleep: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.path not in _PATHS:
-            raise ConfigError(f"{PREFIX}.path is {self.path!r}. Use one of: {', '.join(_PATHS)}.")
-        size = self.bucket_mb
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ConfigError(f"{PREFIX}.{name} is {value!r}. Use one of: {', '.join(choices)}.")
+        size: Any = DEFAULT_BUCKET_MB if self.bucket_mb == "auto" else self.bucket_mb
         if type(size) not in (int, float) or not _SMALLEST_BUCKET_MB <= size <= _LARGEST_BUCKET_MB:
             raise ConfigError(
                 f"{PREFIX}.bucket_mb is {size!r}. Use a number of MiB from {_SMALLEST_BUCKET_MB} to "
-                f"{_LARGEST_BUCKET_MB}, such as 512."
+                f"{_LARGEST_BUCKET_MB}, such as 512, or auto."
             )
 
     @property
     def bucket_bytes(self) -> int:
-        return int(self.bucket_mb * 1024) * 1024
+        return int((DEFAULT_BUCKET_MB if self.bucket_mb == "auto" else self.bucket_mb) * 1024) * 1024
 
     @classmethod
     def from_custom(cls, custom: Mapping[str, Any] | None) -> Options:

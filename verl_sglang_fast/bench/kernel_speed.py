@@ -12,13 +12,13 @@ import torch
 import triton.testing
 
 from verl_sglang_fast.bench.results import KernelResults, KernelSpeed, say
+from verl_sglang_fast.glue.sglang_meta import meta_engine
 from verl_sglang_fast.layout.contents import Piece, Ref
 from verl_sglang_fast.layout.directory import Directory, Holders
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.learn import Spec, trace_load
 from verl_sglang_fast.layout.moves import make_move
 from verl_sglang_fast.layout.planner import Copy, plan_pulls
-from verl_sglang_fast.portable.meta_engine import meta_engine
 from verl_sglang_fast.portable.meta_trainer import Layout, meta_trainer
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.table import SOURCE, TARGET, make_table, reach
@@ -32,7 +32,7 @@ def main(device: torch.device) -> KernelResults:
     say("Tracing DeepSeek-V3")
     with meta_trainer(Path("model"), Layout(), 0, 1) as trainer:
         manifest = [Spec.of(name, tensor) for name, tensor in trainer.export()]
-    wanted = trace_load(meta_engine(Path("model"), _RANK, _ENGINE_SIZE), manifest).wanted
+    wanted = trace_load(meta_engine(Path("model"), _RANK, tp_size=_ENGINE_SIZE).model, manifest).wanted
     whole = {
         name: [Piece(Ref(name, (dtype,)), make_move(0, 0, [(prod(shape), 1, 1)]))] for name, shape, dtype in manifest
     }

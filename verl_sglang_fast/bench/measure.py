@@ -18,7 +18,7 @@ import torch.distributed as dist
 from verl_sglang_fast.bench.arena import SYNCS, Arena, timed
 from verl_sglang_fast.bench.results import Contender, SyncResults, say
 from verl_sglang_fast.bench.server import HOST, Server
-from verl_sglang_fast.options import Options
+from verl_sglang_fast.options import DEFAULT_BUCKET_MB
 from verl_sglang_fast.sender.trainer import Trainer
 
 _SLEEPERS = ["kv_cache", "weights"]
@@ -54,7 +54,7 @@ def main(name: str, device: torch.device) -> SyncResults:
         say(f"Timing {contender}")
         ours = contenders.our_adapter(path, model, plain, device.type)
         connect = partial(ours.connect, source, HOST, plain.port, None)
-        record(contender, arena.measure(ours, connect, **options), Options().bucket_mb)
+        record(contender, arena.measure(ours, connect, **options), DEFAULT_BUCKET_MB)
 
     def time_halves() -> None:
         exports.append(timed(lambda: deque(trainer.export(), maxlen=0), device))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +31,3 @@ def write_config(name: str, fields: dict[str, Any], folder: Path) -> int:
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     return 2 * sum(parameter.numel() for parameter in model.parameters())
-
-
-def read_config(source: Path) -> dict[str, Any]:
-    path = source / "config.json"
-    remedy = "--model takes a Hugging Face model folder; it needs only the config.json."
-    try:
-        fields = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}. {remedy}") from error
-    except ValueError as error:
-        raise ConfigError(f"{path} is not JSON: {error}. {remedy}") from error
-    if not isinstance(fields, dict) or "model_type" not in fields:
-        raise ConfigError(f"{path} has no model_type. {remedy}")
-    return fields

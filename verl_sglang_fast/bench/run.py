@@ -15,11 +15,13 @@ import psutil
 import torch
 
 from verl_sglang_fast import ROLLOUT_NAME
-from verl_sglang_fast.bench.model_config import read_config, write_config
+from verl_sglang_fast.bench.model_config import write_config
 from verl_sglang_fast.bench.results import PROGRESS_MARK, GrpoResults, GrpoRun, KernelResults, ScaleResults, SyncResults
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.demo.run import AGREEMENT, train
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.model_folder import read_config
+from verl_sglang_fast.options import PREFIX
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 from verl_sglang_fast.portable.published_models import PUBLISHED
 from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, scratch_folder, supervised
@@ -84,6 +86,7 @@ def _grpo(log: Path) -> GrpoResults:
             *job.overrides(rollout, "cuda", _GRPO_STEPS),
             "actor_rollout_ref.actor.megatron.param_offload=True",
             "actor_rollout_ref.actor.optim.lr=1e-5",
+            f"+{PREFIX}.sleep=drop",  # as in a job that fills its cards; this one could keep its weights
         ]
         steps = train(overrides, "cuda", log, model="wide")
         times = [step["timing_s/update_weights"] for step in steps]

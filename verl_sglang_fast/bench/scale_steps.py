@@ -15,11 +15,11 @@ import psutil
 from verl_sglang_fast.bench.meter import peak
 from verl_sglang_fast.bench.plan_check import PlanChecker
 from verl_sglang_fast.bench.results import Cost
+from verl_sglang_fast.glue.sglang_meta import meta_engine
 from verl_sglang_fast.layout.directory import Directory, Held, Holders
 from verl_sglang_fast.layout.learn import Spec, trace_export, trace_load
 from verl_sglang_fast.layout.planner import plan_pulls
 from verl_sglang_fast.options import Options
-from verl_sglang_fast.portable.meta_engine import meta_engine
 from verl_sglang_fast.portable.meta_trainer import Layout, meta_trainer
 from verl_sglang_fast.sender.schedule import exchange_rounds
 from verl_sglang_fast.transport.team import Team
@@ -51,7 +51,7 @@ def trace_trainer_rank(folder: Path, layout: Layout, ranks: int, rank: int) -> t
 def plan_receivers(
     folder: Path, manifest: list[Spec], held: list[bytes], engine_size: int, watched: list[int], place: int
 ) -> Receivers:
-    model = meta_engine(folder, place, engine_size)
+    model = meta_engine(folder, place, tp_size=engine_size).model
     trace, cost = _costed(lambda: trace_load(model, manifest))
     found = Receivers(encode(trace.wanted), cost, sum(flat.nbytes for flat in trace.targets.values()))
     written = {flat.untyped_storage() for flat in trace.targets.values()}

@@ -28,37 +28,50 @@ class Layout:
     pp: int = 1
     ep: int = 1
     etp: int = 1
-    transformer: dict[str, int] = field(default_factory=dict)
+    cp: int = 1
+    vpp: int | None = None
+    transformer: dict[str, Any] = field(default_factory=dict)
 
 
 @contextmanager
-def meta_trainer(folder: Path, layout: Layout, rank: int, ranks: int) -> Iterator[Trainer]:
+def meta_trainer(
+    folder: Path, layout: Layout, rank: int, ranks: int, trust_remote_code: bool = False
+) -> Iterator[Trainer]:
     """No other rank exists, so its export covers only this rank's own pipeline stage."""
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     try:
         parallel_state.initialize_model_parallel(
             layout.tp,
             layout.pp,
+            layout.vpp,
+            context_parallel_size=layout.cp,
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=layout.etp,
             create_gloo_process_groups=False,
         )
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-        bridge = AutoBridge.from_hf_config(AutoConfig.from_pretrained(folder))
-        models = [_build(bridge, layout)]
+        bridge = AutoBridge.from_hf_config(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
+        models = _build(bridge, layout)
         with mock.patch.multiple(dist, all_gather_object=_hear_only_ourselves, broadcast_object_list=mock.Mock()):
-            tasks = bridge._model_bridge.build_conversion_tasks(bridge.hf_pretrained, models)
-            yield Trainer(models, lambda: bridge.export_hf_weights(models, conversion_tasks=tasks, show_progress=False))
+
+            def export() -> Any:
+                tasks = bridge._model_bridge.build_conversion_tasks(bridge.hf_pretrained, models)
+                return bridge.export_hf_weights(models, conversion_tasks=tasks, show_progress=False)
+
+            yield Trainer(models, export)
     finally:
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
 
 
-def _build(bridge: Any, layout: Layout) -> Any:
+def _build(bridge: Any, layout: Layout) -> list[Any]:
     provider = bridge.to_megatron_provider(load_weights=False)
     overrides = {
-        **MEGATRON_WITHOUT_FUSIONS,
+        "mtp_num_layers": None,
         **layout.transformer,
+        **MEGATRON_WITHOUT_FUSIONS,
+        "context_parallel_size": layout.cp,
+        "virtual_pipeline_model_parallel_size": layout.vpp,
         "tensor_model_parallel_size": layout.tp,
         "pipeline_model_parallel_size": layout.pp,
         "expert_model_parallel_size": layout.ep,
@@ -68,8 +81,11 @@ def _build(bridge: Any, layout: Layout) -> Any:
     }
     provider.apply_overrides_and_finalize(dtype=torch.bfloat16, overrides=overrides)
     provider._pg_collection = ProcessGroupCollection.use_mpu_process_groups()
+    first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
     with _AllocateOnMeta():
-        return provider.provide(parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage())
+        if layout.vpp is None:
+            return [provider.provide(first, last)]
+        return [provider.provide(first and n == 0, last and n == layout.vpp - 1, n) for n in range(layout.vpp)]
 
 
 class _AllocateOnMeta(TorchFunctionMode):

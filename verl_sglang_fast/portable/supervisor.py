@@ -24,8 +24,11 @@ class Failed(Exception):
     """A supervised command did not succeed. The message ends with the end of its log."""
 
     def __init__(self, what: str, log: Path) -> None:
-        tail = "\n".join(log.read_text(errors="replace").splitlines()[-25:])
-        super().__init__(f"{tail}\n\n{what} The lines above are the end of its log: {log}")
+        super().__init__(f"{tail(log)}\n\n{what} The lines above are the end of its log: {log}")
+
+
+def tail(log: Path) -> str:
+    return "\n".join(log.read_text(errors="replace").splitlines()[-25:])
 
 
 class Progress:

@@ -63,7 +63,13 @@ class Sender:
     """
 
     def __init__(
-        self, trainer: Trainer | NotDirect, engine: Engine, engine_size: int, options: Options, device: torch.device
+        self,
+        trainer: Trainer | NotDirect,
+        engine: Engine,
+        engine_size: int,
+        options: Options,
+        device: torch.device,
+        team: Team | None = None,
     ) -> None:
         """In place of a trainer that cannot be traced, pass the reason."""
         self._trainer = trainer
@@ -71,7 +77,7 @@ class Sender:
         self._engine = engine
         self._options = options
         self._device = device
-        self._team = Team(TIMEOUT_S)
+        self._team = team or Team(TIMEOUT_S)
         self._listener = Listener()
         here = say.Endpoint(self._listener.address, self._listener.token, host_id(), device_id(device))
         peers = self._team.gather(here)[self._team.rank :][:engine_size]
@@ -236,15 +242,11 @@ class Sender:
             path = f"direct, {self._plan.received_bytes / 2**20:,.1f} MiB into rank 0; the first sync proves it"
         else:
             path = "stream, as configured" if self._options.path == "stream" else "stream, for the reason above"
+        lines = [f"sglang_fast is ready after {seconds:.1f} s", f"  path:  {path}"]
+        if self._options.sleep in ("keep", "backup"):
+            return "\n".join(lines)
         if self._taught:
             sleep = f"saves {self._learnt.kept_bytes / 2**20:,.1f} MiB to the host and drops what the sync overwrites"
         else:
             sleep = "saves all weights to the host until the first sync shows which it overwrites"
-        return "\n".join(
-            [
-                f"sglang_fast is ready after {seconds:.1f} s",
-                f"  path:   {path}",
-                f"  bucket: {self._options.bucket_mb:g} MiB",
-                f"  sleep:  {sleep}",
-            ]
-        )
+        return "\n".join([*lines, f"  sleep: {sleep}"])

@@ -6,19 +6,23 @@ import time
 from typing import Any
 
 import torch
-from verl.utils.device import get_device_id
+from verl.utils.device import get_device_id, get_torch_device
 from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
 
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.sglang_client import SGLangClient
 from verl_sglang_fast.layout.learn import Weights
 from verl_sglang_fast.options import Options
-from verl_sglang_fast.sender.sender import Sender, SyncReport
+from verl_sglang_fast.sender.sender import TIMEOUT_S, Sender, SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
+from verl_sglang_fast.sender.waking import check_room
+from verl_sglang_fast.transport.team import Team
 
 
 class FastServerAdapter(ServerAdapter):
-    """Behaves as verl's own adapter until its replica calls `connect`."""
+    """Behaves as verl's own adapter until its replica calls `settle` and `connect`."""
+
+    sleep_level: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -27,23 +31,34 @@ class FastServerAdapter(ServerAdapter):
         self._wake_s: dict[tuple[str, ...], float] = {}
         self._sync_s = 0.0
         self._report: SyncReport | None = None
+        self._options = Options.from_custom(self.config.custom)
+        self._team: Team | None = None
+        self._needs: dict[str, int] = {}
+
+    def settle(self, options: Options, needs: dict[str, int]) -> None:
+        """A collective over all trainer ranks. `needs` has the bytes that each of SGLang's tags takes to wake."""
+        self._options, self._needs, self._team = options, needs, Team(TIMEOUT_S)
+        if options.sleep == "keep":
+            self.sleep_level = 1
 
     def connect(self, trainer: Trainer | NotDirect, host: str, port: int, server: Any) -> None:
         """A collective over all trainer ranks, before the engine first sleeps. `server` is its Ray actor."""
         client = SGLangClient(host, port)
         engine_size = self.config.tensor_model_parallel_size * self.config.data_parallel_size
-        options = Options.from_custom(self.config.custom)
-        sender = Sender(trainer, client, engine_size, options, torch.device(get_device_id()))
+        sender = Sender(trainer, client, engine_size, self._options, torch.device(get_device_id()), self._team)
         sender.prepare()
         self._fast, self._server = (sender, client), server
 
     async def resume(self, tags: list[str]) -> None:
+        started = time.perf_counter()
         if self.sleep_level == 1:
             # The weights never slept. verl allows for that only under the name "sglang".
             tags = [tag for tag in tags if tag != "weights"]
+        if self._team is not None and self.config.free_cache_engine:
+            # Even with no tags: it is a collective, and other replicas may have dropped their weights.
+            check_room(self._team, {tag: self._needs.get(tag, 0) for tag in tags}, get_torch_device())
         if not tags:  # to SGLang, no tags means all of them
             return
-        started = time.perf_counter()
         if self._fast is None:
             await super().resume(tags)
         elif self.rollout_rank == 0 and self.config.free_cache_engine:
@@ -54,7 +69,7 @@ class FastServerAdapter(ServerAdapter):
         if self._fast is None:
             await super().release()
         elif self.rollout_rank == 0 and self.config.free_cache_engine:
-            self._fast[1].release(["kv_cache", "weights"])
+            self._fast[1].release(["kv_cache"] if self.sleep_level == 1 else ["kv_cache", "weights"])
 
     async def update_weights(self, weights: Weights, global_steps: int | None = None, **kwargs: Any) -> None:
         started = time.perf_counter()

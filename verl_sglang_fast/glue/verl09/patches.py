@@ -47,12 +47,34 @@ def _check_config_before_ray_starts(module: Any) -> None:
     @functools.wraps(verls_check)
     def validate_config(config: Any, *args: Any, **kwargs: Any) -> Any:
         if config.actor_rollout_ref.rollout.get("name") == ROLLOUT_NAME:
-            from verl_sglang_fast.glue.verl09.config import check_config
+            from verl_sglang_fast.glue.verl09.checks import check_config
 
             check_config(config)
         return verls_check(config, *args, **kwargs)
 
     module.validate_config = validate_config
+
+
+@after_import("hydra._internal.hydra")
+def _explain_removed_settings(module: Any) -> None:
+    """Hydra would stop at the first setting that verl has removed, and advise adding it back with a "+"."""
+    hydras_compose = module.Hydra.compose_config
+
+    @functools.wraps(hydras_compose)
+    def compose_config(hydra: Any, config_name: str | None, overrides: list[str], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return hydras_compose(hydra, config_name, overrides, *args, **kwargs)
+        except Exception:
+            if not any(override.endswith(f"rollout.name={ROLLOUT_NAME}") for override in overrides):
+                raise
+        from verl_sglang_fast.glue.verl09.checks import check_config
+        from verl_sglang_fast.glue.verl09.stale import CommandLine
+
+        line = CommandLine(config_name, overrides)
+        check_config(hydras_compose(hydra, config_name, line.without_removed(), *args, **kwargs), line)
+        return hydras_compose(hydra, config_name, overrides, *args, **kwargs)
+
+    module.Hydra.compose_config = compose_config
 
 
 @functools.cache

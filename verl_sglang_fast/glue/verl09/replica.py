@@ -4,62 +4,82 @@ from __future__ import annotations
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import ray
+from omegaconf import DictConfig
 from verl.workers.rollout.replica import RolloutMode
-from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer, SGLangReplica
+from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplica
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
-from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.glue.sglang_client import with_our_server_args
-from verl_sglang_fast.glue.verl09.adapter import FastServerAdapter
-from verl_sglang_fast.glue.verl09.config import why_stock
+from verl_sglang_fast.glue.verl09.config import check_rollout
+from verl_sglang_fast.glue.verl09.server import LAUNCH_KEY, FastHttpServer
+from verl_sglang_fast.glue.verl09.setup import Setup
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
+from verl_sglang_fast.glue.verl09.tuning import Tuning, tune
+from verl_sglang_fast.glue.verl09.workers import rollout_worker
 from verl_sglang_fast.log import logger
+from verl_sglang_fast.memory.job import GIB
+from verl_sglang_fast.options import Options
 
-
-class FastHttpServer(SGLangHttpServer):
-    rollout_mode: Any
-
-    async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
-        engine_kwargs = self.config.engine_kwargs
-        engine_kwargs["sglang"] = with_our_server_args(engine_kwargs.get("sglang") or {})
-        mode = self.rollout_mode
-        if mode == RolloutMode.HYBRID and why_stock(self.config, self.model_config) is None:
-            # During the launch, verl 0.9.1 reads the mode only to force SGLang's host backup on.
-            self.rollout_mode = RolloutMode.STANDALONE
-        try:
-            await super().launch_server(master_address, master_port)
-        finally:
-            self.rollout_mode = mode
+_tunings: WeakKeyDictionary[Any, asyncio.Future[Tuning]] = WeakKeyDictionary()
+"""The replicas of one trainer are tuned together, since they must agree on the bucket."""
 
 
 class FastReplica(SGLangReplica):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    config: Any
+
+    def __init__(self, replica_rank: int, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(replica_rank, config, *args, **kwargs)
         self.server_class = ray.remote(FastHttpServer)
         self.sleep_s = 0.0
+        root = config._get_root() if isinstance(config, DictConfig) else None
+        self._job = root if isinstance(root, DictConfig) and "actor_rollout_ref" in root else None
+        self._trainer: Any = None
+
+    async def init_hybrid(self, worker_group: Any) -> None:
+        self._trainer = worker_group
+        await super().init_hybrid(worker_group)
 
     async def launch_servers(self) -> None:
-        await super().launch_servers()
-        if self.rollout_mode != RolloutMode.HYBRID:
-            reason: str | None = "it does not share its GPUs with the trainer"
-        else:
-            reason = why_stock(self.config, self.model_config)
-        if reason is None:
+        job = self._job if self._trainer is not None else None
+        gets_syncs = not (self.is_reward_model or self.is_teacher_model)
+        setup = Setup(self.config, self.model_config, job, self.rollout_mode.value, gets_syncs)
+        check_rollout(self.config, setup.why_stock)
+        tuning, number = await self._tune(setup)
+        self.config = replace(self.config, custom={**(self.config.custom or {}), LAUNCH_KEY: (tuning, number)})
+        reports = [tuning.log()] if number == 0 else []
+        await asyncio.gather(tuning.launch(number), *reports, super().launch_servers())  # a refusal raises here first
+        launch = await tuning.launch(number)
+
+        weights, cache = await self.server_handle.allocated.remote()
+        if self.replica_rank == 0:
+            taken = weights / GIB, cache / GIB
+            logger.info("sglang_fast: SGLang took %.2f GiB for weights and %.2f GiB for KV cache", *taken)
+            if setup.why_stock and gets_syncs:
+                logger.warning("sglang_fast: this engine uses verl's own sync, because %s", setup.why_stock)
+        if self.rollout_mode == RolloutMode.HYBRID:
+            # SGLang's figure for the weights includes whatever else the load left, which does not sleep.
+            needs = {"weights": min(weights, launch.weights), "kv_cache": cache}
+            address = await self.server_handle.get_server_address.remote()
+            details = launch.options, needs, None if setup.why_stock else (*address, self.server_handle)
             # verl launches all replicas at once, so together they reach every trainer rank.
-            host, port = await self.server_handle.get_server_address.remote()
-            await asyncio.gather(
-                *(worker.__ray_call__.remote(_connect, host, port, self.server_handle) for worker in self.workers)
-            )
-        elif self.replica_rank == 0:
-            logger.warning("sglang_fast: this engine uses verl's own sync and sleep, because %s", reason)
+            await asyncio.gather(*(worker.__ray_call__.remote(_connect, *details) for worker in self.workers))
 
     async def sleep(self) -> None:
         started = time.perf_counter()
         await super().sleep()
         self.sleep_s = time.perf_counter() - started
+
+    async def _tune(self, setup: Setup) -> tuple[Tuning, int]:
+        """With this replica's number in it."""
+        if self._trainer is None:
+            return await tune(setup, self.workers), 0
+        if self._trainer not in _tunings:
+            _tunings[self._trainer] = asyncio.ensure_future(tune(setup, self._trainer.workers))
+        return await _tunings[self._trainer], self.replica_rank
 
 
 def step_metrics(replicas: list[Any]) -> dict[str, float]:
@@ -80,22 +100,13 @@ def step_metrics(replicas: list[Any]) -> dict[str, float]:
     return {f"{ROLLOUT_NAME}/{name}": value for name, value in figures.items()}
 
 
-def _connect(actor: Any, host: str, port: int, server: Any) -> None:
+def _connect(actor: Any, options: Options, needs: dict[str, int], server: tuple[str, int, Any] | None) -> None:
     """verl does not show the trainer to the adapter, but the worker holds both."""
-    worker = _rollout_worker(actor)
-    worker.rollout.connect(trainer_of(worker.actor.engine), host, port, server)
+    worker = rollout_worker(actor)
+    worker.rollout.settle(options, needs)
+    if server is not None:
+        worker.rollout.connect(trainer_of(worker.actor.engine), *server)
 
 
 def _last_switch(actor: Any) -> Any:
-    return _rollout_worker(actor).rollout.last_switch()
-
-
-def _rollout_worker(actor: Any) -> Any:
-    """One Ray actor hosts several of verl's workers, such as the actor and the critic."""
-    hosted = getattr(actor, "worker_dict", None) or getattr(actor, "fused_worker_dict", None) or {}
-    for worker in (actor, *hosted.values()):
-        if isinstance(getattr(worker, "rollout", None), FastServerAdapter):
-            return worker
-    raise SyncError(
-        f"{type(actor).__name__} holds no {ROLLOUT_NAME} rollout; custom workers need verl's `rollout` field"
-    )
+    return rollout_worker(actor).rollout.last_switch()

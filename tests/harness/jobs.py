@@ -1,0 +1,13 @@
+"""verl's real config, and made-up surveys of GPUs."""
+
+from verl_sglang_fast.glue.verl09.stale import CommandLine
+from verl_sglang_fast.plan.compose import compose_job
+
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+MEGATRON, OURS = f"{ACTOR}.megatron", f"+{ROLLOUT}.custom.sglang_fast"
+OFFLOADED = [f"{MEGATRON}.param_offload=True", f"{MEGATRON}.optimizer_offload=True"]
+GRPO = ["model_engine=megatron", "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=4"]
+
+
+def verl_job(*overrides):
+    return compose_job(CommandLine(None, [*GRPO, *overrides]))

@@ -1,0 +1,246 @@
+"""The memory budget, on verl's real config and made-up GPUs."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from harness.jobs import ACTOR, MEGATRON, OFFLOADED, OURS, ROLLOUT, verl_job
+from hypothesis import given
+from hypothesis import strategies as st
+
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.glue.verl09.fitting import Fitting
+from verl_sglang_fast.glue.verl09.setup import Setup
+from verl_sglang_fast.memory import report
+from verl_sglang_fast.memory.budget import decide
+from verl_sglang_fast.memory.estimates import Widths
+from verl_sglang_fast.memory.host import measure_host
+from verl_sglang_fast.memory.job import GIB, MIB, Engine, Gpu, Host, Job, Model, Part, Sync
+from verl_sglang_fast.memory.remedies import smallest_change
+from verl_sglang_fast.memory.survey import Reading, Share, Weighing
+from verl_sglang_fast.sender.waking import check_room
+from verl_sglang_fast.transport.team import Team
+
+TOKEN = 128 << 10
+FILLS_ANY_CARD = ["data.max_response_length=15872", f"{ACTOR}.use_dynamic_bsz=True"]
+FIELDS = {"num_attention_heads": 16, "num_hidden_layers": 4}
+
+
+def fitting(*overrides, free=(79,) * 4, weights=32, trained=0.5, host=None):
+    """An engine of `weights` GiB in all, and `trained` billion parameters a rank, on 80 GiB cards with `free` GiB."""
+    layout = [f"trainer.n_gpus_per_node={len(free)}", f"{ROLLOUT}.tensor_model_parallel_size=4"]
+    job = verl_job(*layout, f"{MEGATRON}.use_distributed_optimizer=False", *overrides)
+    shares = {"actor": Share(int(trained * GIB))}
+    readings = [Reading("node", 80 * GIB, int(gib * GIB), shares, host) for gib in free]
+
+    def weigh(arguments):
+        size, widths = arguments["tp_size"], Widths(4, 1024, 4096, 4096, 0, 32768)
+        return Weighing(weights * GIB // size, TOKEN, True, size, 32768, False, widths)
+
+    return Fitting(Setup.of(job), readings, FIELDS, weigh)
+
+
+@pytest.mark.parametrize("value", ["auto", "null", "0.5"])
+def test_auto_takes_all_that_generation_leaves(value):
+    decision = fitting(f"{ROLLOUT}.gpu_memory_utilization={value}", *FILLS_ANY_CARD, *OFFLOADED).budget().tightest
+    assert decision.fraction > 0.8 and not decision.capped
+    assert 0 <= decision.phases["generation"].spare < 0.1 * GIB
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sequences"),
+    [
+        ([], 256),
+        (["data.train_batch_size=8"], 256),
+        (["data.train_batch_size=8", "trainer.val_before_train=False"], 32),
+        (["data.train_batch_size=80", f"{ROLLOUT}.multi_turn.enable=True"], 320),
+    ],
+    ids=["a full batch", "validation", "a small batch", "conversations that wait"],
+)
+def test_auto_takes_no_more_than_the_workload_can_fill(overrides, sequences):
+    decision = fitting(*overrides, *OFFLOADED).budget().tightest
+    assert decision.capped and sequences * 1024 < decision.tokens < (sequences + 16) * 1024
+    assert decision.fraction * decision.free[0] > 8 * GIB + decision.tokens * TOKEN
+
+
+def test_adams_state_is_counted_before_it_exists():
+    """Both jobs find the same free memory at launch, but only one gains 8 bytes a parameter that stay."""
+    resident, offloaded = (
+        fitting(*FILLS_ANY_CARD, *flags, free=[60] * 4, trained=2).budget() for flags in ([], OFFLOADED)
+    )
+    assert (offloaded.tightest.tokens - resident.tightest.tokens) * TOKEN == pytest.approx(16 * GIB, abs=0.1 * GIB)
+
+
+def test_uneven_ranks_are_sized_for_the_tightest_and_explained():
+    uneven, even = (fitting(*FILLS_ANY_CARD, *OFFLOADED, free=free).budget() for free in ([70, 70, 70, 55], [55] * 4))
+    assert uneven.tightest.tokens == even.tightest.tokens and uneven.tightest.phases["generation"].rank == 3
+    assert "over 10% apart" in report.cautions(uneven)[0] and not report.cautions(even)
+
+
+def test_each_replica_is_sized_for_its_own_gpus():
+    budget = fitting(*FILLS_ANY_CARD, *OFFLOADED, free=[79] * 4 + [55] * 4).budget()
+    roomy, tight = budget.decisions
+    assert (roomy.tokens - tight.tokens) * TOKEN == pytest.approx(24 * GIB, abs=0.1 * GIB)
+    assert budget.tightest is tight and "all replicas" in report.decisions(budget)[-1]
+
+
+@pytest.mark.parametrize(
+    ("override", "fraction"),
+    [(f"{ROLLOUT}.gpu_memory_utilization=0.6", 0.6), (f"+{ROLLOUT}.engine_kwargs.sglang.mem_fraction_static=0.5", 0.5)],
+)
+def test_the_users_fraction_is_kept_beside_what_auto_would_be(override, fraction):
+    budget, auto = fitting(override, *OFFLOADED).budget(), fitting(*OFFLOADED).budget()
+    assert (budget.tightest.fraction, budget.tightest.capped, budget.shortfall) == (fraction, False, None)
+    assert f"yours; auto would be {auto.tightest.fraction}" in report.decisions(budget)[0]
+
+
+@pytest.mark.parametrize(("fraction", "where"), [(0.05, "KV cache"), (0.99, "generation")])
+def test_a_fraction_that_cannot_work_gets_the_range_that_can(fraction, where):
+    def budget(value):
+        return fitting(f"{ROLLOUT}.gpu_memory_utilization={value}", free=[70] * 4).budget()
+
+    refused = budget(fraction)
+    lowest, highest = refused.tightest.workable
+    assert (refused.shortfall.where, refused.shortfall.certain) == (where, True)
+    assert f"from {lowest} to {highest} can work" in report.trouble(refused)
+    assert [bool(budget(f).shortfall) for f in (lowest - 0.002, lowest, highest, highest + 0.002)] == [1, 0, 0, 1]
+
+
+def test_an_estimate_alone_refuses_no_job():
+    short = fitting(f"{ROLLOUT}.gpu_memory_utilization=0.97", *OFFLOADED).budget().shortfall
+    assert short.nbytes > 0 and not short.certain
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sizes", "remedy"),
+    [
+        ([], {"free": [50] * 4, "trained": 3, "weights": 112}, [f"{MEGATRON}.optimizer_offload=True"]),
+        ([], {"free": [50] * 4, "trained": 3, "weights": 240}, OFFLOADED[::-1]),
+        (OFFLOADED, {"free": [79] * 8, "weights": 320}, [f"{ROLLOUT}.tensor_model_parallel_size=8"]),
+        (OFFLOADED, {"weights": 320}, ["trainer.nnodes=2", f"{ROLLOUT}.tensor_model_parallel_size=8"]),
+        ([f"{ROLLOUT}.gpu_memory_utilization=0.99"], {}, [f"{ROLLOUT}.gpu_memory_utilization=auto"]),
+        ([*OFFLOADED, f"{OURS}.sleep=keep"], {"trained": 3, "weights": 120}, [f"{OURS[1:]}.sleep=auto"]),
+        (OFFLOADED, {"weights": 3200}, None),
+    ],
+)
+def test_a_job_that_does_not_fit_gets_the_smallest_change(overrides, sizes, remedy):
+    unfit = fitting(*overrides, **sizes)
+    assert unfit.budget().shortfall.certain and unfit.remedy() == remedy
+
+
+LARGE = {"trained": 2.5, "weights": 80}
+STOCK = f"{ROLLOUT}.quantization=null", f"+{ROLLOUT}.engine_kwargs.sglang.enable_eplb=True"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "sizes", "sleep"),
+    [
+        ([], {}, "keep"),
+        ([], LARGE, "drop"),
+        (STOCK, LARGE, "backup"),
+        (STOCK, {**LARGE, "host": Host(150 * GIB, 200 * GIB)}, "keep"),
+        ([f"{ROLLOUT}.free_cache_engine=False"], LARGE, "keep"),
+        (["actor_rollout_ref.model.lora.rank=8"], LARGE, "keep"),
+        ([f"{ACTOR}.optim.optimizer=muon"], {}, "drop"),
+        ([f"{OURS}.sleep=backup"], {}, "backup"),
+    ],
+)
+def test_what_sleep_does(overrides, sizes, sleep):
+    budget = fitting(*OFFLOADED, *overrides, **sizes).budget()
+    assert budget.tightest.sleep == sleep and not budget.shortfall and not budget.short_hosts
+
+
+@pytest.mark.parametrize(
+    ("mode", "gets_syncs", "sleep", "most"), [("colocated", False, "backup", 0.5), ("standalone", True, "keep", 0.9)]
+)
+def test_replicas_without_our_trainer(mode, gets_syncs, sleep, most):
+    alone = fitting(*FILLS_ANY_CARD)
+    alone.setup = replace(alone.setup, job=None, mode=mode, gets_syncs=gets_syncs)
+    alone.readings = [replace(reading, shares={}) for reading in alone.readings]
+    decision = alone.budget().tightest
+    assert decision.sleep == sleep and decision.fraction == pytest.approx(most, abs=0.03)
+
+
+def test_the_bucket_shrinks_to_what_is_free_unless_it_is_set():
+    assert fitting(*OFFLOADED).budget().bucket == 512 * MIB
+    tight = fitting(*OFFLOADED, weights=268).budget()
+    assert tight.bucket < 512 * MIB and not tight.shortfall
+    assert fitting(*OFFLOADED, f"{OURS}.bucket_mb=2048", weights=268).budget().shortfall.where == "sync"
+
+
+def test_a_cgroup_limit_below_what_offload_needs_is_a_warning_with_both_figures():
+    budget = fitting(*OFFLOADED, **LARGE, host=Host(50 * GIB, 64 * GIB)).budget()
+    (warning,) = report.cautions(budget)
+    assert budget.short_hosts["node"] > 4 * 2.5 * 8 * GIB and not budget.shortfall
+    assert f"{report.gib(budget.short_hosts['node'])} GiB more" in warning
+    assert "50.0 GiB free under its cgroup limit of 64.0 GiB" in warning
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "files"),
+    [
+        ("0::/pod/job", "pod", {"max": 1000, "current": 700, "stat": "anon 500\ninactive_file 200"}),
+        ("0::/seen/from/outside", "", {"max": 1000, "current": 700, "stat": "active_file 200"}),
+        ("4:cpu,memory:/pod", "memory/pod", {"limit_in_bytes": 1000, "usage_in_bytes": 500, "stat": "rss 500"}),
+    ],
+)
+def test_the_cgroup_limit_is_found(tmp_path, line, folder, files):
+    assert measure_host(tmp_path).limit is None
+    texts = {f"sys/fs/cgroup/{folder}/memory.{name}": value for name, value in files.items()}
+    for name, text in {"proc/self/cgroup": line, "sys/fs/cgroup/pod/job/memory.max": "max", **texts}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert measure_host(tmp_path) == Host(500, 1000)
+
+
+def test_a_cache_that_cannot_wake_fails_with_the_shortfall():
+    card = {"free": 8 * GIB, "cached": 2 * GIB}
+    device = SimpleNamespace(
+        mem_get_info=lambda: (card["free"], 80 * GIB),
+        empty_cache=lambda: card.update(free=card["free"] + card["cached"], cached=0),
+        memory_allocated=lambda: 60 * GIB,
+        synchronize=lambda: None,
+    )
+    check_room(Team(1), {"kv_cache": 10 * GIB}, device)
+    with pytest.raises(SyncError, match=r"rank 0: the engine's KV cache cannot wake: .* so 3.0 GiB are missing"):
+        check_room(Team(1), {"kv_cache": 13 * GIB}, device)
+
+
+def gibs(most):
+    return st.integers(0, most * 16).map(lambda n: n * GIB // 16)
+
+
+models = st.builds(
+    Model, st.just("actor"), *[gibs(8)] * 7, parameters_stay=st.booleans(), optimizer_stays=st.booleans()
+).map(lambda model: replace(model, likely_activations=model.activations))
+occupied = gibs(20).map(lambda nbytes: Part("other", nbytes, "measured"))
+jobs = st.builds(
+    Job,
+    gpus=st.tuples(*[st.builds(Gpu, st.just("node"), st.just(80 * GIB), occupied, st.tuples(models), gibs(3))] * 4),
+    engine=st.builds(Engine, st.sampled_from([1, 2, 4]), gibs(50), st.just(TOKEN), gibs(2), gibs(5), gibs(5)),
+    sync=st.builds(Sync, st.none(), st.just(4), gibs(1), st.booleans()),
+    sequence_tokens=st.integers(100, 10_000),
+    useful_tokens=st.none() | st.integers(10_000, 10**6),
+    cache_sleeps=st.booleans(),
+)
+
+
+@given(jobs)
+def test_auto_fits_every_phase_and_no_larger_cache_would_be_used_or_fit(job):
+    for number, decision in enumerate(decide(job).decisions):
+        if decision.shortfall is None:
+            assert all(usage.spare >= 0 for usage in decision.phases.values())
+            assert job.sequence_tokens <= decision.tokens <= (job.useful_tokens or decision.tokens)
+            assert decision.fraction * decision.free[0] + 1 >= job.engine.weights + decision.tokens * TOKEN
+            if decision.tokens != job.useful_tokens:
+                larger = replace(job, fraction=decision.fraction + 0.002, sleep=decision.sleep)
+                assert decide(larger).decisions[number].shortfall
+
+
+@given(st.lists(st.integers(0, 9), max_size=8), st.integers(1, 30))
+def test_the_smallest_change_is_enough_and_has_nothing_to_spare(gains, needed):
+    found = smallest_change(gains, lambda some: sum(some) >= needed)
+    if sum(gains) < needed:
+        assert found is None
+    else:
+        assert needed <= sum(found) < needed + min(found)

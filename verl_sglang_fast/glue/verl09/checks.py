@@ -1,0 +1,70 @@
+"""Everything that can be found wrong with a job before Ray starts, all at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.glue.verl09.config import ROLLOUT, check_rollout, users_fraction, why_stock
+from verl_sglang_fast.glue.verl09.division import indivisible
+from verl_sglang_fast.glue.verl09.setup import Setup
+from verl_sglang_fast.glue.verl09.stale import CommandLine, stale_settings
+from verl_sglang_fast.log import logger
+from verl_sglang_fast.model_folder import read_config
+from verl_sglang_fast.options import PREFIX, Options
+from verl_sglang_fast.versions import check_versions
+
+
+def check_config(job: Any, line: CommandLine | None = None) -> None:
+    """Runs on the driver, where the model's folder need not be."""
+    check_versions()
+    if line is None and HydraConfig.initialized():
+        line = CommandLine(HydraConfig.get().job.config_name, list(HydraConfig.get().overrides.task))
+    fields: Mapping[str, Any] = {}
+    with suppress(ConfigError):
+        fields = read_config(Path(str(job.actor_rollout_ref.model.path)).expanduser())
+    for caution in review(job, line or CommandLine(), fields):
+        logger.warning("sglang_fast: %s", caution)
+
+
+def review(job: Any, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
+    """Raise if the job cannot run. Otherwise return what it will ignore. `fields` are the model's config.json."""
+    stale = list(stale_settings(job, line))
+    faults, undivided = list(_faults(job)), indivisible(job, fields)
+    fatal = faults or undivided or any(setting.fatal for setting in stale)
+    if undivided and (meant := {key: value for setting in stale for key, value in setting.meant.items()}):
+        undivided = indivisible(Setup.of(job).changed(meant).job, fields)  # not a second message for the same cause
+    found = [*(setting.message for setting in stale), *faults, *undivided]
+    if fatal:
+        raise ConfigError(
+            found[0] if len(found) == 1 else "\n- ".join([f"{len(found)} settings need a change:", *found])
+        )
+    return found
+
+
+def _faults(job: Any) -> Iterator[str]:
+    rollout = job.actor_rollout_ref.rollout
+    reason = why_stock(rollout, job.actor_rollout_ref.model)
+    try:
+        check_rollout(rollout, reason)
+        if reason and (path := Options.from_custom(rollout.get("custom")).path) != "auto":
+            yield f"{PREFIX}.path={path} cannot be used, because {reason}. Set path=auto to allow verl's own sync."
+    except ConfigError as error:
+        yield str(error)
+    try:
+        users_fraction(rollout)
+    except ConfigError as error:
+        yield str(error)
+    if (rollout.get("engine_kwargs") or {}).get(ROLLOUT_NAME):
+        yield (
+            f"verl ignores {ROLLOUT}.engine_kwargs.{ROLLOUT_NAME}. SGLang's arguments stay under "
+            f"{ROLLOUT}.engine_kwargs.sglang, and our options go under {PREFIX}."
+        )
+    if rollout.pipeline_model_parallel_size != 1:  # verl's own check knows only its own names
+        yield f"verl cannot run SGLang as a pipeline. Set {ROLLOUT}.pipeline_model_parallel_size=1."

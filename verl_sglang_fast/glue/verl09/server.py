@@ -1,0 +1,47 @@
+"""verl's actor for one node of an SGLang engine, with sleep as the budget chose it."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from verl.workers.rollout.replica import RolloutMode
+from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
+
+from verl_sglang_fast.glue.sglang_client import with_our_server_args
+from verl_sglang_fast.memory.job import GIB
+
+LAUNCH_KEY = "_sglang_fast_launch"
+"""verl builds this actor itself, so the replica's decisions travel in `rollout.custom`."""
+
+
+class FastHttpServer(SGLangHttpServer):
+    rollout_mode: Any
+
+    async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
+        tuning, number = self.config.custom[LAUNCH_KEY]
+        launch, engine_kwargs = await tuning.launch(number), self.config.engine_kwargs
+        engine_kwargs["sglang"] = with_our_server_args({**(engine_kwargs.get("sglang") or {}), **launch.arguments})
+        self._keeps_weights = launch.options.sleep == "keep"
+        if launch.uneven:
+            os.environ.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
+        mode = self.rollout_mode
+        if launch.options.sleep == "drop":
+            # During the launch, verl 0.9.1 reads the mode only to force SGLang's host backup on.
+            self.rollout_mode = RolloutMode.STANDALONE
+        try:
+            await super().launch_server(master_address, master_port)
+        finally:
+            self.rollout_mode = mode
+
+    async def sleep(self) -> None:
+        await (self.release_kv_cache() if self._keeps_weights else super().sleep())
+
+    async def wake_up(self) -> None:
+        keeps = self._keeps_weights and self.rollout_mode == RolloutMode.COLOCATED
+        await (self.resume_kv_cache() if keeps else super().wake_up())
+
+    async def allocated(self) -> tuple[int, int]:
+        """The bytes of one rank's weights and of its KV cache, as SGLang found them, to a hundredth of a GiB."""
+        usage = (await self.tokenizer_manager.get_internal_state())[0]["memory_usage"]
+        return int(usage["weight"] * GIB), int(usage["kvcache"] * GIB)

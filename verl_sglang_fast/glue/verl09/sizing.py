@@ -1,0 +1,141 @@
+"""Turn verl's settings and a survey of the GPUs into the budget's numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from verl_sglang_fast.glue.verl09.config import DEFAULT_FRACTION, has_draft, serves_adapter, users_fraction
+from verl_sglang_fast.glue.verl09.setup import Setup
+from verl_sglang_fast.glue.verl09.trainer_memory import Role, model_of
+from verl_sglang_fast.memory import estimates
+from verl_sglang_fast.memory.job import GIB, MIB, Engine, Gpu, Job, Model, Part, Sync
+from verl_sglang_fast.memory.phases import at_launch
+from verl_sglang_fast.memory.survey import Reading, Share, Weighing
+from verl_sglang_fast.options import Options
+
+_PREFILL_CHUNK = 8192
+"""SGLang's default on cards of 60 to 160 GB."""
+_DRAFT_MODEL = 6 * GIB
+"""It loads after the KV cache is sized. SGLang allows as much for it."""
+_SEQUENCE_SLACK = 16
+"""SGLang takes no request that would need its last few tokens."""
+
+
+def gpus_of(setup: Setup, readings: Sequence[Reading], weighing: Weighing) -> tuple[Gpu, ...]:
+    ranks = len(readings)
+
+    @cache
+    def model(role: str, share: Share) -> Model:
+        return model_of(Role(role, setup.job, ranks), share, weighing.widths)
+
+    growth = estimates.trainer_growth(Role("actor", setup.job, ranks).parallel_kinds) if setup.job else 0
+    unmeasured = Part("trainer process", estimates.trainer_process(ranks), "estimated")
+    gpus = []
+    for reading in readings:
+        gpu = Gpu(
+            reading.host, reading.total, unmeasured, tuple(model(*item) for item in reading.shares.items()), growth
+        )
+        if reading.free is not None:
+            in_use = reading.total - reading.free - at_launch(gpu)
+            gpu = replace(gpu, occupied=Part("other use at launch", in_use, "measured"))
+        gpus.append(gpu)
+    return tuple(gpus)
+
+
+def job_of(setup: Setup, gpus: tuple[Gpu, ...], weighing: Weighing, arguments: dict[str, Any]) -> Job:
+    """`arguments` are SGLang's."""
+    rollout, options = setup.rollout, Options.from_custom(setup.rollout.get("custom"))
+    groups = setup.engine_size // weighing.attention_size  # with DP attention, each has its own KV cache
+    running = max(1, (arguments["max_running_requests"] or 4096) // groups)
+    longest = min(rollout.prompt_length + rollout.response_length, rollout.max_model_len or weighing.context)
+    longest += _SEQUENCE_SLACK
+    useful = arguments.get("max_total_tokens")
+    if useful is None and setup.gets_syncs and weighing.plain_cache and not has_draft(rollout):
+        useful = _sequences(setup, running, len(gpus) // weighing.attention_size) * longest + _PREFILL_CHUNK
+    sleep, why_sleep = fixed_sleep(setup)
+    unseen_neighbours = setup.job is None and setup.mode != "standalone"
+    return Job(
+        gpus=gpus,
+        engine=_engine(setup, weighing, arguments, running, gpus[0].total),
+        sync=_sync(setup, options, weighing),
+        sequence_tokens=min(longest, useful or longest),
+        useful_tokens=useful,
+        fraction=users_fraction(rollout),
+        most_tokens=arguments.get("max_total_tokens"),
+        most_fraction=DEFAULT_FRACTION if unseen_neighbours else 1.0,
+        sleep=sleep,
+        why_sleep=why_sleep,
+        why_not_drop=setup.why_stock,
+        cache_sleeps=rollout.free_cache_engine,
+        training_is_known=_trains_plainly(setup) and not weighing.multimodal,
+    )
+
+
+def fixed_sleep(setup: Setup) -> tuple[str | None, str]:
+    """What sleep does with the weights, and why, where the budget has no say."""
+    if not setup.rollout.free_cache_engine:
+        return "keep", "free_cache_engine is off"
+    if setup.mode == "standalone":
+        return "keep", "it has its GPUs to itself"
+    if serves_adapter(setup.model):
+        return "keep", "LoRA is served as an adapter"
+    chosen = Options.from_custom(setup.rollout.get("custom")).sleep
+    return None if chosen == "auto" else chosen, "as configured"
+
+
+def _sequences(setup: Setup, running: int, caches: int) -> int:
+    """The most sequences that one of the job's KV caches may hold at once."""
+    job = setup.job
+    if job is None:
+        return running
+    batch = max(job.data.train_batch_size, job.data.get("gen_batch_size") or 0) * setup.rollout.n
+    if setup.rollout.multi_turn.enable or setup.rollout.agent.default_agent_loop != "single_turn_agent":
+        return max(running, -(-batch // caches))  # a conversation keeps its prefix while it waits for a tool
+    validates = job.trainer.val_before_train or job.trainer.test_freq > 0
+    overlaps_steps = job.trainer.v1.trainer_mode != "sync"
+    return running if validates or overlaps_steps else min(running, batch)
+
+
+def _engine(setup: Setup, weighing: Weighing, arguments: dict[str, Any], running: int, card: int) -> Engine:
+    size, widths = setup.engine_size, weighing.widths
+    graph_batch = 0
+    if not arguments["disable_cuda_graph"]:
+        graph_batch = min(running, arguments.get("cuda_graph_max_bs") or 512)
+    piecewise = not arguments.get("disable_piecewise_cuda_graph")
+    workspace = estimates.engine_workspace(widths, size, running, weighing.context, graph_batch, piecewise)
+    chunk = arguments.get("chunked_prefill_size") or _PREFILL_CHUNK * (2 if card > 160 * GIB else 1)
+    if chunk < 0:
+        chunk = max(arguments.get("max_prefill_tokens") or 2 * _PREFILL_CHUNK, setup.rollout.prompt_length)
+    activations = estimates.engine_activations(widths, size, weighing.attention_size, chunk, running)
+    return Engine(
+        size=size,
+        weights=weighing.weights,
+        token_bytes=weighing.token_bytes,
+        process=estimates.engine_process(size),
+        workspace=workspace + _DRAFT_MODEL * has_draft(setup.rollout),
+        activations=activations + card // 20 * weighing.multimodal,
+    )
+
+
+def _sync(setup: Setup, options: Options, weighing: Weighing) -> Sync | None:
+    if not setup.gets_syncs:
+        return None
+    largest = 2 * weighing.widths.vocabulary * weighing.widths.hidden
+    if setup.why_stock:
+        return Sync(setup.rollout.checkpoint_engine.update_weights_bucket_megabytes * MIB, 2, largest, True)
+    bucket = None if options.bucket_mb == "auto" else options.bucket_bytes
+    reads_host_copy = _is_megatron(setup) and not (setup.model.get("lora") or {}).get("rank")
+    return Sync(bucket, 4, largest, not reads_host_copy)
+
+
+def _trains_plainly(setup: Setup) -> bool:
+    """We count Adam's state alone, and not the whole layers that FSDP gathers."""
+    actor = setup.job.actor_rollout_ref.actor if setup.job and _is_megatron(setup) else None
+    return actor is not None and actor.optim.optimizer == "adam" and not actor.megatron.use_megatron_fsdp
+
+
+def _is_megatron(setup: Setup) -> bool:
+    return setup.job is not None and setup.job.actor_rollout_ref.actor.strategy == "megatron"

@@ -1,0 +1,182 @@
+"""The one budget function, which `plan` and the launch share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from math import ceil, floor
+
+from verl_sglang_fast.memory.host import still_to_come
+from verl_sglang_fast.memory.job import GIB, MIB, Job
+from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Choices, Usage, at_launch, tightest
+
+_BUCKETS = [size * MIB for size in (512, 256, 128, 64, 32, 16)]
+"""Larger ones are no faster."""
+_FRACTION_STEPS = 1000
+_SLACK = 2 * GIB
+"""Where a count of tokens sizes the KV cache, the fraction only has to be safely large enough."""
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    where: str
+    nbytes: int
+    certain: bool
+    """It remains even if every estimate is too high."""
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Decision:
+    """For one replica."""
+
+    ranks: range
+    free: tuple[int, int]
+    """The least and the most that one of its ranks will find free at launch."""
+    fraction: float
+    auto_fraction: float
+    """What `fraction` is, or would be if the user had not set it."""
+    workable: tuple[float, float] | None
+    """The least and the greatest fraction that fit."""
+    tokens: int
+    capped: bool
+    """The workload cannot use all that would fit, so the engine must be told `tokens` too."""
+    sleep: str
+    why_sleep: str
+    phases: dict[str, Usage]
+    shortfall: Shortfall | None
+
+
+@dataclass(frozen=True)
+class Budget:
+    job: Job
+    decisions: list[Decision]
+    bucket: int
+    short_hosts: dict[str, int]
+    """The bytes that each will still need, where that is more than it has."""
+
+    @property
+    def shortfall(self) -> Shortfall | None:
+        return self.tightest.shortfall
+
+    @property
+    def tightest(self) -> Decision:
+        def tightness(decision: Decision) -> tuple[bool, int, int, int]:
+            short = decision.shortfall or Shortfall("", 0, False)
+            return short.certain, short.nbytes, -decision.tokens, -decision.phases["generation"].spare
+
+        return max(self.decisions, key=tightness)
+
+    def kv_bytes(self, decision: Decision) -> int:
+        return decision.tokens * self.job.engine.token_bytes
+
+
+def decide(job: Job) -> Budget:
+    size = job.engine.size
+    bucket = _bucket(job)
+    crowded = _short_hosts(job, range(len(job.gpus)))
+    decisions = [_decide(job, range(start, start + size), bucket, crowded) for start in range(0, len(job.gpus), size)]
+    backed_up = {rank for decision in decisions if decision.sleep == "backup" for rank in decision.ranks}
+    return Budget(job, decisions, bucket, _short_hosts(job, backed_up))
+
+
+def _decide(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> Decision:
+    engine = job.engine
+    least_kv = job.sequence_tokens * engine.token_bytes
+    frees = [
+        gpu.total - gpu.occupied.nbytes - at_launch(gpu) - engine.process for gpu in map(job.gpus.__getitem__, ranks)
+    ]
+    free = max(min(frees), 1)
+    sleep, why_sleep = _sleep(job, ranks, bucket, crowded)
+    choices = Choices(0, sleep == "keep", bucket)
+
+    # SGLang gives the weights and the KV cache together this fraction of the least free memory on any rank.
+    def fraction_for(kv: int) -> float:
+        return (engine.weights + kv) / free
+
+    def tokens_at(fraction: float) -> int:
+        return max(0, int(fraction * free) - engine.weights) // engine.token_bytes
+
+    room = min(usage.spare for usage in tightest(job, ranks, choices).values() if usage.holds_cache)
+    lowest, highest = _up(fraction_for(least_kv)), _down(fraction_for(room))
+    ceiling = min(highest, job.most_fraction)
+    auto_tokens = max(tokens_at(ceiling), job.sequence_tokens)
+    if job.useful_tokens is not None:
+        auto_tokens = min(auto_tokens, job.useful_tokens)
+    capped = auto_tokens != tokens_at(ceiling)
+    auto_fraction = ceiling
+    if capped:
+        ample = _up(fraction_for(auto_tokens * engine.token_bytes + _SLACK))
+        auto_fraction = min(ample, ceiling if lowest <= ceiling else 1.0)
+
+    tokens = auto_tokens if job.fraction is None else tokens_at(job.fraction)
+    tokens = min(tokens, job.most_tokens or tokens)
+    choices = replace(choices, kv=tokens * engine.token_bytes)
+    shortfalls = [
+        Shortfall(name, -usage.spare, usage.spare_at_best < 0, usage)
+        for name, usage in tightest(job, ranks, replace(choices, kv=max(choices.kv, least_kv)), longest=False).items()
+        if usage.spare < 0
+    ]
+    if job.fraction is not None and tokens < job.sequence_tokens:
+        shortfalls.append(Shortfall(KV_CACHE, engine.weights + least_kv - int(job.fraction * free), True))
+    others_fit = all(
+        usage.spare >= 0 for usage in tightest(job, ranks, replace(choices, kv=least_kv), longest=False).values()
+    )
+    worst = max(shortfalls, key=lambda short: short.nbytes, default=None)
+    return Decision(
+        ranks=ranks,
+        free=(min(frees), max(frees)),
+        fraction=auto_fraction if job.fraction is None else job.fraction,
+        auto_fraction=auto_fraction,
+        workable=(lowest, highest) if lowest <= highest and others_fit else None,
+        tokens=tokens,
+        capped=capped and job.fraction is None,
+        sleep=sleep,
+        why_sleep=why_sleep,
+        phases=tightest(job, ranks, choices),
+        shortfall=worst and replace(worst, certain=any(short.certain for short in shortfalls)),
+    )
+
+
+def _sleep(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> tuple[str, str]:
+    if job.sleep is not None:
+        return job.sleep, job.why_sleep
+    training = tightest(job, ranks, Choices(0, True, bucket)).get(TRAINING) if job.training_is_known else None
+    # Training's peak is the roughest estimate, and to drop the weights costs only a tenth of a second.
+    if training and training.spare >= training.total / 2:
+        return "keep", "training leaves half of the card free even so"
+    if job.why_not_drop is None:
+        return "drop", "training needs the room, and the next sync overwrites them"
+    if training and training.spare >= 0 and any(job.gpus[rank].host in crowded for rank in ranks):
+        return "keep", f"{job.why_not_drop}, and the host has no room for a backup"
+    return "backup", job.why_not_drop
+
+
+def _bucket(job: Job) -> int:
+    """One size for all ranks, since they cut their rounds alike. The buckets take at most half of what is free."""
+    if job.sync is None:
+        return 0
+    if job.sync.bucket is not None:
+        return job.sync.bucket
+    free = tightest(job, range(len(job.gpus)), Choices(0, True, 0))["sync"].spare
+    return next((size for size in _BUCKETS if job.sync.buckets * size <= free / 2), _BUCKETS[-1])
+
+
+def _short_hosts(job: Job, backed_up: range | set[int]) -> dict[str, int]:
+    ranks_on = defaultdict(list)
+    for rank, gpu in enumerate(job.gpus):
+        ranks_on[gpu.host].append(rank)
+    needs = {
+        host: still_to_come(job, [job.gpus[rank] for rank in ranks], sum(rank in backed_up for rank in ranks))
+        for host, ranks in ranks_on.items()
+        if host in job.hosts
+    }
+    return {host: need for host, need in needs.items() if need > job.hosts[host].free}
+
+
+def _up(fraction: float) -> float:
+    return ceil(fraction * _FRACTION_STEPS) / _FRACTION_STEPS
+
+
+def _down(fraction: float) -> float:
+    return floor(fraction * _FRACTION_STEPS) / _FRACTION_STEPS

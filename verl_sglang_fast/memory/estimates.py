@@ -1,0 +1,82 @@
+"""Every estimate in the budget: what can be neither measured nor computed before the engine starts.
+
+docs/memory.md says which of them have been checked against a run.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from verl_sglang_fast.memory.job import GIB, MIB
+
+CUDA_CONTEXT = 640 * MIB
+HOST_PER_PROCESS = 3 * GIB
+MARGIN = 0.01
+"""Of the card, for what no estimate names."""
+PINNED_ROUNDING = 1 / 3
+"""PyTorch rounds each pinned allocation up to a power of two."""
+SHORTEST_LIKELY = 1 / 4
+"""A job that trains only while its sequences average less than this share of their limit does not fit."""
+
+_COMMUNICATOR = 640 * MIB
+_FRAGMENTATION = 1.5
+
+
+@dataclass(frozen=True)
+class Widths:
+    """Of a whole model, in numbers for each token."""
+
+    layers: int
+    hidden: int
+    attention: int
+    """Queries, keys, values and the output, over all heads."""
+    mlp: int
+    """The inner width that one token passes through: all its experts together."""
+    experts: int
+    """For each token, or 0."""
+    vocabulary: int
+
+
+def usable_bytes(advertised_gb: float) -> int:
+    """CUDA reports 79.2 GiB for an 80 GB H100, 95.0 for a 96 GB H20 and 139.8 for a 141 GB H200."""
+    return int(advertised_gb * 0.99 * GIB)
+
+
+def trainer_process(ranks: int) -> int:
+    return CUDA_CONTEXT + _COMMUNICATOR * (ranks > 1)
+
+
+def trainer_growth(parallel_kinds: int) -> int:
+    """Kernels, library workspaces, and NCCL's buffers for each kind of parallelism, which appear on first use."""
+    return GIB + _COMMUNICATOR * parallel_kinds
+
+
+def engine_process(size: int) -> int:
+    return CUDA_CONTEXT + 2 * _COMMUNICATOR * (size > 1)
+
+
+def engine_workspace(widths: Widths, size: int, running: int, context: int, graph_batch: int, piecewise: bool) -> int:
+    """The terms for the engine's size and for piecewise graphs are SGLang's own rules of thumb."""
+    token_table = 4 * running * context
+    graphs = GIB + graph_batch * (2 * MIB + 12 * widths.vocabulary) if graph_batch else 0
+    return GIB + token_table + graphs + 3 * GIB // 2 * piecewise + size * GIB // 8 * (size > 1)
+
+
+def engine_activations(widths: Widths, size: int, attention_size: int, prefill_tokens: int, running: int) -> int:
+    """One layer of a full prefill chunk, and the logits of a full batch with the sampler's copies of them."""
+    numbers = (6 + widths.experts) * widths.hidden + widths.attention // attention_size + 3 * widths.mlp // size
+    return int(_FRAGMENTATION * (2 * numbers * prefill_tokens + 32 * running * widths.vocabulary)) + GIB // 2
+
+
+def layer_activations(widths: Widths, tokens: int) -> int:
+    """What one layer saves for its backward pass."""
+    return 2 * tokens * ((6 + 2 * widths.experts) * widths.hidden + widths.attention + 3 * widths.mlp)
+
+
+def layer_input(widths: Widths, tokens: int) -> int:
+    return 2 * tokens * widths.hidden
+
+
+def logits(widths: Widths, tokens: int) -> int:
+    """In bf16, with the copies that log-probabilities and entropy take."""
+    return 10 * tokens * widths.vocabulary

@@ -1,0 +1,95 @@
+"""What lies on one GPU in each phase of a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from verl_sglang_fast.memory.estimates import MARGIN
+from verl_sglang_fast.memory.job import Gpu, Job, Part
+
+KV_CACHE = "KV cache"
+TRAINING = "training"
+_EXPORT_COPIES = 3
+"""Of the largest tensor: its gathered shards, the joined tensor, and the engine's copy."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    kv: int
+    keep_weights: bool
+    bucket: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    rank: int
+    total: int
+    parts: tuple[Part, ...]
+
+    @property
+    def spare(self) -> int:
+        return self.total - sum(part.nbytes for part in self.parts)
+
+    @property
+    def spare_at_best(self) -> int:
+        """If every estimate turned out to be nothing."""
+        return self.total - sum(part.nbytes for part in self.parts if part.basis != "estimated")
+
+    @property
+    def holds_cache(self) -> bool:
+        return any(part.name == KV_CACHE for part in self.parts)
+
+
+def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True) -> dict[str, Usage]:
+    """All but the launch are as they are from the second step on, when the optimizer's state exists."""
+    engine = job.engine
+    weights, cache = Part("engine weights", engine.weights, "computed"), Part(KV_CACHE, choices.kv, "computed")
+    always = [
+        gpu.occupied,
+        Part("engine process and graphs", engine.process + engine.workspace, "estimated"),
+        Part("margin", int(MARGIN * gpu.total), "estimated"),
+    ]
+    later = [*always, Part("trainer growth", gpu.growth, "estimated")]
+    resting = sum(model.resting(stepped=True) for model in gpu.models)
+    cache_asleep = [] if job.cache_sleeps else [cache]
+    asleep = [weights] * choices.keep_weights + cache_asleep
+
+    def trainer(nbytes: int) -> Part:
+        return Part("trainer tensors", nbytes, "computed" if job.training_is_known else "estimated")
+
+    def activations(nbytes: int) -> Part:
+        return Part("activations", nbytes, "estimated")
+
+    found = {
+        "launch": [*always, trainer(at_launch(gpu)), weights, cache],
+        "generation": [*later, trainer(resting), weights, cache, activations(engine.activations)],
+        "sleep": [*later, trainer(resting), *asleep],
+    }
+    if turns := [
+        (
+            resting - model.resting(stepped=True) + model.working,
+            model.activations if longest else model.likely_activations,
+        )
+        for model in gpu.models
+    ]:
+        tensors, saved = max(turns, key=sum)
+        found[TRAINING] = [*later, trainer(tensors), activations(saved), *asleep]
+    if sync := job.sync:
+        away = sum(model.parameters for model in gpu.models if model.role == "actor" and not model.parameters_stay)
+        staging = Part(
+            "sync buffers", sync.buckets * choices.bucket + _EXPORT_COPIES * sync.largest_tensor, "estimated"
+        )
+        found["sync"] = [*later, trainer(resting + away * sync.reloads_actor), weights, staging, *cache_asleep]
+    found["waking"] = [*later, trainer(resting), weights, cache]
+    return {name: Usage(rank, gpu.total, tuple(parts)) for name, parts in found.items()}
+
+
+def tightest(job: Job, ranks: range, choices: Choices, longest: bool = True) -> dict[str, Usage]:
+    """For each phase, the rank that has least to spare."""
+    distinct = {replace(job.gpus[rank], host=""): rank for rank in reversed(ranks)}
+    each = [phases(job, gpu, rank, choices, longest) for gpu, rank in distinct.items()]
+    return {name: min((found[name] for found in each), key=lambda usage: (usage.spare, usage.rank)) for name in each[0]}
+
+
+def at_launch(gpu: Gpu) -> int:
+    return sum(model.resting(stepped=False) for model in gpu.models)

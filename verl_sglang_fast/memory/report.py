@@ -1,0 +1,117 @@
+"""A budget in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from verl_sglang_fast.memory.budget import Budget, Decision
+from verl_sglang_fast.memory.job import GIB, MIB, Part
+from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Usage
+
+EVEN_ENOUGH = 0.9
+"""SGLang refuses to start if one rank has less than this share of another's free memory."""
+
+_SLEEPS = {"keep": "keeps the weights", "drop": "drops the weights", "backup": "backs the weights up to the host"}
+
+
+def gib(nbytes: int) -> str:
+    return f"{nbytes / GIB:,.1f}" if abs(nbytes) >= GIB or not nbytes else f"{nbytes / GIB:.3f}"
+
+
+def decisions(budget: Budget) -> list[str]:
+    """Each decision for the tightest replica, with its arithmetic."""
+    job, decision = budget.job, budget.tightest
+    kv, generation = budget.kv_bytes(decision), decision.phases["generation"]
+    if job.fraction is not None:
+        why = f"yours; auto would be {decision.auto_fraction:g}"
+    elif decision.capped and decision.tokens == job.useful_tokens:
+        why = "auto: enough for all the KV cache that the workload can fill"
+    elif decision.fraction == job.most_fraction:
+        why = "auto: verl's default, since what else will run on these GPUs is not known"
+    else:
+        why = "auto: the most that fits" if decision.workable else "auto: the least that can work"
+    lines = {
+        "gpu_memory_utilization": f"{decision.fraction:g} of the {gib(decision.free[0])} GiB free at launch ({why})",
+        KV_CACHE: f"{gib(kv)} GiB = {decision.tokens:,} tokens x {job.engine.token_bytes:,} bytes",
+        f"generation, rank {generation.rank}": arithmetic(generation),
+        "sleep": f"{_SLEEPS[decision.sleep]} ({decision.why_sleep})",
+    }
+    if job.sync is not None:
+        spare = f"{gib(decision.phases['sync'].spare)} GiB to spare in the sync"
+        lines["bucket"] = (
+            f"{budget.bucket / MIB:g} MiB ({'auto' if job.sync.bucket is None else 'as configured'}; {spare})"
+        )
+    if len(variants := sorted({(other.fraction, other.sleep) for other in budget.decisions})) > 1:
+        sleeps = " or ".join(sorted({sleep for _, sleep in variants}))
+        lines["all replicas"] = f"{variants[0][0]:g} to {variants[-1][0]:g}, and sleep={sleeps}; above is the tightest"
+    width = max(map(len, lines)) + 1
+    return [f"  {name + ':':{width}} {text}" for name, text in lines.items()]
+
+
+def arithmetic(usage: Usage) -> str:
+    return f"{gib(usage.total)} GiB - {' - '.join(terms(usage.parts))} = {gib(usage.spare)} to spare"
+
+
+def terms(parts: Iterable[Part]) -> list[str]:
+    return [f"{'~' * (part.basis == 'estimated')}{gib(part.nbytes)} {part.name}" for part in parts if part.nbytes]
+
+
+def trouble(budget: Budget) -> str:
+    """Why the job does not fit."""
+    decision = budget.tightest
+    short = decision.shortfall
+    assert short is not None
+    missing = f"{gib(short.nbytes)} GiB ({short.nbytes:,} bytes)"
+    if (usage := short.usage) is None:
+        text = f"A fraction of {decision.fraction:g} is {missing} too little for the weights and one whole sequence."
+    else:
+        text = f"Rank {usage.rank} lacks {missing} for {short.where}: {arithmetic(usage)}."
+    if budget.job.fraction is None:
+        return text
+    ranges = [other.workable for other in budget.decisions if other.workable]
+    if len(ranges) == len(budget.decisions):
+        lowest, highest = max(low for low, _ in ranges), min(high for _, high in ranges)
+        if lowest <= highest:
+            return f"{text} Fractions from {lowest:g} to {highest:g} can work."
+    return f"{text} No one fraction can work."
+
+
+def remedy(overrides: list[str] | None) -> str:
+    if overrides is None:
+        return (
+            "It needs larger cards or a smaller model: no offload flag, batch size or layout that we tried is enough."
+        )
+    return f"It fits with: {' '.join(overrides)}"
+
+
+def cautions(budget: Budget) -> list[str]:
+    """What may go wrong in a job that is allowed to start."""
+    found = []
+    if uneven := next(filter(is_uneven, budget.decisions), None):
+        least, most = map(gib, uneven.free)
+        found.append(
+            f"Ranks {uneven.ranks[0]} to {uneven.ranks[-1]} have from {least} to {most} GiB free, and the KV cache is "
+            f"sized for {least}. SGLang refuses ranks that are over 10% apart, so its check is made a warning. "
+            "If the trainer's stages do not explain the difference, look for other processes on these GPUs."
+        )
+    trainings = [decision.phases[TRAINING] for decision in budget.decisions if TRAINING in decision.phases]
+    worst = min(trainings, key=lambda usage: usage.spare, default=None)
+    if worst and worst.spare < 0 and budget.shortfall is None:
+        found.append(
+            f"With every sequence at its longest, rank {worst.rank} would lack about {gib(-worst.spare)} GiB in "
+            "training. If yours come near that, recompute activations or use smaller micro-batches."
+        )
+    if budget.short_hosts:
+        name, need = max(budget.short_hosts.items(), key=lambda item: item[1] - budget.job.hosts[item[0]].free)
+        host = budget.job.hosts[name]
+        limit = f" under its cgroup limit of {gib(host.limit)} GiB" if host.limit else ""
+        found.append(
+            f"Host {name} needs about {gib(need)} GiB more memory for offload, backups and the engine, and has "
+            f"{gib(host.free)} GiB free{limit}. Give it more, use more nodes, or offload less."
+        )
+    return found
+
+
+def is_uneven(decision: Decision) -> bool:
+    least, most = decision.free
+    return least < EVEN_ENOUGH * most

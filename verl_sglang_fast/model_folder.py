@@ -1,0 +1,23 @@
+"""Read a Hugging Face model's config.json as it was published."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from verl_sglang_fast.errors import ConfigError
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    remedy = "Give a Hugging Face model folder; only its config.json is needed."
+    try:
+        fields = json.loads(path.read_bytes())  # from bytes, it allows a byte-order mark
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}. {remedy}") from error
+    except ValueError as error:
+        raise ConfigError(f"{path} is not JSON: {error}. {remedy}") from error
+    if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
+        raise ConfigError(f"{path} has no model_type. {remedy}")
+    return fields

@@ -1,0 +1,33 @@
+"""Check that an engine has room to wake. Its memory saver would end the scheduler, and say nothing of why."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.memory.job import GIB, MIB
+from verl_sglang_fast.memory.report import gib
+from verl_sglang_fast.transport.team import Team
+
+_NAMES = {"weights": "weights", "kv_cache": "KV cache"}
+_ROUNDING = 6 * MIB
+"""SGLang reports sizes in hundredths of a GiB."""
+
+
+def check_room(team: Team, needs: dict[str, int], device_module: Any) -> None:
+    """A collective, so no engine wakes while a trainer rank is still offloading. `needs` has bytes by SGLang's tag."""
+    with team.together():
+        needed = sum(needs.values()) - _ROUNDING
+        free, total = device_module.mem_get_info()
+        if free < needed:
+            device_module.synchronize()
+            device_module.empty_cache()
+            free, total = device_module.mem_get_info()
+        if free < needed:
+            what = " and ".join(_NAMES.get(tag, tag) for tag in needs)
+            raise SyncError(
+                f"the engine's {what} cannot wake: {gib(needed)} GiB are "
+                f"needed and {gib(free)} GiB are free, so {gib(needed - free)} GiB are missing. The trainer's tensors "
+                f"take {device_module.memory_allocated() / GIB:.1f} of this GPU's {gib(total)} GiB. Turn on its "
+                "param_offload and optimizer_offload, or set a lower gpu_memory_utilization."
+            )
