@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.glue.verl09.fitting import Fitting
-from verl_sglang_fast.glue.verl09.setup import Setup
+from verl_sglang_fast.glue.common.fitting import Fitting
+from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import decide
 from verl_sglang_fast.memory.estimates import Widths

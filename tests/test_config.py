@@ -10,9 +10,9 @@ from omegaconf import OmegaConf
 from verl_sglang_fast import versions
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.glue.common.config import why_stock
 from verl_sglang_fast.glue.sglang_client import LOADER, with_our_server_args
 from verl_sglang_fast.glue.verl09.checks import check_config
-from verl_sglang_fast.glue.verl09.config import why_stock
 from verl_sglang_fast.options import Options
 
 OURS = "rollout.custom.sglang_fast"

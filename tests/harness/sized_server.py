@@ -8,9 +8,9 @@ import torch
 from harness.jobs import ROLLOUT, verl_job
 from verl_sglang_fast.bench.model_config import write_config
 from verl_sglang_fast.bench.server import HOST, Server
+from verl_sglang_fast.glue.common.fitting import Fitting
+from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.sglang_meta import weigh_or_explain
-from verl_sglang_fast.glue.verl09.fitting import Fitting
-from verl_sglang_fast.glue.verl09.setup import Setup
 from verl_sglang_fast.memory.job import GIB
 from verl_sglang_fast.memory.survey import Reading
 from verl_sglang_fast.portable.published_models import PUBLISHED

@@ -11,7 +11,7 @@ from megatron.core import parallel_state, tensor_parallel
 from transformers import AutoConfig
 
 from verl_sglang_fast.bench.random_weights import random_weight
-from verl_sglang_fast.glue.verl09.host_copy import HostCopy
+from verl_sglang_fast.glue.common.host_copy import HostCopy
 from verl_sglang_fast.layout.learn import Spec, Weights
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.trainer import Trainer

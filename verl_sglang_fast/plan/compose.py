@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.verl09.config import ROLLOUT
+from verl_sglang_fast.glue.common.config import ROLLOUT
 from verl_sglang_fast.glue.verl09.stale import CommandLine
 
 _COUNTS = (

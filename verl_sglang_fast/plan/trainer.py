@@ -12,8 +12,8 @@ from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from verl_sglang_fast.errors import ConfigError, NotDirect, describe, name_some
-from verl_sglang_fast.glue.verl09.setup import Setup
-from verl_sglang_fast.glue.verl09.trainer_memory import Role
+from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.glue.common.trainer_memory import Role
 from verl_sglang_fast.layout.contents import Opaque, Piece, Ref
 from verl_sglang_fast.layout.directory import Directory, Holders
 from verl_sglang_fast.layout.learn import ExportTrace, trace_export, trace_load

@@ -11,11 +11,11 @@ from sglang.srt.server_args import ServerArgs
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.glue.common.config import ROLLOUT, engine_kwargs
+from verl_sglang_fast.glue.common.fitting import Fitting
+from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.glue.common.trainer_memory import Role
 from verl_sglang_fast.glue.sglang_meta import weigh_or_explain
-from verl_sglang_fast.glue.verl09.config import ROLLOUT, engine_kwargs
-from verl_sglang_fast.glue.verl09.fitting import Fitting
-from verl_sglang_fast.glue.verl09.setup import Setup
-from verl_sglang_fast.glue.verl09.trainer_memory import Role
 from verl_sglang_fast.memory.estimates import usable_bytes
 from verl_sglang_fast.memory.survey import Reading, Weighing
 from verl_sglang_fast.options import PREFIX, Options

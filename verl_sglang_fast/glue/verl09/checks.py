@@ -11,9 +11,9 @@ from hydra.core.hydra_config import HydraConfig
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.verl09.config import ROLLOUT, check_rollout, users_fraction, why_stock
-from verl_sglang_fast.glue.verl09.division import indivisible
-from verl_sglang_fast.glue.verl09.setup import Setup
+from verl_sglang_fast.glue.common.config import ROLLOUT, check_rollout, users_fraction, why_stock
+from verl_sglang_fast.glue.common.division import indivisible
+from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.verl09.stale import CommandLine, stale_settings
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.model_folder import read_config

@@ -14,9 +14,9 @@ from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplica
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
-from verl_sglang_fast.glue.verl09.config import check_rollout
+from verl_sglang_fast.glue.common.config import check_rollout
+from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.verl09.server import LAUNCH_KEY, FastHttpServer
-from verl_sglang_fast.glue.verl09.setup import Setup
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
 from verl_sglang_fast.glue.verl09.tuning import Tuning, tune
 from verl_sglang_fast.glue.verl09.workers import rollout_worker

@@ -9,8 +9,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from verl_sglang_fast.glue.verl09.config import ROLLOUT
-from verl_sglang_fast.glue.verl09.trainer_memory import ROLES
+from verl_sglang_fast.glue.common.config import ROLLOUT
+from verl_sglang_fast.glue.common.trainer_memory import ROLES
 
 _GONE = re.compile(r"(?P<engine>[\w.]+\.(megatron|fsdp_config))\.grad_offload")
 _OLD_CONFIG = "ppo_megatron_trainer"

@@ -10,7 +10,7 @@ from verl.utils.device import get_device_id
 from verl.utils.fsdp_utils import fsdp_version
 
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.glue.verl09.host_copy import HostCopy
+from verl_sglang_fast.glue.common.host_copy import HostCopy
 from verl_sglang_fast.glue.verl09.patches import export_without_reload
 from verl_sglang_fast.layout.learn import Weights
 from verl_sglang_fast.sender.trainer import Trainer

@@ -14,10 +14,10 @@ from verl.utils.device import get_torch_device, get_visible_devices_keyword
 from verl.utils.fs import copy_to_local
 
 from verl_sglang_fast.errors import ConfigError, describe
-from verl_sglang_fast.glue.verl09.config import DEFAULT_FRACTION, users_fraction
-from verl_sglang_fast.glue.verl09.fitting import Fitting
-from verl_sglang_fast.glue.verl09.setup import Setup
-from verl_sglang_fast.glue.verl09.sizing import fixed_sleep
+from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, users_fraction
+from verl_sglang_fast.glue.common.fitting import Fitting
+from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.glue.common.sizing import fixed_sleep
 from verl_sglang_fast.glue.verl09.workers import training_engines
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory import report

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from verl_sglang_fast.glue.verl09.config import DEFAULT_FRACTION, has_draft, serves_adapter, users_fraction
-from verl_sglang_fast.glue.verl09.setup import Setup
-from verl_sglang_fast.glue.verl09.trainer_memory import Role, model_of
+from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, has_draft, serves_adapter, users_fraction
+from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.glue.common.trainer_memory import Role, model_of
 from verl_sglang_fast.memory import estimates
 from verl_sglang_fast.memory.job import GIB, MIB, Engine, Gpu, Job, Model, Part, Sync
 from verl_sglang_fast.memory.phases import at_launch

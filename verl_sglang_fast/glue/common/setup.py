@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_sglang_fast.glue.verl09.config import engine_kwargs, why_stock
+from verl_sglang_fast.glue.common.config import engine_kwargs, why_stock
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from verl_sglang_fast.glue.verl09.config import ROLLOUT, engine_kwargs
-from verl_sglang_fast.glue.verl09.trainer_memory import ROLES, Role
+from verl_sglang_fast.glue.common.config import ROLLOUT, engine_kwargs
+from verl_sglang_fast.glue.common.trainer_memory import ROLES, Role
 
 _MEGATRON = f"{ROLES['actor']}.megatron"
 _FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"

@@ -9,11 +9,11 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.verl09.config import ROLLOUT, users_fraction
-from verl_sglang_fast.glue.verl09.division import indivisible
-from verl_sglang_fast.glue.verl09.setup import Setup
-from verl_sglang_fast.glue.verl09.sizing import gpus_of, job_of
-from verl_sglang_fast.glue.verl09.trainer_memory import ROLES, Role
+from verl_sglang_fast.glue.common.config import ROLLOUT, users_fraction
+from verl_sglang_fast.glue.common.division import indivisible
+from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.glue.common.sizing import gpus_of, job_of
+from verl_sglang_fast.glue.common.trainer_memory import ROLES, Role
 from verl_sglang_fast.memory.budget import Budget, decide
 from verl_sglang_fast.memory.remedies import smallest_change
 from verl_sglang_fast.memory.survey import Reading, Weighing
