@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -13,40 +13,11 @@ from verl.plugin.platform import get_platform
 from verl.utils.device import get_torch_device, get_visible_devices_keyword
 from verl.utils.fs import copy_to_local
 
-from verl_sglang_fast.errors import ConfigError, describe
-from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, users_fraction
-from verl_sglang_fast.glue.common.fitting import Fitting
+from verl_sglang_fast.glue.common.launch import Launch, Outcome, settle
 from verl_sglang_fast.glue.common.setup import Setup
-from verl_sglang_fast.glue.common.sizing import fixed_sleep
 from verl_sglang_fast.glue.verl09.workers import training_engines
-from verl_sglang_fast.log import logger
-from verl_sglang_fast.memory import report
-from verl_sglang_fast.memory.budget import Budget
 from verl_sglang_fast.memory.host import measure_host
-from verl_sglang_fast.memory.job import MIB
 from verl_sglang_fast.memory.survey import Reading, Share, Weighing
-from verl_sglang_fast.options import Options
-
-
-@dataclass(frozen=True)
-class Launch:
-    """For one replica."""
-
-    arguments: dict[str, Any]
-    """For SGLang, on top of the user's."""
-    options: Options
-    """With `sleep` decided."""
-    uneven: bool = False
-    weights: int = 0
-    """Their bytes, if known."""
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    launches: list[Launch]
-    block: str = ""
-    cautions: tuple[str, ...] = ()
-    refusal: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,17 +27,12 @@ class Tuning:
     outcome: Any
 
     async def launch(self, number: int) -> Launch:
-        outcome: _Outcome = await self.outcome
-        if outcome.refusal:
-            raise ConfigError(outcome.refusal)
-        return outcome.launches[number]
+        outcome: Outcome = await self.outcome
+        return outcome.launch(number)
 
     async def log(self) -> None:
-        outcome: _Outcome = await self.outcome
-        if outcome.block:
-            logger.info(outcome.block)
-        for caution in outcome.cautions:
-            logger.warning("sglang_fast: %s", caution)
+        outcome: Outcome = await self.outcome
+        outcome.log()
 
 
 async def tune(setup: Setup, workers: list[Any]) -> Tuning:
@@ -99,50 +65,15 @@ def _survey(actor: Any, with_trainer: bool) -> tuple[Reading, tuple[str, str]]:
     return reading, (ray.get_runtime_context().get_node_id(), os.environ[get_visible_devices_keyword()])
 
 
-def _settle(setup: Setup, readings: list[Reading]) -> _Outcome:
+def _settle(setup: Setup, readings: list[Reading]) -> Outcome:
     from transformers import PreTrainedConfig
 
     folder = copy_to_local(setup.model.path, use_shm=setup.model.get("use_shm", False))
     fields = PreTrainedConfig.get_config_dict(folder)[0]
-    options, arguments = Options.from_custom(setup.rollout.get("custom")), setup.unquantised(fields)
-    notes = ("The model's files are in FP8, and the engine holds it unquantised, as the trainer does.",) * bool(
-        arguments
-    )
 
     def weigh(server_arguments: dict[str, Any]) -> Weighing:
         from verl_sglang_fast.glue import sglang_meta
 
         return sglang_meta.weigh_or_explain(folder, server_arguments)[1]
 
-    fitting = Fitting(setup, readings, fields, weigh)
-    try:
-        budget = fitting.budget()
-    except Exception as error:  # a job that stock verl can run must not fail for want of a budget
-        fraction = users_fraction(setup.rollout) or DEFAULT_FRACTION
-        sleep = fixed_sleep(setup)[0] or ("backup" if setup.why_stock else "drop")
-        launch = Launch({**arguments, "mem_fraction_static": fraction}, replace(options, sleep=sleep))
-        caution = f"Memory is not tuned ({describe(error)}). The fraction is {fraction:g}, and sleep={sleep}."
-        return _Outcome([launch] * (len(readings) // setup.engine_size), cautions=(*notes, caution))
-    return _outcome(fitting, budget, options, arguments, notes)
-
-
-def _outcome(
-    fitting: Fitting, budget: Budget, options: Options, arguments: dict[str, Any], notes: tuple[str, ...]
-) -> _Outcome:
-    cautions = (*notes, *report.cautions(budget))
-    if budget.shortfall:
-        trouble = f"{report.trouble(budget)} {report.remedy(fitting.remedy())}"
-        if budget.shortfall.certain:
-            return _Outcome([], refusal=f"This job cannot fit its GPUs. {trouble}")
-        cautions = (f"By our estimates (~) this job will run out of GPU memory. {trouble}", *cautions)
-    if not fitting.setup.why_stock:
-        options = replace(options, bucket_mb=budget.bucket / MIB)
-    launches = []
-    for decision in budget.decisions:
-        sizes = {"mem_fraction_static": decision.fraction}
-        if decision.capped:
-            sizes["max_total_tokens"] = decision.tokens
-        chosen = replace(options, sleep=decision.sleep)
-        launches.append(Launch({**arguments, **sizes}, chosen, report.is_uneven(decision), budget.job.engine.weights))
-    block = "\n".join(["sglang_fast: memory for each GPU (~ marks an estimate)", *report.decisions(budget)])
-    return _Outcome(launches, block, cautions)
+    return settle(setup, readings, fields, weigh)

@@ -1,0 +1,93 @@
+"""From a survey of the GPUs to each replica's settings, and what to tell the user about them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from verl_sglang_fast.errors import ConfigError, describe
+from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, users_fraction
+from verl_sglang_fast.glue.common.fitting import Fitting
+from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.glue.common.sizing import fixed_sleep
+from verl_sglang_fast.log import logger
+from verl_sglang_fast.memory import report
+from verl_sglang_fast.memory.budget import Budget
+from verl_sglang_fast.memory.job import MIB
+from verl_sglang_fast.memory.survey import Reading, Weighing
+from verl_sglang_fast.options import Options
+
+
+@dataclass(frozen=True)
+class Launch:
+    """For one replica."""
+
+    arguments: dict[str, Any]
+    """For SGLang, on top of the user's."""
+    options: Options
+    """With `sleep` decided."""
+    uneven: bool = False
+    weights: int = 0
+    """Their bytes, if known."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    launches: list[Launch]
+    block: str = ""
+    cautions: tuple[str, ...] = ()
+    refusal: str | None = None
+
+    def launch(self, number: int) -> Launch:
+        if self.refusal:
+            raise ConfigError(self.refusal)
+        return self.launches[number]
+
+    def log(self) -> None:
+        if self.block:
+            logger.info(self.block)
+        for caution in self.cautions:
+            logger.warning("sglang_fast: %s", caution)
+
+
+def settle(
+    setup: Setup, readings: Sequence[Reading], fields: Mapping[str, Any], weigh: Callable[[dict[str, Any]], Weighing]
+) -> Outcome:
+    """`fields` are the model's config.json, and `weigh` takes SGLang's arguments."""
+    options, arguments = Options.from_custom(setup.rollout.get("custom")), setup.unquantised(fields)
+    notes = ("The model's files are in FP8, and the engine holds it unquantised, as the trainer does.",) * bool(
+        arguments
+    )
+    fitting = Fitting(setup, readings, fields, weigh)
+    try:
+        budget = fitting.budget()
+    except Exception as error:  # a job that stock verl can run must not fail for want of a budget
+        fraction = users_fraction(setup.rollout) or DEFAULT_FRACTION
+        sleep = fixed_sleep(setup)[0] or ("backup" if setup.why_stock else "drop")
+        launch = Launch({**arguments, "mem_fraction_static": fraction}, replace(options, sleep=sleep))
+        caution = f"Memory is not tuned ({describe(error)}). The fraction is {fraction:g}, and sleep={sleep}."
+        return Outcome([launch] * (len(readings) // setup.engine_size), cautions=(*notes, caution))
+    return _outcome(fitting, budget, options, arguments, notes)
+
+
+def _outcome(
+    fitting: Fitting, budget: Budget, options: Options, arguments: dict[str, Any], notes: tuple[str, ...]
+) -> Outcome:
+    cautions = (*notes, *report.cautions(budget))
+    if budget.shortfall:
+        trouble = f"{report.trouble(budget)} {report.remedy(fitting.remedy())}"
+        if budget.shortfall.certain:
+            return Outcome([], refusal=f"This job cannot fit its GPUs. {trouble}")
+        cautions = (f"By our estimates (~) this job will run out of GPU memory. {trouble}", *cautions)
+    if not fitting.setup.why_stock:
+        options = replace(options, bucket_mb=budget.bucket / MIB)
+    launches = []
+    for decision in budget.decisions:
+        sizes = {"mem_fraction_static": decision.fraction}
+        if decision.capped:
+            sizes["max_total_tokens"] = decision.tokens
+        chosen = replace(options, sleep=decision.sleep)
+        launches.append(Launch({**arguments, **sizes}, chosen, report.is_uneven(decision), budget.job.engine.weights))
+    block = "\n".join(["sglang_fast: memory for each GPU (~ marks an estimate)", *report.decisions(budget)])
+    return Outcome(launches, block, cautions)
