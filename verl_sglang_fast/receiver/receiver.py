@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -25,10 +26,12 @@ from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
 
 class Receiver:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, keepsakes: Callable[..., Keepsakes] = Keepsakes) -> None:
+        """`keepsakes` is for an engine that knows better what its sleep must save."""
         self._model = model
+        self._list_keepsakes = keepsakes
         self._device = next(model.parameters()).device
-        self.keepsakes = Keepsakes(model, self._device)
+        self.keepsakes = keepsakes(model, self._device)
         """Everything, until a dry run shows what a sync overwrites."""
         self._targets: Targets | None = None
         self._program: Program | None = None
@@ -105,9 +108,9 @@ class Receiver:
         try:
             trace = trace_load(self._model, manifest)
         except NotDirect as obstacle:
-            self.keepsakes = Keepsakes(self._model, self._device)
+            self.keepsakes = self._list_keepsakes(self._model, self._device)
             return say.Learnt({}, str(obstacle), [], self.keepsakes.nbytes)
-        self.keepsakes = Keepsakes(self._model, self._device, [trace.targets[name] for name in trace.overwritten])
+        self.keepsakes = self._list_keepsakes(self._model, self._device, [trace.targets[name] for name in trace.overwritten])
         self._targets = Targets(self._model, trace, self._device)
         written = {flat.untyped_storage() for flat in trace.targets.values()}
         unwritten = [

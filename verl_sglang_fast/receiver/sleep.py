@@ -21,7 +21,7 @@ class Keepsakes:
         safe = {tensor.data_ptr() for tensor in (*overwritten, *whole_buffers)}
         self._tensors = [flat for flat in storages if flat.data_ptr() not in safe]
         if device.type == "cuda":
-            self._tensors += _unlisted_neighbours(storages, next(model.parameters()))
+            self._tensors += _unlisted_neighbours([*storages, *overwritten], next(model.parameters()))
         self._saved: list[Tensor] | None = None
 
     @property
