@@ -120,6 +120,12 @@ class Sender:
         path = "stream" if self._plan is None else "direct"
         return SyncReport(path, self._team.total(nbytes), proving)
 
+    def stream(self, weights: Weights) -> SyncReport:
+        """Like `sync`, for weights that need not be the trainer's own."""
+        with self._readable(), self._conversation(flush_cache=True) as link:
+            nbytes = self._stream(link, weights)
+        return SyncReport("stream", self._team.total(nbytes), False)
+
     @contextmanager
     def _conversation(self, flush_cache: bool) -> Iterator[Link]:
         """One request to the engine. If anything in it fails on any rank, it raises on all."""
