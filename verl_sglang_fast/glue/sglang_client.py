@@ -70,7 +70,7 @@ class SGLangClient:
     def call_loader(self, loader: str, texts: list[str], flush_cache: bool) -> Request:
         """Call a `custom_weight_loader` in each scheduler rank, with one text for each."""
         body = {
-            "serialized_named_tensors": list(map(_as_named_tensors, texts)),
+            "serialized_named_tensors": list(map(as_named_tensors, texts)),
             "load_format": loader,
             "flush_cache": flush_cache,
         }
@@ -87,7 +87,7 @@ _JSON = {"Content-Type": "application/json"}
 
 
 @lru_cache(maxsize=64)
-def _as_named_tensors(text: str) -> str:
+def as_named_tensors(text: str) -> str:
     """SGLang expects (name, tensor) pairs and calls `.to(device)` on each tensor, so the text travels as a name.
 
     A real tensor will not do: Megatron changes how host tensors are pickled, to a form that SGLang refuses.

@@ -25,9 +25,9 @@ from sglang.srt.server_args import ServerArgs, set_global_server_args_for_schedu
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from verl_sglang_fast.errors import ConfigError, describe
+from verl_sglang_fast.glue.common.widths import widths_of
 from verl_sglang_fast.glue.sglang_client import with_our_server_args
 from verl_sglang_fast.layout.learn import flat_storages
-from verl_sglang_fast.memory.estimates import Widths
 from verl_sglang_fast.memory.survey import Weighing
 
 _SHAPING = {
@@ -123,23 +123,5 @@ def _weigh(engine: MetaEngine) -> Weighing:
         attention_size=get_attention_tp_size(),
         context=config.context_len,
         multimodal=bool(config.is_multimodal),
-        widths=_widths(config),
-    )
-
-
-def _widths(config: Any) -> Widths:
-    def field(name: str) -> int:
-        value = getattr(config.hf_text_config, name, None)
-        return value if isinstance(value, int) else 0
-
-    experts, dense = field("num_experts_per_tok"), field("intermediate_size") or 4 * config.hidden_size
-    mlp = (experts + field("n_shared_experts")) * (field("moe_intermediate_size") or dense) if experts else dense
-    heads = config.num_attention_heads + config.num_key_value_heads
-    return Widths(
-        layers=config.num_hidden_layers,
-        hidden=config.hidden_size,
-        attention=heads * (config.head_dim + config.v_head_dim),
-        mlp=mlp,
-        experts=experts,
-        vocabulary=config.vocab_size,
+        widths=widths_of(config),
     )

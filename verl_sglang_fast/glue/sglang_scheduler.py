@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from verl_sglang_fast.receiver.receiver import Receiver
@@ -14,20 +15,23 @@ def load(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
     """The request holds one pair, whose name is the ticket."""
     ((ticket, _),) = named_tensors
     if model not in _receivers:
-        _receivers[model] = Receiver(model)
-        _carry_keepsakes_through_sleep()
+        attach(model, Receiver(model), import_module("sglang.srt.managers.scheduler_update_weights_mixin"))
     _receivers[model].serve(ticket)
 
 
+def attach(model: Any, receiver: Receiver, sleeping: Any) -> None:
+    """`sleeping` is the module in which this SGLang puts a model to sleep."""
+    _receivers[model] = receiver
+    _carry_keepsakes_through_sleep(sleeping)
+
+
 @cache
-def _carry_keepsakes_through_sleep() -> None:
-    """SGLang 0.5.12 calls these two functions just before it frees the weights and just after it maps them again.
+def _carry_keepsakes_through_sleep(sleeping: Any) -> None:
+    """SGLang calls these two functions just before it frees the weights and just after it maps them again.
 
     On their own they save only registered buffers.
     """
-    from sglang.srt.managers import scheduler_update_weights_mixin as mixin
-
-    export_state, import_state = mixin._export_static_state, mixin._import_static_state
+    export_state, import_state = sleeping._export_static_state, sleeping._import_static_state
 
     def before_sleep(model: Any) -> Any:
         _receivers[model].keepsakes.save()
@@ -37,4 +41,4 @@ def _carry_keepsakes_through_sleep() -> None:
         _receivers[model].keepsakes.restore()
         import_state(model, state)
 
-    mixin._export_static_state, mixin._import_static_state = before_sleep, after_waking
+    sleeping._export_static_state, sleeping._import_static_state = before_sleep, after_waking

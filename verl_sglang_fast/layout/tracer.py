@@ -61,8 +61,9 @@ class Tracer(TorchDispatchMode):
             aten.constant_pad_nd: self._pad,
             functional.all_gather_into_tensor: self._gathered,
             functional.wait_tensor: lambda tensor: tensor,
-            functional._wrap_tensor_autograd: lambda tensor: tensor,
         }
+        if hasattr(functional, "_wrap_tensor_autograd"):  # PyTorch 2.7 lacks it
+            self._rules[functional._wrap_tensor_autograd] = lambda tensor: tensor
 
     def track(self, tensor: Tensor) -> Buffer:
         storage = tensor.untyped_storage()
@@ -231,8 +232,17 @@ class Tracer(TorchDispatchMode):
         else:
             for output in outputs:
                 self.declare(output, Opaque(str(op)))
-        work = torch._C._distributed_c10d.FakeWork().boxed()
+        work = _finished_work().boxed()
         return (args[0], work) if len(op._schema.returns) == 2 else work
+
+
+def _finished_work() -> Any:
+    c10d: Any = torch._C._distributed_c10d
+    if hasattr(c10d, "FakeWork"):  # PyTorch 2.6 lacks it
+        return c10d.FakeWork()
+    future: Any = torch.futures.Future()
+    future.set_result(None)
+    return c10d._create_work_from_future(future)
 
 
 def _region(tensor: Tensor, strides: Iterable[int], offset: int = 0) -> Move:

@@ -90,6 +90,8 @@ class Sync:
     largest_tensor: int
     reloads_actor: bool
     """An offloaded actor's parameters come back to the GPU for it."""
+    beside_cache: bool = False
+    """The engine can wake its weights only together with its KV cache."""
 
 
 @dataclass(frozen=True)

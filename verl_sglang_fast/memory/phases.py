@@ -79,7 +79,8 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
         staging = Part(
             "sync buffers", sync.buckets * choices.bucket + _EXPORT_COPIES * sync.largest_tensor, "estimated"
         )
-        found["sync"] = [*later, trainer(resting + away * sync.reloads_actor), weights, staging, *cache_asleep]
+        awake = [cache] if sync.beside_cache else cache_asleep
+        found["sync"] = [*later, trainer(resting + away * sync.reloads_actor), weights, staging, *awake]
     found["waking"] = [*later, trainer(resting), weights, cache]
     return {name: Usage(rank, gpu.total, tuple(parts)) for name, parts in found.items()}
 

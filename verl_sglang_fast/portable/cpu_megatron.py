@@ -1,4 +1,4 @@
-"""megatron-core 0.18 on the CPU, over gloo."""
+"""megatron-core 0.12 and 0.18 on the CPU, over gloo."""
 
 from __future__ import annotations
 

@@ -6,7 +6,6 @@ import os
 from typing import Any
 
 from verl_sglang_fast.import_hooks import after_import, before_import
-from verl_sglang_fast.portable.environment import AUTHKEY
 from verl_sglang_fast.portable.torch_proxy import allocate_on_host
 
 after_import("sglang.srt.layers.logits_processor")(allocate_on_host)
@@ -93,16 +92,3 @@ def _memory_saver(module: Any) -> None:
 
     make_adapter, saver = module.TorchMemorySaverAdapter.create, HostMemorySaver()
     module.TorchMemorySaverAdapter.create = staticmethod(lambda enable: saver if enable else make_adapter(False))
-
-
-@after_import("sglang.srt.utils.patch_torch")
-def _pickle_host_tensors(module: Any) -> None:
-    """For stock verl's sync. SGLang's pickling edits a field that only GPU tensors have."""
-    edit = module._modify_tuple
-    module._modify_tuple = lambda fields, index, change: edit(fields, index, change) if index < len(fields) else fields
-
-
-@after_import("torch.multiprocessing")
-def _shared_authkey(module: Any) -> None:
-    """For stock verl's sync. Host tensors travel as descriptors, between processes with the same key."""
-    module.current_process().authkey = os.environ[AUTHKEY].encode()

@@ -11,6 +11,7 @@ from pathlib import Path
 from verl_sglang_fast.errors import ConfigError
 
 _DEVICE = "VERL_SGLANG_FAST_PORTABLE"
+_LINE = "VERL_SGLANG_FAST_PORTABLE_LINE"
 AUTHKEY = "VERL_SGLANG_FAST_AUTHKEY"
 RUN_ID = "VERL_SGLANG_FAST_RUN"
 
@@ -18,6 +19,7 @@ RUN_ID = "VERL_SGLANG_FAST_RUN"
 def portable_environment(device: str) -> dict[str, str]:
     """This process's environment, changed for a run on "cpu" or "cuda" that stays on this machine."""
     import secrets
+    from importlib import metadata
 
     if device == "cuda" and " " in sys.prefix:
         raise ConfigError(
@@ -31,6 +33,7 @@ def portable_environment(device: str) -> dict[str, str]:
     env.update(
         {
             _DEVICE: device,
+            _LINE: "verl05." if metadata.version("verl").startswith("0.5.") else "",
             RUN_ID: secrets.token_hex(8),
             "PYTHONPATH": os.pathsep.join(filter(None, [site, env.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
@@ -81,11 +84,12 @@ def activate() -> None:
     device = os.environ.get(_DEVICE)
     if device is None:
         return
-    modules = ["loopback", "old_mbridge", "ray_paths"]
+    line = os.environ.get(_LINE, "")
+    modules = ["loopback", "ray_paths"] if line else ["loopback", "old_mbridge", "ray_paths"]
     if device == "cpu" or importlib.util.find_spec("transformer_engine") is None:
-        modules.append("without_te")
+        modules.append(f"{line}without_te")
     if device == "cpu":
-        modules += ["cpu_megatron", "cpu_sglang", "cpu_verl"]
+        modules += ["cpu_megatron", "cpu_pickling", f"{line}cpu_sglang", f"{line}cpu_verl"]
     for name in modules:
         importlib.import_module(f"{__package__}.{name}")
 

@@ -9,7 +9,7 @@ from verl_sglang_fast.import_hooks import after_import
 from verl_sglang_fast.portable.environment import RUN_ID
 
 
-@after_import("ray._common.usage.usage_lib")
+@after_import("ray._common.usage.usage_lib", "ray._private.usage.usage_lib")
 def _no_cloud_probe(module: Any) -> None:
     """Ray asks cloud metadata addresses where it runs, even with usage statistics and the dashboard off."""
     module.get_cloud_from_metadata_requests = lambda: "unknown"

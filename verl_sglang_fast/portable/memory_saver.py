@@ -14,7 +14,10 @@ _GARBAGE = 0xFF
 
 
 class HostMemorySaver:
-    """Frees nothing. It overwrites the memory instead, which is what shows whether anything is lost."""
+    """Frees nothing. It overwrites the memory instead, which is what shows whether anything is lost.
+
+    SGLang 0.4.6 gives no tags, so there the KV cache is overwritten too.
+    """
 
     enabled = True
 
@@ -22,7 +25,7 @@ class HostMemorySaver:
         self._weights: WeakSet[torch.UntypedStorage] = WeakSet()
 
     @contextmanager
-    def region(self, tag: str, enable_cpu_backup: bool = False) -> Iterator[None]:
+    def region(self, tag: str = "weights", enable_cpu_backup: bool = False) -> Iterator[None]:
         if tag != "weights" or enable_cpu_backup:
             yield
             return
@@ -30,12 +33,12 @@ class HostMemorySaver:
         yield
         self._weights.update(_live_storages() - before)
 
-    def pause(self, tag: str) -> None:
+    def pause(self, tag: str = "weights") -> None:
         if tag == "weights":
             for storage in self._weights:
                 torch.empty(0, dtype=torch.uint8).set_(storage).fill_(_GARBAGE)
 
-    def resume(self, tag: str) -> None:
+    def resume(self, tag: str = "weights") -> None:
         """The memory is still there, and still holds garbage."""
 
     def check_validity(self, caller_name: str) -> None:

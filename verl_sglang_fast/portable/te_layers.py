@@ -6,13 +6,10 @@ never been compared with Transformer Engine itself.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear
-from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -73,13 +70,13 @@ class _GroupedLinear(nn.Module):
     sharded_axis: int
 
     def __init__(
-        self, experts: int, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **kwargs: Any
+        self, experts: int, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **_: Any
     ) -> None:
         super().__init__()
         if bias:
             raise NotImplementedError("without Transformer Engine, experts cannot have biases")
         shape = [outputs, inputs]
-        shape[self.sharded_axis] //= kwargs["pg_collection"].expt_tp.size()
+        shape[self.sharded_axis] //= config.expert_tensor_parallel_size
         marks = {
             "tensor_model_parallel": True,
             "partition_dim": self.sharded_axis,
@@ -127,26 +124,3 @@ class TEDotProductAttention(nn.Module):
             query, key, value, is_causal=True, scale=self._scale, enable_gqa=True
         )
         return mixed.movedim(-2, 0).flatten(-2)
-
-
-class SpecProvider(LocalSpecProvider):
-    def linear(self) -> type:
-        return TELinear
-
-    def fuse_layernorm_and_linear(self) -> bool:
-        return True
-
-    def column_parallel_layer_norm_linear(self) -> type:
-        return TELayerNormColumnParallelLinear
-
-    def layer_norm(self, *args: Any, **kwargs: Any) -> type:
-        return TENorm
-
-    def core_attention(self) -> type:
-        return TEDotProductAttention
-
-    def grouped_mlp_modules(self, grouped: bool) -> Any:
-        if not grouped:
-            return super().grouped_mlp_modules(grouped)
-        layers = GroupedMLPSubmodules(linear_fc1=TEColumnParallelGroupedLinear, linear_fc2=TERowParallelGroupedLinear)
-        return partial(TEGroupedMLP, submodules=layers)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors import safe_open
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -91,7 +92,7 @@ def make_checkpoint(folder: Path, architecture: str, seed: int = 0, **changes: A
     config = AutoConfig.for_model(**tiny_config(architecture, **changes))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = _random_model(config)
         # Norms and biases start as constants, which would hide a swap of two of them.
         for tensor in model.state_dict().values():
             if tensor.dim() == 1:
@@ -103,6 +104,23 @@ def make_checkpoint(folder: Path, architecture: str, seed: int = 0, **changes: A
     with safe_open(folder / "model.safetensors", "pt") as weights:  # mbridge needs an index even for one file
         index = {"metadata": {}, "weight_map": dict.fromkeys(weights.keys(), "model.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _random_model(config: Any) -> Any:
+    if not transformers.__version__.startswith("4."):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if getattr(config, "q_lora_rank", 0) is not None:
+        return AutoModelForCausalLM.from_config(config, torch_dtype=torch.bfloat16)
+    # The transformers of verl 0.5's time cannot build MLA with one query projection, as Moonlight has it.
+    config.q_lora_rank = 1
+    model = _random_model(config)
+    model.config.q_lora_rank = None
+    for attention in (layer.self_attn for layer in model.model.layers):
+        attention.q_proj = torch.nn.Linear(
+            config.hidden_size, attention.q_b_proj.out_features, False, dtype=torch.bfloat16
+        )
+        del attention.q_a_proj, attention.q_a_layernorm, attention.q_b_proj
+    return model
 
 
 def _byte_tokenizer(size: int) -> Any:

@@ -19,9 +19,9 @@ def _stand_in_layers(_: Any) -> None:
     from megatron.core.models.gpt import gpt_layer_specs
     from megatron.core.transformer import multi_latent_attention, transformer_block
 
-    from verl_sglang_fast.portable import te_layers
+    from verl_sglang_fast.portable import te_layers, te_spec
 
-    gpt_layer_specs.TESpecProvider = te_layers.SpecProvider
+    gpt_layer_specs.TESpecProvider = te_spec.SpecProvider
     gpt_layer_specs.TENorm = transformer_block.LayerNormImpl = te_layers.TENorm
     multi_latent_attention.TELinear = te_layers.TELinear
 

@@ -110,7 +110,9 @@ class Receiver:
         except NotDirect as obstacle:
             self.keepsakes = self._list_keepsakes(self._model, self._device)
             return say.Learnt({}, str(obstacle), [], self.keepsakes.nbytes)
-        self.keepsakes = self._list_keepsakes(self._model, self._device, [trace.targets[name] for name in trace.overwritten])
+        self.keepsakes = self._list_keepsakes(
+            self._model, self._device, [trace.targets[name] for name in trace.overwritten]
+        )
         self._targets = Targets(self._model, trace, self._device)
         written = {flat.untyped_storage() for flat in trace.targets.values()}
         unwritten = [

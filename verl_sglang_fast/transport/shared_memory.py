@@ -7,14 +7,16 @@ import itertools
 import mmap
 import os
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.errors import ConfigError, SyncError
 
 
 class Block(NamedTuple):
@@ -51,6 +53,14 @@ class SharedMemory(ABC):
 @cache
 def shared_memory(device: torch.device) -> SharedMemory:
     return _CudaMemory(device) if device.type == "cuda" else _HostMemory()
+
+
+def cuda_driver() -> Any:
+    """SGLang depends on cuda-python without a version, and before 12.6.1 the bindings had another name."""
+    for name in ("cuda.bindings.driver", "cuda.cuda"):
+        with suppress(ImportError):
+            return import_module(name)
+    raise ConfigError("sglang_fast needs CUDA's Python bindings. Install the cuda-python of your CUDA's major version.")
 
 
 def bytes_at(address: int, nbytes: int, device: torch.device) -> Tensor:
@@ -103,9 +113,7 @@ class _CudaMemory(SharedMemory):
     """
 
     def __init__(self, device: torch.device) -> None:
-        from cuda.bindings import driver
-
-        self._driver = driver
+        self._driver = cuda_driver()
         self._device = device
 
     def allocate(self, nbytes: int) -> Block:

@@ -29,7 +29,14 @@ class HostCopy:
         self._frozen: list[Tensor] = []
         for parameter in parameters:
             members.get(parameter.untyped_storage(), self._frozen).append(parameter)
-        self._views: dict[int, tuple[Tensor, list[Tensor], list[Tensor]]] = {}
+        self._views: dict[int, tuple[int, list[Tensor], list[Tensor]]] = {}
+
+    @classmethod
+    def of(cls, chunks: Sequence[Any], device: torch.device) -> HostCopy:
+        """For a model whose chunks are each in Megatron's DDP."""
+        buffers = [buffer for chunk in chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        flats = [buffer.param_data for buffer in buffers if buffer.param_data is not None]
+        return cls(flats, (parameter for chunk in chunks for parameter in chunk.parameters()), device)
 
     @contextmanager
     def in_place_of_parameters(self) -> Iterator[None]:
@@ -48,12 +55,13 @@ class HostCopy:
 
     def _views_of(self, number: int, flat: Any, members: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         host = flat.cpu_data
-        if number not in self._views or self._views[number][0] is not host:
+        # By address: verl 0.5 makes a new copy at each offload, and holding the old one would keep it pinned.
+        if number not in self._views or self._views[number][0] != host.data_ptr():
             whole = bytes_at(host.data_ptr(), host.nbytes, self._device).view(host.dtype)
             on_host = [
                 whole.as_strided(p.shape, p.stride(), p.storage_offset() - flat.storage_offset()) for p in members
             ]
-            self._views[number] = host, on_host, [parameter.data for parameter in members]
+            self._views[number] = host.data_ptr(), on_host, [parameter.data for parameter in members]
         return self._views[number][1:]
 
 

@@ -30,6 +30,7 @@ class Launch:
     uneven: bool = False
     weights: int = 0
     """Their bytes, if known."""
+    token_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,13 @@ def _outcome(
         cautions = (f"By our estimates (~) this job will run out of GPU memory. {trouble}", *cautions)
     if not fitting.setup.why_stock:
         options = replace(options, bucket_mb=budget.bucket / MIB)
-    launches = []
+    launches, engine = [], budget.job.engine
     for decision in budget.decisions:
         sizes = {"mem_fraction_static": decision.fraction}
         if decision.capped:
             sizes["max_total_tokens"] = decision.tokens
         chosen = replace(options, sleep=decision.sleep)
-        launches.append(Launch({**arguments, **sizes}, chosen, report.is_uneven(decision), budget.job.engine.weights))
+        uneven = report.is_uneven(decision)
+        launches.append(Launch({**arguments, **sizes}, chosen, uneven, engine.weights, engine.token_bytes))
     block = "\n".join(["sglang_fast: memory for each GPU (~ marks an estimate)", *report.decisions(budget)])
     return Outcome(launches, block, cautions)

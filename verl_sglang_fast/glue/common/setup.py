@@ -23,6 +23,8 @@ class Setup:
     """The value of verl's RolloutMode."""
     gets_syncs: bool = True
     """Reward models and teachers do not."""
+    wakes_at_once: bool = False
+    """SGLang cannot wake its weights without its KV cache."""
 
     @classmethod
     def of(cls, job: DictConfig) -> Setup:

@@ -128,7 +128,7 @@ def _sync(setup: Setup, options: Options, weighing: Weighing) -> Sync | None:
         return Sync(setup.rollout.checkpoint_engine.update_weights_bucket_megabytes * MIB, 2, largest, True)
     bucket = None if options.bucket_mb == "auto" else options.bucket_bytes
     reads_host_copy = _is_megatron(setup) and not (setup.model.get("lora") or {}).get("rank")
-    return Sync(bucket, 4, largest, not reads_host_copy)
+    return Sync(bucket, 4, largest, not reads_host_copy, setup.wakes_at_once)
 
 
 def _trains_plainly(setup: Setup) -> bool:

@@ -31,10 +31,7 @@ def trainer_of(engine: Any) -> Trainer | NotDirect:
             return NotDirect("direct needs Megatron's DDP, and this trainer uses Megatron-FSDP")
         if engine.peft_cls is not None:
             return NotDirect("merging LoRA into the weights is arithmetic")
-        buffers = [buffer for chunk in engine.module for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
-        flats = [buffer.param_data for buffer in buffers if buffer.param_data is not None]
-        parameters = (parameter for chunk in engine.module for parameter in chunk.parameters())
-        readable = HostCopy(flats, parameters, torch.device(get_device_id())).in_place_of_parameters
+        readable = HostCopy.of(engine.module, torch.device(get_device_id())).in_place_of_parameters
         export_without_reload(megatron, engine, readable)
         return Trainer(engine.module, export, engine.is_param_offload_enabled, readable)
 

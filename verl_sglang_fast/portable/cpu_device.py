@@ -1,0 +1,38 @@
+"""What verl asks of `torch.cuda`, for the CPU."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+import torch
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _zero(*args: Any, **kwargs: Any) -> int:
+    return 0
+
+
+def _host_memory(*args: Any) -> tuple[int, int]:
+    memory = psutil.virtual_memory()
+    return memory.available, memory.total
+
+
+DEVICE_MODULE = SimpleNamespace(
+    **{
+        **{name: getattr(torch.cpu, name) for name in torch.cpu.__all__},
+        **dict.fromkeys(("empty_cache", "ipc_collect", "reset_peak_memory_stats", "set_device"), nothing),
+        **dict.fromkeys(("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"), _zero),
+        "get_device_name": lambda *args: "CPU",
+        "get_device_properties": lambda *args: SimpleNamespace(total_memory=_host_memory()[1]),
+        "get_rng_state": torch.get_rng_state,
+        "manual_seed": torch.manual_seed,
+        "manual_seed_all": torch.manual_seed,
+        "mem_get_info": _host_memory,
+        "set_rng_state": torch.set_rng_state,
+    }
+)

@@ -1,0 +1,22 @@
+"""Lets stock verl's sync send host tensors to SGLang."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from verl_sglang_fast.import_hooks import after_import
+from verl_sglang_fast.portable.environment import AUTHKEY
+
+
+@after_import("sglang.srt.utils.patch_torch", "sglang.srt.patch_torch")
+def _pickle_host_tensors(module: Any) -> None:
+    """SGLang's pickling edits a field that only GPU tensors have."""
+    edit = module._modify_tuple
+    module._modify_tuple = lambda fields, index, change: edit(fields, index, change) if index < len(fields) else fields
+
+
+@after_import("torch.multiprocessing")
+def _shared_authkey(module: Any) -> None:
+    """Host tensors travel as descriptors, between processes with the same key."""
+    module.current_process().authkey = os.environ[AUTHKEY].encode()

@@ -1,0 +1,41 @@
+"""Gives megatron-core 0.18 the stand-ins for Transformer Engine's layers."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+
+from verl_sglang_fast.portable.te_layers import (
+    TEColumnParallelGroupedLinear,
+    TEDotProductAttention,
+    TELayerNormColumnParallelLinear,
+    TELinear,
+    TENorm,
+    TERowParallelGroupedLinear,
+)
+
+
+class SpecProvider(LocalSpecProvider):
+    def linear(self) -> type:
+        return TELinear
+
+    def fuse_layernorm_and_linear(self) -> bool:
+        return True
+
+    def column_parallel_layer_norm_linear(self) -> type:
+        return TELayerNormColumnParallelLinear
+
+    def layer_norm(self, *args: Any, **kwargs: Any) -> type:
+        return TENorm
+
+    def core_attention(self) -> type:
+        return TEDotProductAttention
+
+    def grouped_mlp_modules(self, grouped: bool) -> Any:
+        if not grouped:
+            return super().grouped_mlp_modules(grouped)
+        layers = GroupedMLPSubmodules(linear_fc1=TEColumnParallelGroupedLinear, linear_fc2=TERowParallelGroupedLinear)
+        return partial(TEGroupedMLP, submodules=layers)

@@ -1,0 +1,52 @@
+"""verl 0.5.0 on the CPU. Ray still hands out logical GPUs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from verl_sglang_fast.import_hooks import after_import
+from verl_sglang_fast.portable.torch_proxy import allocate_on_host
+
+after_import("verl.utils.megatron_utils")(allocate_on_host)
+
+
+@after_import("verl.utils.device")
+def _cpu_is_the_accelerator(module: Any) -> None:
+    from verl_sglang_fast.portable.cpu_device import DEVICE_MODULE
+
+    module.get_torch_device = lambda: DEVICE_MODULE
+    module.get_nccl_backend = lambda: "gloo"
+    module.get_visible_devices_keyword = lambda: "CUDA_VISIBLE_DEVICES"
+
+
+@after_import("verl.utils.megatron_utils")
+def _offload_copies(module: Any) -> None:
+    """verl offloads with `.cpu().pin_memory()` and then frees the original, so one of the two must copy."""
+    import torch
+
+    torch.Tensor.pin_memory = torch.Tensor.clone  # type: ignore[method-assign, assignment]
+    torch.Tensor.to = _without_device_number(torch.Tensor.to)
+    torch.nn.Module.to = _without_device_number(torch.nn.Module.to)
+
+
+def _without_device_number(move: Any) -> Any:
+    return lambda what, *args, **kwargs: move(what, *("cpu" if arg == "cpu:cpu" else arg for arg in args), **kwargs)
+
+
+@after_import("verl.utils.profiler.performance")
+def _average_without_nccl(module: Any) -> None:
+    """gloo cannot average."""
+
+    def reduce_timing(timing: dict[str, float]) -> dict[str, float]:
+        total = module.torch.tensor([timing[name] for name in sorted(timing)], dtype=module.torch.float32)
+        module.dist.all_reduce(total)
+        return dict(zip(sorted(timing), (total / module.dist.get_world_size()).tolist(), strict=True))
+
+    module.reduce_timing = reduce_timing
+
+
+@after_import("verl.workers.rollout.async_server")
+def _listen_on_loopback(module: Any) -> None:
+    """verl's server would listen on every interface."""
+    configure = module.uvicorn.Config
+    module.uvicorn.Config = lambda app, **settings: configure(app, **{**settings, "host": "127.0.0.1"})
