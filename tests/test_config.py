@@ -36,6 +36,7 @@ def test_defaults_take_the_fast_path():
     [
         (f"{OURS}.paht=direct", "paht is not an option. Did you mean path?"),
         (f"{OURS}.path=fast", "Use one of: auto, direct, stream"),
+        *[(f"{OURS}.verify_every={n}", "Use a number of syncs") for n in ("-1", "1.5", "true")],
         (f"{OURS}=direct", "it holds options"),
         *[(f"{OURS}.bucket_mb={size}", "Use a number of MiB") for size in ("0", "-1", "big", "true", ".nan", ".inf")],
         ("rollout.engine_kwargs.sglang_fast.page_size=1", "stay under .*engine_kwargs.sglang,"),

@@ -172,7 +172,7 @@ def test_a_failed_proof_on_one_rank_puts_all_on_stream_with_right_weights(checkp
         ranks.engines[1].call("skip_a_round")
         assert [report.path for report in ranks.sync_a_b_a()] == ["stream"] * 3
         (warning,) = ranks.trainers[0].call("warnings")
-        assert "rank 1: the first-sync proof found a difference in model.embed_tokens.weight" in warning
+        assert "rank 1: the proof found a difference in model.embed_tokens.weight" in warning
 
 
 def test_a_loader_error_on_one_rank_is_raised_on_all(checkpoints):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 
 import psutil
 import pytest
@@ -133,6 +134,8 @@ def test_direct_reads_shareable_memory_in_place_and_stages_the_rest(monkeypatch)
     pair.source.a.data = b  # the same block, so the engine's head start reads the wrong part of it
     assert oracle(pair) == ["direct"] * 3
     assert staged == [2 * a.nbytes] + [4 * a.nbytes] * 6
+    pair.sender = pair.connect(path="direct", verify_every=1)
+    assert oracle(pair) == ["direct"] * 3  # a later proof does not count on the head start
     pair.sender.prepare()  # makes the engine unmap it
     memory.free(block)
 
@@ -194,9 +197,23 @@ def test_the_proof_catches_a_wrong_plan_and_ends_on_right_weights(caplog, monkey
     monkeypatch.setattr(Program, "scatter", lambda *args: None)
     pair = Pair(Holder(matrices("w")), Holder(matrices("w")))
     assert oracle(pair) == ["stream"] * 3
-    assert "the first-sync proof found a difference in w" in caplog.text
+    assert "the proof found a difference in w" in caplog.text
     with pytest.raises(SyncError, match=r"direct cannot be used.*proof"):
         Pair(Holder(matrices("w")), Holder(matrices("w")), path="direct").sync()
+
+
+def test_verify_every_repeats_the_proof_and_catches_a_plan_that_goes_wrong_later(caplog, monkeypatch):
+    pair = Pair(Holder(matrices("w")), Holder(matrices("w")), verify_every=2)
+    assert [pair.sync().proved for _ in range(6)] == [True, False] * 3
+    monkeypatch.setattr(Program, "scatter", lambda *args: None)
+    assert oracle(pair) == ["stream"] * 3
+    assert "the proof found a difference in w; the syncs since the last proof may have been wrong" in caplog.text
+
+
+def test_the_proof_logs_a_fingerprint_of_the_weights(caplog):
+    oracle(Pair(Holder(matrices("w")), Holder(matrices("w")), verify_every=1))
+    a, b, a_again = re.findall(r"\(weights (\w+)\)", caplog.text)
+    assert a == a_again != b
 
 
 def test_a_loader_that_writes_less_than_its_dry_run_is_an_error():

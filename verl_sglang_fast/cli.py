@@ -14,7 +14,7 @@ from verl_sglang_fast.errors import ConfigError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 on success, 1 if the run failed or does not fit, 2 for bad input, 128 + N after signal N."""
+    """Exit status: 0 on success, 1 on failure or if the job does not fit, 2 for bad input, 128 + N after signal N."""
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
     if args.command == "plan":  # argparse takes only one run of positional arguments
@@ -32,6 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.command == "doctor":
+        from verl_sglang_fast.doctor.run import run_doctor
+
+        return 0 if run_doctor(args.address, args.json) else 1
+
     from verl_sglang_fast.versions import check_versions
 
     check_versions(also_needed=("megatron-core", "megatron-bridge"))
@@ -96,6 +101,11 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--config-name", "-cn", metavar="NAME", help="as for main_ppo")
     plan.add_argument("--config-path", "-cp", metavar="DIR", help="as for main_ppo")
     plan.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="the Hydra overrides that you give main_ppo")
+
+    summary = "check the versions, the plugin, CUDA IPC and shared memory, here or on every node of a Ray cluster"
+    doctor = commands.add_parser("doctor", help=summary, description=summary)
+    doctor.add_argument("--address", metavar="HOST:PORT", help="the Ray head's address, or auto")
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     return parser
 
 

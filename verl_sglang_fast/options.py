@@ -22,6 +22,7 @@ class Options:
     path: str = "auto"
     bucket_mb: float | str = "auto"
     sleep: str = "auto"
+    verify_every: int = 0
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -32,6 +33,10 @@ class Options:
             raise ConfigError(
                 f"{PREFIX}.bucket_mb is {size!r}. Use a number of MiB from {_SMALLEST_BUCKET_MB} to "
                 f"{_LARGEST_BUCKET_MB}, such as 512, or auto."
+            )
+        if type(self.verify_every) is not int or self.verify_every < 0:
+            raise ConfigError(
+                f"{PREFIX}.verify_every is {self.verify_every!r}. Use a number of syncs, or 0 to prove only the first."
             )
 
     @property

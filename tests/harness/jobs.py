@@ -1,8 +1,11 @@
-"""verl's real config, and made-up surveys of GPUs."""
+"""verl's real config."""
+
+from pathlib import Path
 
 from verl_sglang_fast.glue.verl09.stale import CommandLine
 from verl_sglang_fast.plan.compose import compose_job
 
+RECIPES = Path(__file__).parents[2] / "recipes"
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 MEGATRON, OURS = f"{ACTOR}.megatron", f"+{ROLLOUT}.custom.sglang_fast"
 OFFLOADED = [f"{MEGATRON}.param_offload=True", f"{MEGATRON}.optimizer_offload=True"]

@@ -55,9 +55,13 @@ class Pair:
         self.export = (lambda: export(source)) if export else source.named_parameters
         self.receiver = Receiver(engine)
         self.flushes = []
-        trainer = trainer or Trainer([source], self.export)
-        self.sender = Sender(trainer, self, 1, Options(**options), torch.device("cpu"))
-        self.sender.prepare()
+        self.trainer = trainer or Trainer([source], self.export)
+        self.sender = self.connect(**options)
+
+    def connect(self, **options):
+        sender = Sender(self.trainer, self, 1, Options(**options), torch.device("cpu"))
+        sender.prepare()
+        return sender
 
     def enter_receivers(self, tickets, flush_cache):
         self.flushes.append(flush_cache)

@@ -18,53 +18,70 @@ def overrides(rollout: str, device: str, steps: int, ranks: int = 1) -> list[str
 
     Only relative paths appear, since Hydra would parse the commas and quotes in others.
     """
-    engine = {**sglang_arguments(device), "max_total_tokens": 4096}
     settings = {
         "model_engine": "megatron",
         "algorithm.adv_estimator": "grpo",
         "actor_rollout_ref.model.path": "./model",
         "data.train_files": "prompts.parquet",
         "data.val_files": "prompts.parquet",
-        "data.train_batch_size": _PROMPTS_PER_STEP,
         "data.max_prompt_length": 16,
+        f"{_ACTOR}.ppo_micro_batch_size_per_gpu": 32,
+        f"{_ROLLOUT}.name": rollout,
+        f"{_ROLLOUT}.n": 8,
+        f"{_ROLLOUT}.tensor_model_parallel_size": ranks,
+        f"{_ROLLOUT}.log_prob_micro_batch_size_per_gpu": 32,
+        "trainer.nnodes": 1,
+        "trainer.n_gpus_per_node": ranks,
+        "trainer.save_freq": -1,
+        "trainer.resume_mode": "disable",
+    }
+    return [f"{name}={value}" for name, value in settings.items()] + shrinking(device, steps) + own_ray(ranks)
+
+
+def shrinking(device: str, steps: int) -> list[str]:
+    """Overrides that turn any GRPO job into a few quick steps of the toy task, on the portable stack."""
+    engine = {**sglang_arguments(device), "max_total_tokens": 4096}
+    settings = {
+        "data.train_batch_size": _PROMPTS_PER_STEP,
         "data.max_response_length": task.RESPONSE_TOKENS,
         "data.dataloader_num_workers": 0,
         "reward.custom_reward_function.path": f"pkg://{task.__name__}",
         "reward.num_workers": 1,
         "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
         f"{_ACTOR}.ppo_mini_batch_size": _PROMPTS_PER_STEP,
-        f"{_ACTOR}.ppo_micro_batch_size_per_gpu": 32,
         f"{_ACTOR}.optim.lr": 1e-2,
         **{f"++{_ACTOR}.megatron.override_transformer_config.{k}": v for k, v in MEGATRON_WITHOUT_FUSIONS.items()},
-        f"{_ROLLOUT}.name": rollout,
-        f"{_ROLLOUT}.n": 8,
-        f"{_ROLLOUT}.tensor_model_parallel_size": ranks,
-        f"{_ROLLOUT}.log_prob_micro_batch_size_per_gpu": 32,
         f"{_ROLLOUT}.calculate_log_probs": True,
         f"{_ROLLOUT}.agent.num_workers": 1,
         f"{_ROLLOUT}.max_num_seqs": 64,
         f"{_ROLLOUT}.enforce_eager": True,
         **{f"+{_ROLLOUT}.engine_kwargs.sglang.{name}": value for name, value in engine.items()},
         "trainer.device": device,
-        "trainer.nnodes": 1,
-        "trainer.n_gpus_per_node": ranks,
         "trainer.logger": "[console,file]",
         "trainer.total_training_steps": steps,
         "trainer.total_epochs": steps,
         "trainer.val_before_train": False,
-        "trainer.save_freq": -1,
         "trainer.test_freq": -1,
-        "trainer.resume_mode": "disable",
         "hydra.run.dir": "hydra",
-        # Ray's CPUs and GPUs are only tokens that its actors ask for.
-        "ray_kwargs.ray_init.num_cpus": 6 + 3 * ranks,
-        "+ray_kwargs.ray_init.num_gpus": ranks,
-        "+ray_kwargs.ray_init.address": "local",
-        "+ray_kwargs.ray_init._node_ip_address": "127.0.0.1",
-        "+ray_kwargs.ray_init.include_dashboard": False,
-        "+ray_kwargs.ray_init.object_store_memory": 200 << 20,
     }
     return [f"{name}={value}" for name, value in settings.items()]
+
+
+def own_ray(ranks: int) -> list[str]:
+    """Overrides with which the job starts a Ray of its own, on loopback."""
+    return [f"++ray_kwargs.ray_init.{name}={value}" for name, value in ray_arguments(ranks).items()]
+
+
+def ray_arguments(ranks: int) -> dict[str, object]:
+    """For `ray.init`. Its CPUs and GPUs are only tokens that its actors ask for."""
+    return {
+        "address": "local",
+        "num_cpus": 6 + 3 * ranks,
+        "num_gpus": ranks,
+        "_node_ip_address": "127.0.0.1",
+        "include_dashboard": False,
+        "object_store_memory": 200 << 20,
+    }
 
 
 def command(hydra_overrides: list[str], model: str) -> list[str]:

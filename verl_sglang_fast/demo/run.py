@@ -41,7 +41,11 @@ def run_demo(rollout: str, steps: int) -> None:
 def train(
     overrides: Sequence[str], device: str, log: Path, model: str = "tiny", watch: Callable[[], None] | None = None
 ) -> list[Metrics]:
-    """Run the job to its end, and return what verl logged at each step. `watch` is called as it runs."""
+    return follow(job.command(list(overrides), model), device, log, watch)
+
+
+def follow(command: Sequence[str], device: str, log: Path, watch: Callable[[], None] | None = None) -> list[Metrics]:
+    """Run a job to its end, and return what verl logged at each step. `watch` is called as it runs."""
     progress, earlier = Progress(), log.stat().st_size if log.exists() else 0
     progress.say("Making the model and the task")
     with scratch_folder() as folder:
@@ -52,7 +56,7 @@ def train(
             **dict.fromkeys(("TMPDIR", "RAY_TMPDIR", "HF_DATASETS_CACHE"), folder),
             "VERL_FILE_LOGGER_PATH": str(logged),
         }
-        with supervised(job.command(list(overrides), model), env, log, Path(folder)) as process:
+        with supervised(command, env, log, Path(folder)) as process:
             stages, shown = dict(_STAGES), 0
             while True:
                 ended = process.poll() is not None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterable
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
 from verl_sglang_fast.transport.checksum import differing
@@ -13,8 +14,11 @@ from verl_sglang_fast.transport.team import Team
 _NAN, _ZERO = 0xFF, 0x00
 
 
-def prove(team: Team, link: Link, direct: Callable[[], object], stream: Callable[[], object]) -> None:
-    """Raises `NotDirect` on all ranks if the two differ on any. Either way the engine ends on `stream`'s weights."""
+def prove(team: Team, link: Link, direct: Callable[[], object], stream: Callable[[], object]) -> dict[str, bytes]:
+    """Returns the engine's checksums, or raises `NotDirect` on all ranks if the two ways differ on any.
+
+    Either way the engine ends on `stream`'s weights.
+    """
 
     def outcome(poison: int, sync: Callable[[], object]) -> dict[str, bytes]:
         with team.together():
@@ -26,7 +30,7 @@ def prove(team: Team, link: Link, direct: Callable[[], object], stream: Callable
     try:
         with team.together():
             if wrong := differing(replayed, loaded):
-                raise NotDirect(f"the first-sync proof found a difference in {name_some(wrong)}")
+                raise NotDirect(f"the proof found a difference in {name_some(wrong)}")
     except NotDirect:
         # If the dry run was wrong about what the loader writes, the poison is still there.
         again = outcome(_ZERO, stream)
@@ -37,3 +41,10 @@ def prove(team: Team, link: Link, direct: Callable[[], object], stream: Callable
                     "Set actor_rollout_ref.rollout.name=sglang for this model."
                 ) from None
         raise
+    return loaded
+
+
+def fingerprint(team: Team, digests: Iterable[bytes]) -> str:
+    """A collective. Two runs of one engine layout agree on it exactly if their engines hold the same weights."""
+    each = team.gather(hashlib.blake2b(b"".join(digests)).digest())
+    return hashlib.blake2b(b"".join(each), digest_size=8).hexdigest()

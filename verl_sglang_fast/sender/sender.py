@@ -17,7 +17,7 @@ from verl_sglang_fast.layout.learn import Spec, Weights, trace_export
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import PREFIX, Options
 from verl_sglang_fast.sender.direct import DirectPlan
-from verl_sglang_fast.sender.proof import prove
+from verl_sglang_fast.sender.proof import fingerprint, prove
 from verl_sglang_fast.sender.stream import send_stream
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport import messages as say
@@ -85,7 +85,9 @@ class Sender:
         if self._team.rank % engine_size == 0:
             self._tickets = [msgspec.json.encode(say.Ticket(n, peers, TIMEOUT_S)).decode() for n in range(engine_size)]
         self._plan: DirectPlan | None = None
-        self._proved = False
+        self._replays = 0
+        """Of this plan."""
+        self._targets: list[str] = []
         self._taught: list[Spec] = []
         self._learnt = say.Learnt({}, None, [], 0)
 
@@ -109,7 +111,7 @@ class Sender:
                 if self._team.rank == 0:
                     logger.info("sglang_fast: a tensor has changed its dtype, layout or device, so we plan again")
                 self._learn(link)
-            proving = self._plan is not None and not self._proved
+            proving = self._plan is not None and self._proof_is_due()
             if self._plan is None:
                 nbytes = self._stream(link, weights)
             elif proving:
@@ -117,6 +119,7 @@ class Sender:
             else:
                 self._plan.replay(link)
                 nbytes = self._plan.received_bytes
+        self._replays += 1
         path = "stream" if self._plan is None else "direct"
         return SyncReport(path, self._team.total(nbytes), proving)
 
@@ -171,7 +174,7 @@ class Sender:
         return Link(channel)
 
     def _learn(self, link: Link) -> None:
-        self._plan, self._proved = None, False
+        self._plan, self._replays = None, 0
         try:
             with self._team.together():
                 if isinstance(self._trainer, NotDirect):
@@ -195,23 +198,34 @@ class Sender:
         with self._team.together():
             learnt = link.ask(say.Learn(manifest), say.Learnt)
         self._taught, self._learnt = manifest, msgspec.structs.replace(learnt, wanted={})
+        self._targets = sorted(learnt.wanted)
         return learnt.wanted
+
+    def _proof_is_due(self) -> bool:
+        every = self._options.verify_every
+        return self._replays % every == 0 if every else self._replays == 0
 
     def _prove(self, link: Link, plan: DirectPlan, weights: Weights) -> int:
         trainer, unread, streamed = self._trainer, [weights], []
         assert isinstance(trainer, Trainer)
 
+        def replay() -> None:
+            plan.get_set()  # the poison has overwritten any head start
+            plan.replay(link)
+
         def stream() -> None:
             streamed.append(self._stream(link, unread.pop() if unread else trainer.export()))
 
         try:
-            prove(self._team, link, lambda: plan.replay(link), stream)
+            digests = prove(self._team, link, replay, stream)
         except NotDirect as reason:
-            self._fall_back(reason)
+            doubt = "; the syncs since the last proof may have been wrong too" if self._replays else ""
+            self._fall_back(NotDirect(f"{reason}{doubt}"))
             return streamed[-1]
-        self._proved = True
+        weights_id = fingerprint(self._team, map(digests.__getitem__, self._targets))
         if self._team.rank == 0:
-            logger.info("sglang_fast: direct gives the same bits as SGLang's own loader, on every rank")
+            said = "sglang_fast: direct gives the same bits as SGLang's own loader, on every rank (weights %s)"
+            logger.info(said, weights_id)
         return plan.received_bytes
 
     def _stream(self, link: Link, weights: Weights) -> int:

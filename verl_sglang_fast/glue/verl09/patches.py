@@ -7,12 +7,15 @@ loads nothing heavy. Nothing here acts on a run whose rollout has another name.
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.import_hooks import after_import
+
+_TRUSTS_CODE = "VERL_SGLANG_FAST_TRUSTS_CODE"
 
 
 @after_import("verl.workers.rollout.base")
@@ -47,9 +50,15 @@ def _check_config_before_ray_starts(module: Any) -> None:
     @functools.wraps(verls_check)
     def validate_config(config: Any, *args: Any, **kwargs: Any) -> Any:
         if config.actor_rollout_ref.rollout.get("name") == ROLLOUT_NAME:
+            from omegaconf import OmegaConf
+
             from verl_sglang_fast.glue.verl09.checks import check_config
 
             check_config(config)
+            if config.actor_rollout_ref.model.trust_remote_code:
+                OmegaConf.update(
+                    config, f"ray_kwargs.ray_init.runtime_env.env_vars.{_TRUSTS_CODE}", "1", force_add=True
+                )
         return verls_check(config, *args, **kwargs)
 
     module.validate_config = validate_config
@@ -77,6 +86,39 @@ def _explain_removed_settings(module: Any) -> None:
     module.Hydra.compose_config = compose_config
 
 
+def _use_the_models_own_tokenizer() -> None:
+    """Moonlight has DeepSeek-V3's model type and a tokenizer of its own, which three things here would break."""
+
+    @after_import("transformers.models.auto.tokenization_auto")
+    def _run_its_code(module: Any) -> None:
+        getattr(module, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", set()).discard("deepseek_v3")
+
+    @after_import("transformers.models.gpt2.tokenization_gpt2")
+    def _restore_what_it_imports(module: Any) -> None:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        vars(module).setdefault("bytes_to_unicode", bytes_to_unicode)
+
+    @after_import("verl.utils.tokenizer.continuous_token_wiring")
+    def _demand_no_deepseek_tokens(module: Any) -> None:
+        verls_create = module.create_continuous_token_builder
+
+        @functools.wraps(verls_create)
+        def create(tokenizer: Any, **kwargs: Any) -> Any:
+            if kwargs.get("hf_model_type") == "deepseek_v3":
+                token = module.DeepSeekContinuousTokenBuilder._EOS_TOKEN
+                if tokenizer.convert_tokens_to_ids(token) in (None, tokenizer.unk_token_id):
+                    kwargs.setdefault("model_family", "default")
+            return verls_create(tokenizer, **kwargs)
+
+        module.create_continuous_token_builder = create
+
+
+# Ray's workers load the tokenizer before they see the config, so the driver tells them through their environment.
+if os.environ.get(_TRUSTS_CODE):
+    _use_the_models_own_tokenizer()
+
+
 @functools.cache
 def _log_our_metrics(module: Any) -> None:
     """verl drops what a colocated sync returns, but logs whatever this method gives it."""
@@ -89,6 +131,27 @@ def _log_our_metrics(module: Any) -> None:
         return {**verls_metrics(trainer), **step_metrics(trainer.checkpoint_manager.replicas)}
 
     module.PPOTrainer._consume_sync_metrics = consume_sync_metrics
+
+
+def save_what_is_trained(engine: Any) -> None:
+    """Make one Megatron engine save whole checkpoints of a DeepSeek-V3 that was published in FP8 or with MTP.
+
+    Megatron-Bridge writes a file only once it has every tensor of the published file of that name. The trainer has
+    no FP8 scales and, unless asked, no MTP layer, so it would write almost nothing, with only a warning.
+    """
+    config = engine.model_config.hf_config
+    if config.model_type != "deepseek_v3" or getattr(engine, "vanilla_bridge", True):
+        return
+    layers = config.num_hidden_layers + (getattr(config, "num_nextn_predict_layers", 0) or 0)
+
+    def is_trained(name: str) -> bool:
+        in_layer = name.startswith("model.layers.")
+        return not name.endswith("_scale_inv") and not (in_layer and int(name.split(".")[2]) >= layers)
+
+    source = engine.bridge.hf_pretrained.state.source
+    if expected := getattr(source, "_ignore_source_key_prefixes", None):
+        source._ignore_source_key_prefixes = lambda *args: {n: f for n, f in expected(*args).items() if is_trained(n)}
+    vars(config).pop("quantization_config", None)  # this config is saved beside the widened weights
 
 
 def export_without_reload(module: Any, engine: Any, readable: Callable[[], AbstractContextManager[object]]) -> None:

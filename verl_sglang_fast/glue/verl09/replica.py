@@ -15,6 +15,7 @@ from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplic
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
 from verl_sglang_fast.glue.verl09.config import check_rollout
+from verl_sglang_fast.glue.verl09.patches import save_what_is_trained
 from verl_sglang_fast.glue.verl09.server import LAUNCH_KEY, FastHttpServer
 from verl_sglang_fast.glue.verl09.setup import Setup
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
@@ -103,6 +104,7 @@ def step_metrics(replicas: list[Any]) -> dict[str, float]:
 def _connect(actor: Any, options: Options, needs: dict[str, int], server: tuple[str, int, Any] | None) -> None:
     """verl does not show the trainer to the adapter, but the worker holds both."""
     worker = rollout_worker(actor)
+    save_what_is_trained(worker.actor.engine)
     worker.rollout.settle(options, needs)
     if server is not None:
         worker.rollout.connect(trainer_of(worker.actor.engine), *server)

@@ -1,0 +1,112 @@
+# shellcheck shell=bash
+# GRPO on GSM8K with Megatron and sglang_fast. A recipe sets its sizes and its SETTINGS, and then sources this file.
+# docs/recipes.md lists the variables.
+
+fail() {
+  echo "${0##*/}: $*" >&2
+  exit 2
+}
+
+# Hydra would parse the commas, spaces and quotes in a bare path. Ray's workers start in other directories.
+hydra_path() {
+  local path=$1
+  [[ $path != *\$\{* ]] || fail "Hydra would expand the \${ in $path. Rename it, or give a link to it."
+  [[ $path == /* || ! -e $path ]] || path=$PWD/$path
+  printf "'%s'" "$(printf %s "$path" | sed -zE "s/(\\\\*)'/\1\1\\\\'/g; s/\\\\+\$/&&/")"
+}
+
+data_files() {
+  local files=${!1}
+  if [[ $files == \[*\] ]]; then
+    echo "$files" # already a Hydra list
+  elif [[ -n $dry_run || -e $files || $files == *://* ]]; then
+    hydra_path "$files"
+  else
+    fail "there is no $files. Make it with $recipes/prepare_gsm8k.py, or set $1."
+  fi
+}
+
+recipes=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+dry_run=${DRY_RUN:-0} && dry_run=${dry_run#0}
+: "${TRAIN_FILES:=$HOME/data/gsm8k/train.parquet}" "${VAL_FILES:=$HOME/data/gsm8k/test.parquet}"
+: "${GPUS_PER_NODE:=8}" "${MICRO_BATCH:=2}"
+[[ -n ${MODEL_PATH:-} ]] || fail "set MODEL_PATH to the model's folder, as it was published."
+[[ -e $MODEL_PATH || $MODEL_PATH != [/.]* ]] || fail "there is no $MODEL_PATH. Set MODEL_PATH to the model's folder."
+
+installed='import importlib.metadata as m; m.version("verl"), m.version("verl-sglang-fast")'
+if [[ -z ${PYTHON:-} ]]; then
+  PYTHON=python3
+  "$PYTHON" -c "$installed" 2>/dev/null || [[ ! -x $recipes/../.venv/bin/python ]] || PYTHON=$recipes/../.venv/bin/python
+fi
+"$PYTHON" -c "$installed" 2>/dev/null || fail "$PYTHON lacks verl or verl-sglang-fast. Install them, or set PYTHON."
+
+model=$(hydra_path "$MODEL_PATH")
+train_files=$(data_files TRAIN_FILES)
+val_files=$(data_files VAL_FILES)
+megatron=actor_rollout_ref.actor.megatron
+
+DATA=(
+  algorithm.adv_estimator=grpo
+  "data.train_files=$train_files"
+  "data.val_files=$val_files"
+  data.max_prompt_length=1024
+  data.max_response_length=512
+  data.filter_overlong_prompts=True
+)
+ACTOR=(
+  model_engine=megatron
+  "actor_rollout_ref.model.path=$model"
+  actor_rollout_ref.actor.optim.lr=1e-6
+  "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=$MICRO_BATCH"
+  "$megatron.tensor_model_parallel_size=$TP"
+  "$megatron.pipeline_model_parallel_size=$PP"
+  "$megatron.expert_model_parallel_size=$EP"
+  "$megatron.expert_tensor_parallel_size=$ETP"
+  "$megatron.param_offload=True"
+  "$megatron.optimizer_offload=True"
+  "$megatron.override_transformer_config.recompute_granularity=full"
+  "$megatron.override_transformer_config.recompute_method=uniform"
+  "$megatron.override_transformer_config.recompute_num_layers=1"
+  "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=$MICRO_BATCH"
+)
+ROLLOUT=(
+  actor_rollout_ref.rollout.name=sglang_fast
+  actor_rollout_ref.rollout.gpu_memory_utilization=auto
+  "actor_rollout_ref.rollout.tensor_model_parallel_size=$ROLLOUT_TP"
+  "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=$MICRO_BATCH"
+)
+TRAINER=(
+  "trainer.nnodes=$NNODES"
+  "trainer.n_gpus_per_node=$GPUS_PER_NODE"
+  "trainer.logger=[console]"
+  trainer.project_name=grpo_gsm8k
+  trainer.total_epochs=15
+  trainer.test_freq=10
+)
+
+if [[ $PP != 1 ]]; then
+  stage=+$megatron.override_transformer_config.num_layers_in
+  [[ -z ${FIRST_LAYERS:-} ]] || ACTOR+=("${stage}_first_pipeline_stage=$FIRST_LAYERS")
+  [[ -z ${LAST_LAYERS:-} ]] || ACTOR+=("${stage}_last_pipeline_stage=$LAST_LAYERS")
+fi
+if [[ -n ${DIST_CKPT_PATH:-} ]]; then
+  shards=$(hydra_path "$DIST_CKPT_PATH")
+  for role in actor_rollout_ref.{actor,ref}.megatron; do
+    ACTOR+=("$role.use_dist_checkpointing=True" "$role.dist_checkpointing_path=$shards")
+  done
+fi
+if [[ -n ${CHECKPOINT_DIR:-} ]]; then
+  [[ $CHECKPOINT_DIR == /* ]] || CHECKPOINT_DIR=$PWD/$CHECKPOINT_DIR
+  checkpoints=$(hydra_path "$CHECKPOINT_DIR")
+  TRAINER+=("trainer.default_local_dir=$checkpoints" trainer.save_freq=20)
+fi
+
+overrides=("${DATA[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${TRAINER[@]}" "${SETTINGS[@]}" "$@")
+if [[ -n $dry_run ]]; then
+  printf '%q -m verl.trainer.main_ppo' "$PYTHON"
+  printf ' \\\n  %q' "${overrides[@]}"
+  printf '\n\n'
+  exec "$PYTHON" -m verl_sglang_fast plan --gpu-memory-gb "${GPU_MEMORY_GB:-80}" "${overrides[@]}"
+fi
+[[ -n ${CHECKPOINT_DIR:-} ]] || echo "${0##*/}: to save checkpoints, set CHECKPOINT_DIR." >&2
+exec "$PYTHON" -m verl.trainer.main_ppo "${overrides[@]}"

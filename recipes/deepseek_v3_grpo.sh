@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# DeepSeek-V3 on 32 nodes of 8 GPUs. Arguments are further Hydra overrides.
+#   MODEL_PATH=/models/DeepSeek-V3 GPU_MEMORY_GB=141 recipes/deepseek_v3_grpo.sh
+set -euo pipefail
+
+: "${NNODES:=32}" "${TP:=1}" "${PP:=16}" "${EP:=16}" "${ETP:=1}" "${FIRST_LAYERS=4}" "${LAST_LAYERS=1}"
+: "${MICRO_BATCH:=1}"
+# At TP16 the engine's weights take 80 GiB of each GPU. On a head node with no GPU, set GPU_MEMORY_GB.
+mib=$(nvidia-smi --id=0 --query-gpu=memory.total --format=csv,noheader,nounits 2>/dev/null) || mib=0
+[[ $mib =~ ^[0-9]+$ ]] && ((mib > 0)) && : "${GPU_MEMORY_GB:=$(((mib + 1023) / 1024))}"
+: "${ROLLOUT_TP:=$(awk -v gb="${GPU_MEMORY_GB:-80}" 'BEGIN { print (gb >= 120 ? 16 : 32) }')}"
+
+SETTINGS=(
+  trainer.experiment_name=deepseek_v3
+  data.train_batch_size=512
+  actor_rollout_ref.actor.ppo_mini_batch_size=128
+  actor_rollout_ref.rollout.n=4
+)
+
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/common.sh"

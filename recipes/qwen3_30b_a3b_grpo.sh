@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Qwen3-30B-A3B on one node of 8 GPUs. Arguments are further Hydra overrides.
+#   MODEL_PATH=/models/Qwen3-30B-A3B recipes/qwen3_30b_a3b_grpo.sh
+set -euo pipefail
+
+: "${NNODES:=1}" "${TP:=4}" "${PP:=1}" "${EP:=8}" "${ETP:=1}" "${ROLLOUT_TP:=4}"
+
+SETTINGS=(
+  trainer.experiment_name=qwen3_30b_a3b
+  data.train_batch_size=128
+  actor_rollout_ref.actor.ppo_mini_batch_size=32
+  actor_rollout_ref.rollout.n=8
+  actor_rollout_ref.actor.use_kl_loss=True
+  # Its thinking would outrun the response length.
+  +data.apply_chat_template_kwargs.enable_thinking=False
+)
+
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/common.sh"

@@ -1,0 +1,152 @@
+"""`verl-sglang-fast plan`. tests/test_recipes.py runs it on DeepSeek-V3 for 256 GPUs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from harness import published
+from harness.jobs import ACTOR, GRPO, MEGATRON, OFFLOADED, OURS, ROLLOUT
+from harness.processes import Remote
+
+from verl_sglang_fast.cli import main
+
+MODEL = "actor_rollout_ref.model.path"
+SHORT = {"num_hidden_layers": 4, "n_routed_experts": 16}
+STAGE = f"{MEGATRON}.override_transformer_config.num_layers_in_last_pipeline_stage"
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def run(*overrides, name="Moonlight-16B", gb=80, text=lambda text: text, **changes):
+        config = published.config_only(tmp_path / "model", name, **changes) / "config.json"
+        config.write_text(text(config.read_text()))
+        remote = Remote("cpu", "harness.verl_config.VerlConfig", env={"HF_MODULES_CACHE": str(tmp_path)})
+        try:
+            remote.result()
+            return remote.call("plan", gb, [f"{MODEL}={config.parent}", *overrides])
+        finally:
+            remote.stop()
+
+    return run
+
+
+@pytest.mark.stack
+def test_a_job_that_does_not_fit_exits_1_with_a_change_that_does(tmp_path, plan):
+    folder = published.config_only(tmp_path / "my model", "Moonlight-16B", num_hidden_layers=8)
+    job = [*GRPO, "trainer.n_gpus_per_node=2", f"{ACTOR}.ppo_micro_batch_size_per_gpu=1"]
+    command = [sys.executable, "-m", "verl_sglang_fast", "plan", f"{MODEL}='{folder}'", "--json", *job]
+    done = subprocess.run([*command, "--gpu-memory-gb", "55"], capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    figures = json.loads(done.stdout)
+    assert not figures["fits"] and figures["missing_bytes"] > 0
+    changed = plan(*job, *figures["fits_with"], gb=55, num_hidden_layers=8)
+    assert changed["fits"] and changed["kv_cache_gib"] > 0 < changed["gpu_memory_utilization"]
+    assert changed["received_gib_per_rank"] == pytest.approx(changed["engine_weights_gib"], rel=0.01)
+    assert changed["stock_received_gib_per_rank"] == pytest.approx(2 * changed["engine_weights_gib"], rel=0.01)
+
+
+@pytest.mark.stack
+def test_older_and_newer_spellings_and_a_byte_order_mark_give_one_plan(plan):
+    def newer(text):
+        fields = json.loads(text)
+        fields.update(dtype=fields.pop("torch_dtype"), num_local_experts=fields.pop("num_experts"))
+        fields["rope_parameters"] = {"rope_type": "default", "rope_theta": fields.pop("rope_theta")}
+        return "\ufeff" + json.dumps(fields)
+
+    model = {"name": "Qwen3-30B-A3B", "num_hidden_layers": 2, "num_experts": 16}
+    old, new = plan(*GRPO, **model), plan(*GRPO, text=newer, **model)
+    assert "byte-order mark" in new.pop("warnings")[0] and not old.pop("warnings")
+    assert old == new and old["path"] == "direct"
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("overrides", "path", "share"),
+    [
+        (
+            [*GRPO, f"{MEGATRON}.pipeline_model_parallel_size=2", f"{MEGATRON}.virtual_pipeline_model_parallel_size=2"],
+            "direct",
+            1,
+        ),
+        ([f"{ACTOR}.strategy=fsdp2"], "direct", 1),
+        ([*GRPO, f"{OURS}.path=stream", *OFFLOADED], "stream", 1),
+        ([*GRPO, "actor_rollout_ref.model.lora.rank=8"], "stock", 1),
+        ([*GRPO, f"+{ROLLOUT}.quantization=fp8", f"{ROLLOUT}.tensor_model_parallel_size=1"], "stock", None),
+    ],
+    ids=["virtual stages", "fsdp2", "stream", "lora", "fp8"],
+)
+def test_other_kinds_of_job(plan, overrides, path, share):
+    figures = plan(*overrides, **SHORT)
+    assert (figures["fits"], figures["path"]) == (True, path), figures
+    whole = figures["stock_received_gib_per_rank"]
+    assert (
+        figures["engine_weights_gib"] == pytest.approx(whole / 2, rel=0.02)
+        if share
+        else figures["engine_weights_gib"] < 0.9 * whole
+    )
+
+
+@pytest.mark.stack
+def test_a_models_code_runs_only_if_it_is_trusted(plan, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    model = {"model_type": "unheard_of", "auto_map": {"AutoConfig": "own.Config"}}
+    assert "If you trust it, set actor_rollout_ref.model.trust_remote_code=True" in plan(*GRPO, **model)
+    assert not (tmp_path / "ran").exists()
+    plan(*GRPO, "actor_rollout_ref.model.trust_remote_code=True", **model)
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (f"{MODEL}=/no/model", "there is no folder /no/model"),
+        ("trainer.nodes=2", "Hydra cannot apply the overrides"),
+        ("data.max_prompt_length=-1", "Use a whole number"),
+        ("trainer.nnodes=0", "Use a whole number"),
+        (f"{ROLLOUT}.gpu_memory_utilization=80", "Use a fraction"),
+        (f"{ROLLOUT}.tensor_model_parallel_size=3", "does not divide the 16 attention heads. Use 2 or 4."),
+        (f"{MEGATRON}.expert_model_parallel_size=5", "does not divide the 64 experts"),
+        (f"{MEGATRON}.pipeline_model_parallel_size=2", "27 layers go to 2 pipeline stages"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause(tmp_path, capsys, override, message):
+    folder = published.config_only(tmp_path, "Moonlight-16B")
+    assert main(["plan", "--json", *GRPO, f"{MODEL}={folder}", override]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+
+
+OLD_SCRIPT = {
+    "--config-name=ppo_megatron_trainer": "Write model_engine=megatron",
+    f"{MEGATRON}.grad_offload=True": f"gradients follow {MEGATRON}.param_offload",
+    f"{ROLLOUT}.mode=sync": f"write {ROLLOUT}.mode=async",
+    f"+{MEGATRON}.extra.num_layers_in_last_pipeline_stage=13": f"Write +{STAGE}=13",
+    "actor_rollout_ref.model.enable_gradient_checkpointing=True": "recompute_granularity=full",
+    "algorithm.adv_estimator=grpo": f"Write {ROLLOUT}.n=4",
+    f"+{ROLLOUT}.engine_kwargs.sglang_fast.page_size=1": "stay under",
+    f"{OURS}.bucket=1": "Did you mean bucket_mb?",
+    f"{MEGATRON}.expert_model_parallel_size=3": "does not divide the 64 experts",
+}
+
+
+@pytest.mark.parametrize("command", ["plan", pytest.param("main_ppo", marks=pytest.mark.stack)])
+def test_an_old_script_gets_each_message_once_and_all_together(tmp_path, capsys, command):
+    folder = published.config_only(tmp_path, "Moonlight-16B")
+    line = [
+        *OLD_SCRIPT,
+        f"{MODEL}={folder}",
+        f"{MEGATRON}.pipeline_model_parallel_size=2",
+        f"{ROLLOUT}.name=sglang_fast",
+    ]
+    if command == "plan":
+        assert main(["plan", *line]) == 2
+        said = capsys.readouterr().err
+    else:
+        code = "import ray, runpy; ray.init = None; runpy.run_module('verl.trainer.main_ppo', None, '__main__', True)"
+        done = subprocess.run([sys.executable, "-c", code, *line], capture_output=True, text=True, cwd=tmp_path)
+        assert done.returncode == 1
+        said = done.stderr
+    assert [said.count(message) for message in OLD_SCRIPT.values()] == [1] * len(OLD_SCRIPT), said
+    assert "pipeline stages" not in said  # the ignored setting would have evened them

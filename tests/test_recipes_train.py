@@ -1,0 +1,94 @@
+"""The recipe scripts themselves train small models, shrunk only through their variables and arguments."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import published
+from harness.jobs import ACTOR, OURS, RECIPES
+from safetensors.torch import load_file
+
+from verl_sglang_fast.demo import job
+from verl_sglang_fast.demo.run import AGREEMENT, follow
+from verl_sglang_fast.portable.environment import default_device
+from verl_sglang_fast.portable.published_models import PUBLISHED
+from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
+
+pytestmark = [pytest.mark.stack, pytest.mark.long]
+
+ONE_RANK = {"GPUS_PER_NODE": 1, "PP": 1, "ROLLOUT_TP": 1}
+FINGERPRINT = re.compile(r"on every rank \(weights (\w+)\)")
+
+
+@pytest.fixture
+def home(tmp_path):
+    folder = tmp_path / 'my files, it\'s "here"'
+    folder.mkdir()
+    rows = [{"question": f"What is {n} + 1?", "answer": f"Count on.\n#### {n + 1}"} for n in range(32)]
+    (folder / "raw.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    given = ["--train", folder / "raw.jsonl", "--test", folder / "raw.jsonl", "--out", folder]
+    subprocess.run([sys.executable, RECIPES / "prepare_gsm8k.py", *given], check=True)
+    return folder
+
+
+def recipe(name, home, device, steps, *arguments, **sizes):
+    variables = {
+        "PYTHON": sys.executable,
+        "MODEL_PATH": home / "model",
+        "TRAIN_FILES": home / "train.parquet",
+        "VAL_FILES": home / "test.parquet",
+        "CHECKPOINT_DIR": home / "checkpoints",
+        **{"NNODES": 1, "TP": 1, "EP": 1, "ETP": 1, "MICRO_BATCH": 16, **sizes},
+    }
+    return [
+        *("env", *(f"{key}={value}" for key, value in variables.items()), str(RECIPES / f"{name}_grpo.sh")),
+        *job.shrinking(device, steps),
+        *("data.max_prompt_length=128", f"{ACTOR}.optim.lr=1e-4", f"{OURS}.sleep=drop", *arguments),
+    ]
+
+
+def check(steps, count):
+    assert [step["sglang_fast/path"] for step in steps] == [2] * count
+    assert min(step[AGREEMENT] for step in steps) > 0.97
+    assert all(0 < step["actor/grad_norm"] < float("inf") for step in steps)
+
+
+def test_deepseek_v3_from_fp8_files_as_a_ray_job(home, tmp_path):
+    published.deepseek_v3(home / "model", num_hidden_layers=3, **REAL_MLA_HEADS)
+    sizes = {"GPUS_PER_NODE": 2, "PP": 2, "FIRST_LAYERS": 2, "LAST_LAYERS": 1, "ROLLOUT_TP": 2}
+    command = recipe("deepseek_v3", home, "cpu", 2, f"{ACTOR}.checkpoint.save_contents=[model]", **sizes)
+    head = [sys.executable, str(Path(published.__file__).with_name("ray_head.py")), "submit", "2"]
+    check(follow([*head, *command], "cpu", tmp_path / "log"), 2)
+
+    (saved,) = [path.parent for path in home.glob("checkpoints/global_step_2/**/model.safetensors.index.json")]
+    names = json.loads((home / "model/model.safetensors.index.json").read_text())["weight_map"]
+    weights = {name: tensor for file in saved.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    assert weights.keys() == {name for name in names if "_scale_inv" not in name and ".layers.3." not in name}
+    assert {tensor.dtype for tensor in weights.values()} <= {torch.bfloat16, torch.float32}
+    assert "quantization_config" not in json.loads((saved / "config.json").read_text())
+
+
+def test_moonlight_saves_a_checkpoint_and_resumes_with_exact_engine_weights(home, tmp_path):
+    """On a GPU the model has Moonlight's real width."""
+    device = default_device()
+    wide = {**PUBLISHED["Moonlight-16B"], "vocab_size": 512, "initializer_range": 0.02}
+    with torch.device(device):
+        published.moonlight(
+            home / "model", **{**(wide if device == "cuda" else REAL_MLA_HEADS), "num_hidden_layers": 2}
+        )
+    torch.cuda.empty_cache()
+    proved = []
+    for last_step, count in ((2, 2), (3, 1)):
+        log = tmp_path / f"to-step-{last_step}.log"
+        command = recipe("moonlight", home, device, last_step, f"{OURS}.verify_every=1", *job.own_ray(1), **ONE_RANK)
+        steps = follow(command, device, log)
+        check(steps, count)
+        assert all("actor/kl_loss" in step for step in steps)
+        proved.append(FINGERPRINT.findall(log.read_text()))
+    print(f"\nfingerprints of the engine's weights: {proved}")
+    (start, first, second), (resumed, third) = proved
+    assert resumed == second and len({start, first, second, third}) == 4

@@ -1,0 +1,1 @@
+"""`verl-sglang-fast doctor`: what goes wrong on clusters, with a remedy for each."""
