@@ -9,14 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from harness import published
-from harness.jobs import ACTOR, OURS, RECIPES
+from harness.jobs import ACTOR, OURS, RECIPES, ROLLOUT
 from safetensors.torch import load_file
 
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.demo.run import AGREEMENT, follow
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.published_models import PUBLISHED
-from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
@@ -47,7 +46,8 @@ def recipe(name, home, device, steps, *arguments, **sizes):
     return [
         *("env", *(f"{key}={value}" for key, value in variables.items()), str(RECIPES / f"{name}_grpo.sh")),
         *job.shrinking(device, steps),
-        *("data.max_prompt_length=128", f"{ACTOR}.optim.lr=1e-4", f"{OURS}.sleep=drop", *arguments),
+        *("data.max_prompt_length=128", f"{ACTOR}.optim.lr=1e-4", f"{OURS}.sleep=drop"),
+        *(f"{ROLLOUT}.n=2", "actor_rollout_ref.model.external_lib=verl_sglang_fast.portable.torch_adam", *arguments),
     ]
 
 
@@ -58,7 +58,7 @@ def check(steps, count):
 
 
 def test_deepseek_v3_from_fp8_files_as_a_ray_job(home, tmp_path):
-    published.deepseek_v3(home / "model", num_hidden_layers=3, **REAL_MLA_HEADS)
+    published.deepseek_v3(home / "model", num_hidden_layers=3)
     sizes = {"GPUS_PER_NODE": 2, "PP": 2, "FIRST_LAYERS": 2, "LAST_LAYERS": 1, "ROLLOUT_TP": 2}
     command = recipe("deepseek_v3", home, "cpu", 2, f"{ACTOR}.checkpoint.save_contents=[model]", **sizes)
     head = [sys.executable, str(Path(published.__file__).with_name("ray_head.py")), "submit", "2"]
@@ -77,9 +77,7 @@ def test_moonlight_saves_a_checkpoint_and_resumes_with_exact_engine_weights(home
     device = default_device()
     wide = {**PUBLISHED["Moonlight-16B"], "vocab_size": 512, "initializer_range": 0.02}
     with torch.device(device):
-        published.moonlight(
-            home / "model", **{**(wide if device == "cuda" else REAL_MLA_HEADS), "num_hidden_layers": 2}
-        )
+        published.moonlight(home / "model", **{**(wide if device == "cuda" else {}), "num_hidden_layers": 2})
     torch.cuda.empty_cache()
     proved = []
     for last_step, count in ((2, 2), (3, 1)):

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from megatron.core.transformer import TransformerConfig
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
@@ -21,6 +21,9 @@ class VerlConfig:
         """Hydra refuses an unknown key unless it has a "+", and a dataclass refuses one unless it is in a free dict."""
         job = compose_job(CommandLine(None, overrides))
         validate_config(job, need_reference_policy(job), need_critic(job))
+        with open_dict(ref := job.actor_rollout_ref.ref):  # verl's worker renames these for the actor's dataclass
+            for key in [key for key in ref if key.startswith("log_prob_")]:
+                ref[key.replace("log_prob_use", "use").replace("log_prob", "ppo")] = ref.pop(key)
         for key in ("algorithm", *(f"actor_rollout_ref.{part}" for part in ("actor", "ref", "rollout", "model"))):
             assert dataclasses.is_dataclass(omega_conf_to_dataclass(OmegaConf.select(job, key)))
         free = {
