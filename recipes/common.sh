@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # GRPO on GSM8K with Megatron and sglang_fast. A recipe sets its sizes and its SETTINGS, and then sources this file.
+# SETTINGS_05 and SETTINGS_09 are for one verl only.
 # docs/recipes.md lists the variables.
 
 fail() {
@@ -39,6 +40,9 @@ if [[ -z ${PYTHON:-} ]]; then
   "$PYTHON" -c "$installed" 2>/dev/null || [[ ! -x $recipes/../.venv/bin/python ]] || PYTHON=$recipes/../.venv/bin/python
 fi
 "$PYTHON" -c "$installed" 2>/dev/null || fail "$PYTHON lacks verl or verl-sglang-fast. Install them, or set PYTHON."
+verl=$("$PYTHON" -c 'import importlib.metadata as m; print(m.version("verl"))')
+refusal=$("$PYTHON" -c 'import sys, verl_sglang_fast.versions as v; print(v.verl_refusal(sys.argv[1]) or "")' "$verl")
+[[ -z $refusal ]] || fail "$refusal"
 
 model=$(hydra_path "$MODEL_PATH")
 train_files=$(data_files TRAIN_FILES)
@@ -54,7 +58,6 @@ DATA=(
   data.filter_overlong_prompts=True
 )
 ACTOR=(
-  model_engine=megatron
   "actor_rollout_ref.model.path=$model"
   actor_rollout_ref.actor.optim.lr=1e-6
   "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=$MICRO_BATCH"
@@ -84,6 +87,24 @@ TRAINER=(
   trainer.test_freq=10
 )
 
+if [[ $verl == 0.5.* ]]; then
+  ref=actor_rollout_ref.ref.megatron # here it does not follow the actor
+  trainer=--config-name=ppo_megatron_trainer
+  SETTINGS+=(
+    actor_rollout_ref.model.external_lib=verl_sglang_fast
+    "data.trust_remote_code=\${actor_rollout_ref.model.trust_remote_code}"
+    "$ref.tensor_model_parallel_size=$TP"
+    "$ref.pipeline_model_parallel_size=$PP"
+    "$ref.expert_model_parallel_size=$EP"
+    "$ref.expert_tensor_parallel_size=$ETP"
+    "$ref.param_offload=True"
+    "${SETTINGS_05[@]}"
+  )
+  [[ -n ${DIST_CKPT_PATH:-} ]] || SETTINGS+=("$megatron.use_mbridge=True") # verl 0.5 cannot read these models' files itself
+else
+  trainer=model_engine=megatron
+  SETTINGS+=("${SETTINGS_09[@]}")
+fi
 if [[ $PP != 1 ]]; then
   stage=+$megatron.override_transformer_config.num_layers_in
   [[ -z ${FIRST_LAYERS:-} ]] || ACTOR+=("${stage}_first_pipeline_stage=$FIRST_LAYERS")
@@ -101,11 +122,16 @@ if [[ -n ${CHECKPOINT_DIR:-} ]]; then
   TRAINER+=("trainer.default_local_dir=$checkpoints" trainer.save_freq=20)
 fi
 
-overrides=("${DATA[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${TRAINER[@]}" "${SETTINGS[@]}" "$@")
+overrides=("$trainer" "${DATA[@]}" "${ACTOR[@]}" "${ROLLOUT[@]}" "${TRAINER[@]}" "${SETTINGS[@]}" "$@")
 if [[ -n $dry_run ]]; then
   printf '%q -m verl.trainer.main_ppo' "$PYTHON"
   printf ' \\\n  %q' "${overrides[@]}"
   printf '\n\n'
+  if [[ $verl == 0.5.* ]]; then
+    "$PYTHON" -m verl.trainer.main_ppo --cfg job "${overrides[@]}" >/dev/null || fail "verl $verl refuses this command."
+    echo "verl $verl knows these settings. Memory is not checked: plan needs verl 0.9. The job checks it as it starts."
+    exit
+  fi
   exec "$PYTHON" -m verl_sglang_fast plan --gpu-memory-gb "${GPU_MEMORY_GB:-80}" "${overrides[@]}"
 fi
 [[ -n ${CHECKPOINT_DIR:-} ]] || echo "${0##*/}: to save checkpoints, set CHECKPOINT_DIR." >&2

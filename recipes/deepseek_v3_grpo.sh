@@ -16,6 +16,8 @@ SETTINGS=(
   actor_rollout_ref.actor.ppo_mini_batch_size=128
   actor_rollout_ref.rollout.n=4
 )
+# verl 0.5 refuses the multi-token prediction layer. It also refuses FP8, so give it the model in bf16.
+SETTINGS_05=(+actor_rollout_ref.model.override_config.model_config.num_nextn_predict_layers=0)
 
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/common.sh"

@@ -11,9 +11,10 @@ SETTINGS=(
   actor_rollout_ref.actor.ppo_mini_batch_size=32
   actor_rollout_ref.rollout.n=8
   actor_rollout_ref.actor.use_kl_loss=True
-  # Its thinking would outrun the response length.
-  +data.apply_chat_template_kwargs.enable_thinking=False
 )
+# Its thinking would outrun the response length, and verl 0.5 cannot turn it off.
+SETTINGS_09=(+data.apply_chat_template_kwargs.enable_thinking=False)
+SETTINGS_05=(data.max_response_length=4096)
 
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/common.sh"
