@@ -51,6 +51,11 @@ def check_versions(also_needed: tuple[str, ...] = (), stack: Stack = VERL_09) ->
             logger.warning("sglang_fast is tested with %s %s, and %s is installed", name, " and ".join(tested), found)
 
 
+def installed_stack() -> Stack:
+    """The one whose verl is installed, or else the newest."""
+    return _stack_of(_installed("verl")) or VERL_09
+
+
 def verl_refusal(version: str) -> str | None:
     """Why this verl cannot be used, if it cannot."""
     return None if _stack_of(version) else _refusal({"verl": version})

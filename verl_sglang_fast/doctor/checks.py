@@ -22,6 +22,10 @@ _STACK = ("verl-sglang-fast", "verl", "sglang", "torch", "megatron-core", "megat
 _LEAST_SHARED_GIB = 1
 _FIND_ROLLOUT = f"from verl.workers.rollout.replica import RolloutReplicaRegistry as r; r._registry[{ROLLOUT_NAME!r}]"
 
+_HOOK_VERL_05 = (
+    "import verl.workers.megatron_workers as w, verl_sglang_fast; w.ActorRolloutRefWorker._build_rollout.__wrapped__"
+)
+
 
 class Finding(NamedTuple):
     check: str
@@ -44,9 +48,9 @@ def versions() -> Finding:
     warnings = logging.handlers.BufferingHandler(100)
     logger.addHandler(warnings)
     try:
-        from verl_sglang_fast.versions import check_versions
+        from verl_sglang_fast.versions import check_versions, installed_stack
 
-        check_versions()
+        check_versions(stack=installed_stack())
     except ImportError as error:
         return Finding(VERSIONS, "failed", installed, f"{error}. Run this with the Python that has verl and SGLang.")
     except ConfigError as error:
@@ -59,6 +63,11 @@ def versions() -> Finding:
 
 
 def plugin() -> Finding:
+    if any(found.version.startswith("0.5.") for found in list(metadata.distributions(name="verl"))[:1]):
+        succeeded, said = _python("-c", _HOOK_VERL_05)
+        if succeeded:
+            return Finding("plugin", "ok", f"verl knows {ROLLOUT_NAME}, given model.external_lib=verl_sglang_fast")
+        return Finding("plugin", "failed", f"verl's Megatron worker does not load it: {said}", "Repair that first.")
     if not any(point.name == ROLLOUT_NAME for point in metadata.entry_points(group="verl.plugins")):
         remedy = "Install it with pip. A folder on PYTHONPATH or in Ray's working_dir is not enough."
         return Finding("plugin", "failed", "the package has no entry point here", remedy)
