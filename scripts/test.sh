@@ -9,6 +9,6 @@ export PATH=$PWD/.venv/bin:$PATH
 
 ruff check .
 ruff format --check .
-shellcheck scripts/*.sh .ci/run
+shellcheck -x scripts/*.sh recipes/*.sh .ci/run
 mypy
 exec python -m pytest -m "not long" "$@"

@@ -30,7 +30,7 @@ class Cluster:
         self.all("train", folder)
         outcomes = self.all("enter", folder)
         self.engines = [rank for found, _ in outcomes for rank in found]
-        assert [rank["wrong"] for rank in self.engines] == [[]] * len(self.workers)
+        assert [rank["wrong"] for rank in self.engines] == [[]] * len(self.workers), self.engines
         return outcomes[0][1]
 
     def sync_a_b_a(self):
@@ -41,13 +41,29 @@ class Cluster:
         return [(timing["sglang_fast/path"], timing["sglang_fast/proved"]) for timing in timings]
 
 
-@contextmanager
-def cluster(folders, overrides, ranks=1, kind="Worker"):
+def fork_server():
     environment = portable_environment("cpu")
     environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
     with mock.patch.dict(os.environ, environment, clear=True):
         forkserver.ensure_running()
-    server, workers = forkserver._forkserver, []
+    return forkserver._forkserver
+
+
+@contextmanager
+def in_a_worker_process(kind):
+    fork_server()
+    remote = Remote("cpu", kind)
+    try:
+        remote.result()
+        yield remote
+    finally:
+        remote.stop()
+
+
+@contextmanager
+def cluster(folders, overrides, ranks=1, kind="Worker"):
+    overrides = [*overrides, f"trainer.n_gpus_per_node={ranks}"]
+    server, workers = fork_server(), []
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "model").symlink_to(folders[0])
         try:

@@ -99,7 +99,7 @@ def _check_early_and_note_models(module: Any) -> None:
 
 
 def _keeping_mla_settings() -> AbstractContextManager[object]:
-    """verl drops the settings that a plain TransformerConfig lacks, and so builds every MLA at Megatron's default sizes."""
+    """verl drops the settings that a plain TransformerConfig lacks, and so gives every MLA Megatron's default sizes."""
     from verl.models.mcore import config_converter
 
     verls_filter = config_converter.check_and_disable_incompatible_configs

@@ -9,8 +9,10 @@ from typing import Any
 
 from megatron.core import parallel_state
 from omegaconf import OmegaConf
+from transformers import PretrainedConfig
 from verl.utils.device import get_torch_device
 
+from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.common.config import ROLLOUT, engine_kwargs
 from verl_sglang_fast.glue.common.launch import Launch, settle
 from verl_sglang_fast.glue.common.setup import Setup
@@ -44,12 +46,18 @@ _GRAPH_BATCH = 256
 
 def tune(worker: Any, team: Team) -> Launch:
     """A collective. Returns the launch of this rank's replica."""
+    setup = setup_of(worker.config, parallel_state.get_data_parallel_world_size())
+    fields = PretrainedConfig.get_config_dict(worker.local_path)[0]  # as SGLang sees them: without verl's overrides
+    if fields.get("quantization_config") and not setup.unquantised(fields):
+        raise ConfigError(
+            f"SGLang would hold {worker.local_path} quantised, and round each sync without its scales. "
+            "Give the model in bf16, with no quantization_config in its config.json."
+        )
     readings = team.gather(_survey({**neighbours, "actor": worker.actor_module}))
     outcome = None
     with team.together():
         if team.rank == 0:
-            setup = setup_of(worker.config, parallel_state.get_data_parallel_world_size())
-            outcome = settle(setup, readings, worker.hf_config.to_dict(), functools.partial(weigh, worker.local_path))
+            outcome = settle(setup, readings, fields, functools.partial(weigh, worker.local_path))
             outcome.log()
             get_torch_device().empty_cache()
     outcome = team.gather(outcome)[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import inspect
 from typing import Any
 from unittest import mock
@@ -10,37 +9,19 @@ from unittest import mock
 from verl_sglang_fast.import_hooks import after_import, before_import
 from verl_sglang_fast.portable.environment import sglang_arguments
 from verl_sglang_fast.portable.torch_proxy import allocate_on_host
+from verl_sglang_fast.portable.verl05.without_kernels import importable_without_kernels
 
 _LAYERS = "sglang.srt.layers"
 _MOST_TOKENS = 4096
 
 
-class _WithoutKernels:
-    """Where there is no GPU, SGLang replaces its own layers with vLLM's. Here a module keeps its own."""
-
-    def __init__(self, importer: Any) -> None:
-        self._importer = importer
-
-    def __getattr__(self, name: str) -> Any:
-        def absent_kernel(*args: Any, **kwargs: Any) -> None:
-            raise NotImplementedError(f"the kernel {name} needs a GPU")
-
-        return getattr(self._importer, name, absent_kernel)
-
-
-@before_import(
+before_import(
     *(f"{_LAYERS}.{name}" for name in ("activation", "layernorm", "rotary_embedding")),
     *(f"{_LAYERS}.moe.{name}" for name in ("ep_moe.layer", "fused_moe_triton.fused_moe")),
     *(f"{_LAYERS}.quantization.{name}" for name in ("fp8", "utils", "compressed_tensors.compressed_tensors_moe")),
     "sglang.srt.models.deepseek_v2",
     "sglang.srt._custom_ops",
-)
-def _importable_without_kernels(module: Any) -> None:
-    def import_or_pretend(name: str, *args: Any, **kwargs: Any) -> Any:
-        absent = name.partition(".")[0] in ("vllm", "sgl_kernel")
-        return _WithoutKernels(module) if absent else builtins.__import__(name, *args, **kwargs)
-
-    module.__builtins__ = vars(builtins) | {"__import__": import_or_pretend}
+)(importable_without_kernels)
 
 
 @after_import("triton")
@@ -96,7 +77,17 @@ def _gloo_only(module: Any) -> None:
         given = signature.bind(*args, **kwargs).arguments
         start(**{name: False if name.startswith("use_") else value for name, value in given.items()})
 
+    def all_reduce(group: Any, tensor: Any) -> Any:
+        module.torch.distributed.all_reduce(tensor, group=group.device_group)
+        return tensor
+
+    def all_gather(group: Any, tensor: Any, dim: int = -1) -> Any:
+        parts = [tensor.new_empty(tensor.shape) for _ in range(group.world_size)]
+        module.torch.distributed.all_gather(parts, tensor.contiguous(), group=group.device_group)
+        return module.torch.cat(parts, dim)
+
     module.GroupCoordinator.__init__ = __init__
+    module.GroupCoordinator.all_reduce, module.GroupCoordinator.all_gather = all_reduce, all_gather
 
 
 @after_import(f"{_LAYERS}.rotary_embedding")

@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from verl_sglang_fast.import_hooks import after_import
+from verl_sglang_fast.import_hooks import after_import, before_import
 from verl_sglang_fast.portable.torch_proxy import allocate_on_host
+from verl_sglang_fast.portable.verl05.without_kernels import importable_without_kernels
 
 after_import("verl.utils.megatron_utils")(allocate_on_host)
+# A critic takes its value head from beside these.
+before_import(
+    *(
+        f"verl.models.llama.megatron.{name}"
+        for name in ("layers.parallel_attention", "layers.parallel_rmsnorm", "modeling_llama_megatron")
+    )
+)(importable_without_kernels)
 
 
 @after_import("verl.utils.device")
@@ -50,3 +58,10 @@ def _listen_on_loopback(module: Any) -> None:
     """verl's server would listen on every interface."""
     configure = module.uvicorn.Config
     module.uvicorn.Config = lambda app, **settings: configure(app, **{**settings, "host": "127.0.0.1"})
+
+
+@after_import("mbridge.core.bridge")
+def _scatter_contiguous_shards(module: Any) -> None:
+    """gloo sends a strided tensor's memory as it lies, with no error."""
+    split = module.Bridge._weight_split_across_tp
+    module.Bridge._weight_split_across_tp = lambda *args: [shard.contiguous() for shard in split(*args)]

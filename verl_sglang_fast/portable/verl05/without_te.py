@@ -20,3 +20,9 @@ def _stand_in_layers(_: Any) -> None:
         vars(specs).update(layers, TEColumnParallelLinear=ColumnParallelLinear, TERowParallelLinear=RowParallelLinear)
         specs.is_te_min_version = lambda version: True
     transformer_block.LayerNormImpl = te_layers.TENorm
+
+
+@after_import("megatron.core.optimizer.distrib_optimizer")
+def _no_fp8_parameters(module: Any) -> None:
+    """At each step it would raise for want of Transformer Engine, though it has nothing to quantise."""
+    module.quantize_param_shard = lambda *args: None

@@ -1,0 +1,44 @@
+"""Asks verl 0.5.0 what needs no model and no process group."""
+
+import functools
+import importlib
+import json
+
+from verl05.jobs import FAST, MEGATRON, ROLLOUT, compose
+
+
+class Probe:
+    def __init__(self):
+        importlib.import_module("verl_sglang_fast")  # as external_lib does
+
+    def build_model(self, trainer, overrides):
+        kind = importlib.import_module(f"verl.workers.{trainer}_workers").ActorRolloutRefWorker
+        worker = object.__new__(kind)
+        worker.config = compose(overrides).actor_rollout_ref
+        worker._build_model_optimizer()
+
+    def async_servers(self, name):
+        modules = map(
+            importlib.import_module, ("verl.workers.rollout.async_server", "verl.experimental.agent_loop.agent_loop")
+        )
+        return [module.async_server_class(rollout_backend=name).__ray_metadata__.class_name for module in modules]
+
+    def budget(self, folder):
+        from verl_sglang_fast.glue.common.fitting import Fitting
+        from verl_sglang_fast.glue.verl05.tuning import setup_of
+        from verl_sglang_fast.glue.verl05.weighing import weigh
+        from verl_sglang_fast.memory.survey import Reading, Share
+        from verl_sglang_fast.portable.published_models import PUBLISHED
+
+        fields = {**PUBLISHED["DeepSeek-V3"], "architectures": ["DeepseekV3ForCausalLM"]}
+        (folder / "config.json").write_text(json.dumps(fields))
+        offload = [f"{MEGATRON}.{what}_offload=True" for what in ("param", "optimizer")]
+        job = compose([*FAST, *offload, "trainer.nnodes=2", f"{ROLLOUT}.tensor_model_parallel_size=16"])
+        readings = [Reading("host", 140 << 30, shares={"actor": Share(1 << 30, layers=4)})] * 16
+        budget = Fitting(
+            setup_of(job.actor_rollout_ref, 1), readings, fields, functools.partial(weigh, str(folder))
+        ).budget()
+        parts = {
+            name: {part.name: part.nbytes for part in usage.parts} for name, usage in budget.tightest.phases.items()
+        }
+        return budget.job.engine.weights / 2**30, budget.job.engine.token_bytes, parts
