@@ -4,7 +4,9 @@ The oracle: sleep destroys the engine's memory, and we sync weights A, then B, t
 tensor equals, bit for bit, that of a fresh model loaded in one `load_weights` call, and has not moved.
 """
 
+import json
 import re
+import shutil
 from importlib import metadata
 from statistics import median
 
@@ -70,9 +72,10 @@ def test_an_export_that_does_arithmetic_is_streamed_and_says_why(checkpoints):
         assert re.search(r"falling back from direct to stream \(.*aten\.mul", ranks.all("messages")[0])
 
 
-def test_beside_the_stock_manager(checkpoints):
+@pytest.mark.parametrize("experts", [8, pytest.param(64, marks=pytest.mark.long)])
+def test_beside_the_stock_manager(checkpoints, experts):
     """With -s it prints the figures of docs/verl-0.5.md. Stock can build Moonlight only through mbridge."""
-    folders, seconds = checkpoints("moonlight", n_routed_experts=64), {}
+    folders, seconds = checkpoints("moonlight", n_routed_experts=experts), {}
     stock = [*FAST, f"{ROLLOUT}.name=sglang"]
     for name, job in {"stock": stock, "stream": [*FAST, DROP, f"{OURS}.path=stream"], "direct": [*FAST, DROP]}.items():
         with cluster(folders, [*job, *tiny_job(), MBRIDGE]) as ranks:
@@ -82,7 +85,10 @@ def test_beside_the_stock_manager(checkpoints):
                 assert ranks.sync_a_b_a() == (DIRECT if name == "direct" else STREAM)
             seconds[name] = median(ranks.all("enter", None)[0][1]["reshard"] for _ in range(3))
             assert (name == "stock") == (ranks.all("messages") == [""])
-    print(f"\nreshard on SGLang {metadata.version('sglang')}:", *(f"{name} {s:.3f} s" for name, s in seconds.items()))
+    print(
+        f"\nreshard on SGLang {metadata.version('sglang')}, {experts} experts:",
+        *(f"{name} {s:.3f} s" for name, s in seconds.items()),
+    )
     assert max(seconds["direct"], seconds["stream"]) < seconds["stock"]
 
 
@@ -103,14 +109,27 @@ def test_fusion_is_exact_when_it_is_asked_for(checkpoints):
 
 STAGES = f"+{MEGATRON}.override_transformer_config.num_layers_in_last_pipeline_stage=2"
 VIRTUAL = f"{MEGATRON}.virtual_pipeline_model_parallel_size=2"
+FROZEN = "actor_rollout_ref.model.override_config.moe_config.freeze_moe_router=True"
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 32.0, "beta_slow": 1.0}
 LAYOUTS = {
     "tp2 pp2 ep2 to two tp2": ("deepseek-v3", {}, 4, tiny_job(tp=2, pp=2, ep=2, engine=2, offload=True)),
     "tp2 ep2 etp2 to tp4": ("moonlight", {}, 4, tiny_job(tp=2, ep=2, etp=2, engine=4)),
     "stages of 3 and 2": ("deepseek-v3", {"num_hidden_layers": 5}, 2, [*tiny_job(pp=2, engine=2), STAGES]),
     "virtual stages": ("moonlight", {"num_hidden_layers": 8}, 2, [*tiny_job(pp=2, offload=True), VIRTUAL]),
-    "engine ep2": ("moonlight", {}, 2, [*tiny_job(ep=2, engine=2), f"{SGLANG}.enable_ep_moe=True"]),
+    "engine ep2": (
+        "moonlight",
+        {},
+        2,
+        [*tiny_job(ep=2, engine=2), f"{SGLANG}.enable_ep_moe=True", f"{ROLLOUT}.load_format=auto"],
+    ),
     "mbridge": ("deepseek-v3", {}, 4, [*tiny_job(tp=2, pp=2, ep=2, engine=2, offload=True), MBRIDGE]),
-    "qwen3 tied": ("qwen3", {"tie_word_embeddings": True}, 2, tiny_job(pp=2, engine=2)),
+    "qwen3 tied": ("qwen3", {"tie_word_embeddings": True}, 2, tiny_job(tp=2, etp=2, engine=2)),
+    "yarn, frozen router": (
+        "deepseek-v3",
+        {"rope_scaling": YARN},
+        1,
+        [*tiny_job(offload=True), FROZEN, f"{SGLANG}.device=cpu"],
+    ),
     "qwen3-moe": ("qwen3-moe", {}, 2, tiny_job(tp=2, ep=2, engine=2)),
 }
 
@@ -121,6 +140,7 @@ def test_layouts(checkpoints, case):
     architecture, changes, size, job = LAYOUTS[case]
     with cluster(checkpoints(architecture, **changes), [*FAST, *job, DROP, SMALL_BUCKETS], size) as ranks:
         assert ranks.sync_a_b_a() == DIRECT  # the proof's sync leaves `stream`'s weights, so both are judged
+        assert "not tuned" not in ranks.all("messages")[0]
 
 
 @pytest.mark.long
@@ -155,4 +175,13 @@ def test_a_job_that_cannot_fit_stops_before_sglang_starts(checkpoints):
         pytest.raises(RemoteError, match="ConfigError: This job cannot fit its GPUs"),
         cluster(checkpoints("moonlight"), job, kind="WorkerOnAFullCard"),
     ):
+        pass
+
+
+@pytest.mark.long
+def test_a_model_that_sglang_would_quantise_is_refused(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints("qwen3")[0], tmp_path / "fp8")
+    fields = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**fields, "quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(RemoteError, match="Give the model in bf16"), cluster([folder], [*FAST, *tiny_job()]):
         pass

@@ -30,6 +30,7 @@ def verl():
         ([f"{ROLLOUT}.mode=async", f"{ROLLOUT}.free_cache_engine=False"], "would never sync"),
         ([f"{SGLANG}.page_sise=1"], "Did you mean page_size"),
         ([f"{SGLANG}.tp_size=2"], "verl sets it"),
+        ([f"{SGLANG}.enable_ep_moe=True"], "load_format=auto"),
         ([f"{SGLANG}_fast.page_size=1"], "is not read"),
         ([f"{SGLANG}.quantization=fp8", f"{SGLANG}.enable_dp_attention=True"], "2 settings need a change"),
         ([f"{SGLANG}.n_share_experts_fusion=1"], "clones that expert" if OLDEST else "not an argument of this SGLang"),

@@ -64,7 +64,11 @@ def _faults(rollout: Any) -> Iterator[str]:
         )
     if (rollout.get("engine_kwargs") or {}).get(ROLLOUT_NAME):
         yield f"{ROLLOUT}.engine_kwargs.{ROLLOUT_NAME} is not read. Use {_ARGUMENTS}, or {PREFIX} for our options."
-    yield from _argument_faults(engine_kwargs(rollout))
+    given = engine_kwargs(rollout)
+    dummy = (given.get("load_format") or rollout.load_format).startswith("dummy")
+    if dummy and (given.get("enable_ep_moe") or given.get("enable_deepep_moe")):
+        yield f"A dummy load leaves the scales of SGLang's EP layer random. Set {ROLLOUT}.load_format=auto."
+    yield from _argument_faults(given)
 
 
 def _argument_faults(given: dict[str, Any]) -> Iterator[str]:

@@ -70,6 +70,9 @@ def _attach_receiver(saves_weights: bool) -> None:
 
     def initialize(runner: Any, *args: Any) -> None:
         sglangs_initialize(runner, *args)
+        if type(runner.model).__name__ == "Qwen3MoeForCausalLM":
+            # Its first real load binds a list of aliases of the experts, which would rule out `direct`.
+            runner.model.load_weights([])
         cache = [runner.req_to_token_pool.req_to_token]
         for name in ("k_buffer", "v_buffer", "kv_buffer", "label_buffer"):
             cache += getattr(runner.token_to_kv_pool, name, [])

@@ -19,6 +19,7 @@ from sglang.srt.layers import dp_attention, rotary_embedding
 from sglang.srt.managers.schedule_batch import global_server_args_dict
 from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import get_model_architecture, set_default_torch_dtype
+from sglang.srt.server_args import ServerArgs
 
 from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.glue.common.widths import widths_of
@@ -74,14 +75,14 @@ def _as_first_rank(arguments: dict[str, Any]) -> Iterator[None]:
     size = arguments["tp_size"]
     with (
         mock.patch.multiple(parallel_state, _TP=group(size), _PP=group(1)),
-        mock.patch.multiple(
-            dp_attention,
+        mock.patch.dict(
+            vars(dp_attention),
             _ATTN_TP_GROUP=group(size),
             _ATTN_TP_SIZE=size,
             **dict.fromkeys(("_ATTN_DP_SIZE", "_LOCAL_ATTN_DP_SIZE"), 1),
             **dict.fromkeys(("_ATTN_TP_RANK", "_ATTN_DP_RANK", "_LOCAL_ATTN_DP_RANK"), 0),
         ),
-        mock.patch.dict(global_server_args_dict, arguments),
+        mock.patch.dict(global_server_args_dict, {**vars(ServerArgs), **arguments}),  # the class has the defaults
         mock.patch.dict(rotary_embedding._ROPE_DICT, clear=True),
     ):
         yield

@@ -33,12 +33,14 @@ def _offload_copies(module: Any) -> None:
     import torch
 
     torch.Tensor.pin_memory = torch.Tensor.clone  # type: ignore[method-assign, assignment]
-    torch.Tensor.to = _without_device_number(torch.Tensor.to)
-    torch.nn.Module.to = _without_device_number(torch.nn.Module.to)
 
 
-def _without_device_number(move: Any) -> Any:
-    return lambda what, *args, **kwargs: move(what, *("cpu" if arg == "cpu:cpu" else arg for arg in args), **kwargs)
+@after_import("verl.utils.megatron_utils")
+def _no_device_number(module: Any) -> None:
+    """verl joins the device's name and its number, which here are both "cpu"."""
+    kind: Any = module.torch.nn.Module
+    move = kind.to
+    kind.to = lambda model, *args, **kwargs: model if args == ("cpu:cpu",) else move(model, *args, **kwargs)
 
 
 @after_import("verl.utils.profiler.performance")
