@@ -128,7 +128,7 @@ LAYOUTS = {
         "deepseek-v3",
         {"rope_scaling": YARN},
         1,
-        [*tiny_job(offload=True), FROZEN, f"{SGLANG}.device=cpu"],
+        [*tiny_job(offload=True), FROZEN],
     ),
     "qwen3-moe": ("qwen3-moe", {}, 2, tiny_job(tp=2, ep=2, engine=2)),
 }

@@ -53,4 +53,5 @@ class HostMemorySaver:
 
 def _live_storages() -> set[torch.UntypedStorage]:
     # Not isinstance: it would ask each of a million objects for its __class__, and some of them object.
-    return {item.untyped_storage() for item in gc.get_objects() if issubclass(type(item), torch.Tensor)}
+    tensors = (item for item in gc.get_objects() if issubclass(type(item), torch.Tensor))
+    return {tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor)}  # a dying one has none

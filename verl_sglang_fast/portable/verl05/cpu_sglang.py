@@ -130,4 +130,4 @@ def _memory_saver(module: Any) -> None:
     module.TorchMemorySaverAdapter.create = staticmethod(lambda enable: saver if enable else make_adapter(False))
 
 
-after_import(f"{_LAYERS}.logits_processor")(allocate_on_host)
+after_import(f"{_LAYERS}.logits_processor", f"{_LAYERS}.rotary_embedding")(allocate_on_host)
