@@ -1,13 +1,32 @@
 """The socket between a trainer rank and its engine rank."""
 
-from contextlib import closing
+import socket
+import struct
+from contextlib import closing, suppress
 
+import msgspec
+import numpy as np
 import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.receiver.receiver import pick_endpoint
+from verl_sglang_fast.transport import table
 from verl_sglang_fast.transport.channel import Channel, Listener
-from verl_sglang_fast.transport.messages import Done, Endpoint, Failure, Hello, Ticket
+from verl_sglang_fast.transport.copier import Copier, Places
+from verl_sglang_fast.transport.messages import (
+    Bucket,
+    Checksums,
+    Done,
+    Endpoint,
+    Failure,
+    Hello,
+    Install,
+    Message,
+    Ticket,
+)
 
 
 @pytest.fixture
@@ -30,6 +49,72 @@ def test_only_the_holder_of_the_token_is_accepted(listener):
         assert engine.receive() == Done()
         with pytest.raises(SyncError, match="went away"):
             stranger.receive()
+
+
+def test_another_user_is_turned_away_even_with_the_token(listener, monkeypatch):
+    with greet(listener, listener.token):
+        monkeypatch.setattr("os.geteuid", lambda: 12345)
+        with pytest.raises(SyncError, match="did not connect"):
+            listener.accept(0.05)
+        with pytest.raises(SyncError, match="another user"):
+            Channel.connect(listener.address, 5)
+
+
+def framed(body):
+    return struct.pack("!I", len(body)) + body
+
+
+def received(data):
+    ours, theirs = socket.socketpair()
+    with theirs:
+        theirs.sendall(data)
+    with closing(Channel(ours, "the peer", 5)) as channel:
+        return channel.receive()
+
+
+VALID = [Hello("t", "cpu"), Bucket(0, 8, ["w"], [(2,)], ["float32"], [0]), Install(b"a", [b"b"], b"", [], b"")]
+
+
+@given(st.sampled_from([*VALID, Checksums({"w": b"1"})]), st.data())
+def test_a_damaged_message_is_an_error_or_still_a_typed_message(message, data):
+    body = bytearray(msgspec.msgpack.encode(message))
+    assert received(framed(body)) == message
+    with pytest.raises(SyncError, match="went away"):
+        received(framed(body)[: data.draw(st.integers(0, len(body) + 3))])
+    place = data.draw(st.integers(0, len(body)))
+    body[place : place + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=6))
+    try:
+        assert isinstance(received(framed(body)), Message)
+    except SyncError as error:
+        assert "malformed message" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\xff" * 4, "announced a message of 4294967295 bytes"),
+        (framed(b"\x92\xa4Done" + b"\x91" * 10**5), "malformed"),
+    ],
+    ids=["oversized", "nested"],
+)
+def test_a_monstrous_message_is_an_error(data, message):
+    with pytest.raises(SyncError, match=message):
+        received(data)
+
+
+EXTREMES = st.sampled_from([-8, 1, 3, 248, 256, 264, 1 << 31, 1 << 61, 1 << 62, (1 << 63) - 8]) | st.integers(0, 40)
+
+
+@given(st.dictionaries(st.integers(0, table.COLUMNS - 1), EXTREMES, min_size=1, max_size=3))
+@example({table.COUNTS: 5, table.TARGET_STRIDES: 1 << 62})  # its reach wraps around to zero
+def test_a_damaged_table_never_writes_outside_its_tensor(damage):
+    rows, cpu = table.block_table(*np.array([[0], [0], [64]])), torch.device("cpu")
+    for column, value in damage.items():
+        rows[0, column] = value
+    source, memory = torch.ones(256, dtype=torch.uint8), torch.zeros(768, dtype=torch.uint8)
+    with suppress(SyncError):
+        Copier(table.load_table(rows.tobytes()), cpu).run(Places.of([source], cpu), Places.of([memory[256:512]], cpu))
+    assert not memory[:256].any() and not memory[512:].any()
 
 
 def test_silence_ends_in_an_error(listener):

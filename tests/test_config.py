@@ -37,6 +37,9 @@ def test_defaults_take_the_fast_path():
         (f"{OURS}.paht=direct", "paht is not an option. Did you mean path?"),
         (f"{OURS}.path=fast", "Use one of: auto, direct, stream"),
         *[(f"{OURS}.verify_every={n}", "Use a number of syncs") for n in ("-1", "1.5", "true")],
+        *[(f"{OURS}.timeout_s={n}", "Use a number of seconds") for n in ("0", "long", ".inf")],
+        ("rollout.engine_kwargs.sglang.enable_eplb=true", "Remove .*enable_eplb"),
+        ("rollout.engine_kwargs.sglang.moe_runner_backend=flashinfer_trtllm", "moe_runner_backend=triton"),
         (f"{OURS}=direct", "it holds options"),
         *[(f"{OURS}.bucket_mb={size}", "Use a number of MiB") for size in ("0", "-1", "big", "true", ".nan", ".inf")],
         ("rollout.engine_kwargs.sglang_fast.page_size=1", "stay under .*engine_kwargs.sglang,"),
@@ -54,7 +57,6 @@ def test_bad_settings_name_their_remedy(override, message):
         ("model.lora.rank=8", "LoRA"),
         ("rollout.quantization=fp8", "quantised"),
         ("rollout.engine_kwargs.sglang.speculative_algorithm=EAGLE", "draft model"),
-        ("rollout.engine_kwargs.sglang.enable_eplb=true", "moves its experts"),
         ("rollout.checkpoint_engine.backend=nccl", "nccl checkpoint engine"),
     ],
 )

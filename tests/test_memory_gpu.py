@@ -87,11 +87,11 @@ def tight_job(tmp_path_factory):
 
 
 def three_steps(overrides, log):
-    frees, done = [], threading.Event()
+    used, done = [], threading.Event()
 
     def sample():
         while not done.wait(0.05):
-            frees.append(torch.cuda.mem_get_info()[0])
+            used.append(torch.cuda.device_memory_used(0))
 
     def watch():
         if found := OUT_OF_MEMORY.search(log.read_text(errors="replace")):
@@ -113,7 +113,7 @@ def three_steps(overrides, log):
         *re.findall(r"(?:gpu_memory_utilization: .* free|KV cache: |generation, |sleep: |SGLang took).*", text),
         sep="\n",
     )
-    print(f"{'finished' if steps else 'ran out of memory'}; the least free was {min(frees) / GIB:.2f} GiB")
+    print(f"{'finished' if steps else 'ran out of memory'}; at most {max(used) / GIB:.2f} GiB were in use")
     if steps is None:
         return Run(0, None)
     assert len(steps) == 3 and min(step[AGREEMENT] for step in steps) > 0.9

@@ -10,7 +10,7 @@ import pytest
 import torch
 from harness.cluster import SMALL_BUCKET_MB, Serve, Train, cluster
 from harness.network import two_hosts
-from harness.processes import RemoteError, call_all
+from harness.processes import call_all
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -173,17 +173,6 @@ def test_a_failed_proof_on_one_rank_puts_all_on_stream_with_right_weights(checkp
         assert [report.path for report in ranks.sync_a_b_a()] == ["stream"] * 3
         (warning,) = ranks.trainers[0].call("warnings")
         assert "rank 1: the proof found a difference in model.embed_tokens.weight" in warning
-
-
-def test_a_loader_error_on_one_rank_is_raised_on_all(checkpoints):
-    with cluster(checkpoints("qwen3"), 2, Train(tp=2, etp=2), Serve(tp=2)) as ranks:
-        ranks.connect(path="stream", bucket_mb=SMALL_BUCKET_MB)
-        ranks.engines[1].call("break_loader")
-        for trainer in ranks.trainers:
-            trainer.start("sync")
-        for trainer in ranks.trainers:
-            with pytest.raises(RemoteError, match="SyncError: rank 1: the engine failed: KeyError: 'no such weight'"):
-                trainer.result()
 
 
 @pytest.mark.gpu

@@ -80,9 +80,11 @@ def test_moonlight_saves_a_checkpoint_and_resumes_with_exact_engine_weights(home
         published.moonlight(home / "model", **{**(wide if device == "cuda" else {}), "num_hidden_layers": 2})
     torch.cuda.empty_cache()
     proved = []
-    for last_step, count in ((2, 2), (3, 1)):
+    for last_step, count, saving in ((2, 2, []), (3, 1, ["trainer.save_freq=-1"])):
         log = tmp_path / f"to-step-{last_step}.log"
-        command = recipe("moonlight", home, device, last_step, f"{OURS}.verify_every=1", *job.own_ray(1), **ONE_RANK)
+        command = recipe(
+            "moonlight", home, device, last_step, f"{OURS}.verify_every=1", *saving, *job.own_ray(1), **ONE_RANK
+        )
         steps = follow(command, device, log)
         check(steps, count)
         assert all("actor/kl_loss" in step for step in steps)

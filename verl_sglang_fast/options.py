@@ -13,6 +13,7 @@ from verl_sglang_fast.errors import ConfigError
 PREFIX = f"actor_rollout_ref.rollout.custom.{ROLLOUT_NAME}"
 DEFAULT_BUCKET_MB = 512
 """For "auto", where no budget has sized it."""
+DEFAULT_TIMEOUT_S = 900.0
 _CHOICES = {"path": ("auto", "direct", "stream"), "sleep": ("auto", "keep", "drop", "backup")}
 _SMALLEST_BUCKET_MB, _LARGEST_BUCKET_MB = 1 / 64, 8192
 
@@ -23,6 +24,7 @@ class Options:
     bucket_mb: float | str = "auto"
     sleep: str = "auto"
     verify_every: int = 0
+    timeout_s: float = DEFAULT_TIMEOUT_S
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -38,6 +40,8 @@ class Options:
             raise ConfigError(
                 f"{PREFIX}.verify_every is {self.verify_every!r}. Use a number of syncs, or 0 to prove only the first."
             )
+        if type(self.timeout_s) not in (int, float) or not 1 <= self.timeout_s <= 86400:
+            raise ConfigError(f"{PREFIX}.timeout_s is {self.timeout_s!r}. Use a number of seconds from 1 to 86400.")
 
     @property
     def bucket_bytes(self) -> int:

@@ -16,10 +16,14 @@ from sglang.srt.managers import scheduler_update_weights_mixin as sleeping
 from sglang.srt.model_loader.loader import DummyModelLoader
 from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
+from harness.faults import signal_at_second_call, usage
+from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.glue import sglang_scheduler
 from verl_sglang_fast.glue.sglang_client import with_our_server_args
 from verl_sglang_fast.portable.environment import sglang_arguments
+from verl_sglang_fast.receiver import stream
 from verl_sglang_fast.receiver.direct import Program
+from verl_sglang_fast.transport.shared_memory import shared_memory
 
 
 def tensors_of(model):
@@ -51,7 +55,7 @@ class EngineRank:
             self.model = self._build()
             self.unlisted = torch.arange(1000.0, device=device)
         self.addresses = {name: tensor.data_ptr() for name, tensor in tensors_of(self.model).items()}
-        self.expected = {}
+        self.expected, self.idle = {}, threading.Event()
         threading.Thread(target=self._answer, args=(door,), daemon=True).start()
 
     def _build(self):
@@ -60,7 +64,10 @@ class EngineRank:
 
     def _answer(self, door):
         while True:
-            sglang_scheduler.load(self.model, [(door.recv(), None)])
+            ticket = door.recv()
+            self.idle.clear()
+            sglang_scheduler.load(self.model, [(ticket, None)])
+            self.idle.set()
             door.send(None)
 
     def learn_answer(self, folder):
@@ -99,6 +106,32 @@ class EngineRank:
     def skip_a_round(self):
         scatter = Program.scatter
         Program.scatter = lambda program, number, slot: scatter(program, number, slot) if number else None
+
+    def signal_self_mid_sync(self, number):
+        for kind, method in ((Program, "scatter"), (stream._Reader, "_unpack")):
+            signal_at_second_call(kind, method, number)
+
+    def refuses_to_run(self):
+        assert self.idle.wait(60)
+        try:
+            self.model.forward()
+        except (SyncError, TypeError) as error:
+            return isinstance(error, SyncError)
+
+    def deny_ipc(self):
+        def deny(*args):
+            raise PermissionError("Operation not permitted")
+
+        shared_memory(next(self.model.parameters()).device).open = deny
+
+    def permute_experts_after_loading(self):
+        def permute(layer):
+            layer.w2_weight.data.copy_(layer.w2_weight.data.flip(0))
+
+        self.model.model.layers[1].mlp.experts.quant_method.process_weights_after_loading = permute
+
+    def usage(self):
+        return usage()
 
     def break_loader(self):
         def load_weights(weights):

@@ -1,25 +1,32 @@
 """One rank of one of verl's real training engines, with our real sender."""
 
+import itertools
 import logging
 import logging.handlers
+import resource
+import signal
 import sys
+import time
 
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from transformers import AutoModelForCausalLM
 from verl.trainer.config import CheckpointConfig
-from verl.utils.device import get_device_id, get_device_name, set_expandable_segments
+from verl.utils.device import get_device_id, get_device_name, get_torch_device, set_expandable_segments
 from verl.workers import config as configs
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
+from harness.faults import signal_at_second_call, usage
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.sender import Sender
+from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport import table
 from verl_sglang_fast.transport.copier import Copier
+from verl_sglang_fast.transport.ring import Ring
 from verl_sglang_fast.transport.shared_memory import shared_memory
 
 
@@ -84,6 +91,37 @@ class TrainerRank:
     def offload(self):
         if self.engine.is_param_offload_enabled:
             self.engine.to("cpu", model=True, optimizer=False, grad=False)
+
+    def signal_self_mid_sync(self, number):
+        signal_at_second_call(Ring, "hand_over", number)
+
+    def break_export(self):
+        export = self.engine.get_per_tensor_param
+
+        def failing(weights):
+            yield from itertools.islice(weights, 5)
+            raise OSError("disk on fire")
+
+        self.engine.get_per_tensor_param = lambda **kwargs: (failing(export(**kwargs)[0]), None)
+
+    def fill_shared_memory(self):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
+
+    def wake_when_offloaded(self, late_s):
+        """Returns when this rank had offloaded, and when it was allowed to wake its engine."""
+        time.sleep(late_s)
+        offloaded = time.time()
+        check_room(self.sender._team, {"kv_cache": 1}, get_torch_device())
+        return offloaded, time.time()
+
+    def timed_sync(self):
+        started = time.perf_counter()
+        self.sync()
+        return time.perf_counter() - started
+
+    def usage(self):
+        return usage()
 
     def ring_bytes(self):
         return sum(self.allocated)

@@ -1,13 +1,17 @@
 """verl's and our own handling of a job's overrides, in a process that has the stack."""
 
+import asyncio
 import dataclasses
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from megatron.core.transformer import TransformerConfig
 from omegaconf import OmegaConf, open_dict
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.workers.rollout.llm_server import LLMServerClient
+from verl.workers.rollout.replica import get_rollout_replica_class
 
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.verl09.stale import CommandLine
@@ -32,6 +36,33 @@ class VerlConfig:
         }
         added = [override[1:].partition("=")[0] for override in overrides if override.startswith("+")]
         return [key for key in added if key.split(".")[-1] not in free.get(key.split(".")[-2], ())]
+
+    def engines(self, overrides, key):
+        """After the driver's checks, with each name check that needs no cluster passed."""
+        job = compose_job(CommandLine(None, overrides))
+        validate_config(job, need_reference_policy(job), need_critic(job))
+        rollout = omega_conf_to_dataclass(job.actor_rollout_ref.rollout)
+        omega_conf_to_dataclass(job.distillation)
+        replica = get_rollout_replica_class(rollout.name, rollout.disaggregation.enabled)
+        return replica.__name__, *(
+            OmegaConf.select(job, f"{key}.{name}") for name in ("name", "gpu_memory_utilization")
+        )
+
+    def video_sent(self, name):
+        sent = {}
+
+        async def generate(**kwargs):
+            sent.update(kwargs)
+            return SimpleNamespace(extra_fields={})
+
+        async def acquire(*args, **kwargs):
+            return "server", SimpleNamespace(generate=SimpleNamespace(remote=generate))
+
+        client = LLMServerClient(OmegaConf.create({"actor_rollout_ref": {"rollout": {"name": name}}}))
+        vars(client).update(_acquire_server=acquire, _release_server=lambda *args, **kwargs: None, _vllm_request_id=str)
+        video = {"video_data": ["frames"], "mm_processor_output": ["processed"]}
+        asyncio.run(client.generate("request", prompt_ids=[1], sampling_params={}, **video))
+        return sent["video_data"]
 
     def plan(self, gb, overrides):
         """The figures, or the message for bad input."""

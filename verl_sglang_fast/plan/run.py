@@ -9,6 +9,7 @@ from pathlib import Path
 
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.verl09.checks import review
+from verl_sglang_fast.glue.verl09.hand_over import why_handed_over
 from verl_sglang_fast.glue.verl09.stale import CommandLine
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.plan.compose import compose_job
@@ -53,4 +54,6 @@ def question_for(line: CommandLine, config_path: str | None, gb: float) -> Quest
         cautions.append("config.json starts with a byte-order mark, which transformers refuses. Save it without one.")
     if job.reward.reward_model.enable or job.actor_rollout_ref.rollout.nnodes:
         cautions.append("Reward models and engines on GPUs of their own are not counted here.")
+    if reason := why_handed_over(job.actor_rollout_ref.rollout):
+        cautions.append(f"The launch will leave the engine's memory and its sync to verl, because {reason}.")
     return Question(job, source, fields, gb, cautions)

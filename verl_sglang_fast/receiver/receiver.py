@@ -13,6 +13,7 @@ from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
 from verl_sglang_fast.layout.learn import Spec, flat_storages, trace_load
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.receiver.direct import Program, Targets
+from verl_sglang_fast.receiver.guards import Interlock, check_reloadable
 from verl_sglang_fast.receiver.sleep import Keepsakes
 from verl_sglang_fast.receiver.stream import load_stream
 from verl_sglang_fast.transport import messages as say
@@ -24,6 +25,8 @@ from verl_sglang_fast.transport.fence import Fence
 from verl_sglang_fast.transport.ring import slots_of
 from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
+_FIRST_WRITES = (say.Poison, say.CopyInPlace, say.StartStream)
+
 
 class Receiver:
     def __init__(self, model: Any, keepsakes: Callable[..., Keepsakes] = Keepsakes) -> None:
@@ -33,6 +36,8 @@ class Receiver:
         self._device = next(model.parameters()).device
         self.keepsakes = keepsakes(model, self._device)
         """Everything, until a dry run shows what a sync overwrites."""
+        self._interlock = Interlock(model)
+        self._reloadable = False
         self._targets: Targets | None = None
         self._program: Program | None = None
         self._memory = shared_memory(self._device)
@@ -53,8 +58,14 @@ class Receiver:
             return
         try:
             channel.send(say.Hello(endpoint.token, device_id(self._device)))
+            wrote = False
             while not isinstance(command := channel.receive(), say.Finish):
+                if isinstance(command, _FIRST_WRITES):
+                    wrote = True
+                    self._interlock.close()
                 channel.send(self._carry_out(command, channel) or say.Done())
+            if wrote:
+                self._interlock.open()
             # SGLang flushes its cache and answers while the last copies run. Its own work queues behind them.
             channel.send(say.Finishing(self._fence.place()))
         except Exception as error:
@@ -68,6 +79,9 @@ class Receiver:
             channel.close()
 
     def _carry_out(self, command: say.Message, channel: Channel) -> say.Message | None:
+        if not self._reloadable:
+            check_reloadable(self._model)
+            self._reloadable = True
         match command:
             case say.Learn(manifest):
                 return self._learn(manifest)

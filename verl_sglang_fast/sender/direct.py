@@ -126,7 +126,7 @@ class DirectPlan:
                 exchange = self._team.exchange(ring.slots[slot], boxes[1], step.received, step.sent)
                 if following := next(fetches, None):
                     following.run(self.sources.places, inbox)
-                exchange.wait()
+                self._team.complete(exchange, self._device)
                 synchronize(self._device)
                 ring.hand_over(slot, Scatter(slot, number))
 

@@ -28,7 +28,6 @@ from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.team import Team
 
 TIMEOUT_S = 900.0
-"""The longest that any one step of a sync may take."""
 
 
 class Request(Protocol):
@@ -77,13 +76,14 @@ class Sender:
         self._engine = engine
         self._options = options
         self._device = device
-        self._team = team or Team(TIMEOUT_S)
+        self._team = team or Team(options.timeout_s)
         self._listener = Listener()
         here = say.Endpoint(self._listener.address, self._listener.token, host_id(), device_id(device))
         peers = self._team.gather(here)[self._team.rank :][:engine_size]
         self._tickets: list[str] = []
         if self._team.rank % engine_size == 0:
-            self._tickets = [msgspec.json.encode(say.Ticket(n, peers, TIMEOUT_S)).decode() for n in range(engine_size)]
+            patience = 3 * options.timeout_s  # longer than the trainer's, which can say who is to blame
+            self._tickets = [msgspec.json.encode(say.Ticket(n, peers, patience)).decode() for n in range(engine_size)]
         self._plan: DirectPlan | None = None
         self._replays = 0
         """Of this plan."""
@@ -119,15 +119,15 @@ class Sender:
             else:
                 self._plan.replay(link)
                 nbytes = self._plan.received_bytes
+            nbytes = self._team.total(nbytes)
         self._replays += 1
-        path = "stream" if self._plan is None else "direct"
-        return SyncReport(path, self._team.total(nbytes), proving)
+        return SyncReport("stream" if self._plan is None else "direct", nbytes, proving)
 
     def stream(self, weights: Weights) -> SyncReport:
         """Like `sync`, for weights that need not be the trainer's own."""
         with self._readable(), self._conversation(flush_cache=True) as link:
-            nbytes = self._stream(link, weights)
-        return SyncReport("stream", self._team.total(nbytes), False)
+            nbytes = self._team.total(self._stream(link, weights))
+        return SyncReport("stream", nbytes, False)
 
     @contextmanager
     def _conversation(self, flush_cache: bool) -> Iterator[Link]:
@@ -149,7 +149,7 @@ class Sender:
                     fence = link.ask(say.Finish(), say.Finishing).fence
                     if request is not None:
                         request.finish()
-                    wait_for_fence(fence, self._device, TIMEOUT_S)
+                    wait_for_fence(fence, self._device, self._options.timeout_s)
             except BaseException as error:
                 if link is not None:
                     link.post(say.Failure(describe(error)))
@@ -168,7 +168,7 @@ class Sender:
         return not self._team.most(not holds)
 
     def _accept(self, request: Request | None) -> Link:
-        accepted = self._listener.accept(TIMEOUT_S, unless=request)
+        accepted = self._listener.accept(self._options.timeout_s, unless=request)
         if accepted is None:
             assert request is not None
             request.finish()
@@ -182,7 +182,7 @@ class Sender:
     def _learn(self, link: Link) -> None:
         self._plan, self._replays = None, 0
         try:
-            with self._team.together():
+            with self._team.together(), self._team.hurrying_others():
                 if isinstance(self._trainer, NotDirect):
                     raise self._trainer
                 trace = trace_export(self._trainer.models, self._trainer.export)
@@ -235,7 +235,9 @@ class Sender:
         return plan.received_bytes
 
     def _stream(self, link: Link, weights: Weights) -> int:
-        manifest, nbytes = send_stream(link, weights, self._options.bucket_bytes, self._device)
+        with self._team.together(), self._team.hurrying_others():
+            manifest, nbytes = send_stream(link, weights, self._options.bucket_bytes, self._device)
+            link.check()
         self._check_complete(manifest)
         if self._plan is None and self._team.most(len(manifest) != len(self._taught)):
             self._teach(link, manifest)  # so that the next sleep knows what it may drop

@@ -17,6 +17,8 @@ from verl_sglang_fast.transport.messages import Failure, Hello, Message
 
 _LENGTH = struct.Struct("!I")
 _LARGEST_MESSAGE = 1 << 30
+_LARGEST_GREETING = 1 << 10
+_GREETING_S = 10.0
 _CREDENTIALS = struct.Struct("3i")
 _encoder = msgspec.msgpack.Encoder()
 _decoder = msgspec.msgpack.Decoder(Message)
@@ -54,14 +56,14 @@ class Channel:
         except OSError as error:
             raise SyncError(f"could not write to {self._peer}: {error}") from error
 
-    def receive(self) -> Message:
+    def receive(self, largest: int = _LARGEST_MESSAGE) -> Message:
         """The next message. A `Failure` is raised instead."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        if length > _LARGEST_MESSAGE:
+        if length > largest:
             raise SyncError(f"{self._peer} announced a message of {length} bytes")
         try:
             message: Message = _decoder.decode(self._read(length))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise SyncError(f"{self._peer} sent a malformed message: {error}") from error
         if isinstance(message, Failure):
             raise SyncError(f"{self._peer} failed: {message.reason}")
@@ -106,8 +108,9 @@ class Listener:
             if self._socket.fileno() not in ready:
                 return None
             connection, _ = self._socket.accept()
-            channel = Channel(connection, "the engine", timeout_s)
+            channel = Channel(connection, "the engine", min(timeout_s, _GREETING_S))
             if _same_user(connection) and (hello := self._greeting(channel)):
+                connection.settimeout(timeout_s)
                 return channel, hello
             channel.close()
         raise SyncError(f"the engine did not connect within {timeout_s:g} s; its own log has the cause")
@@ -117,7 +120,7 @@ class Listener:
 
     def _greeting(self, channel: Channel) -> Hello | None:
         try:
-            hello = channel.receive()
+            hello = channel.receive(_LARGEST_GREETING)
         except SyncError:
             return None
         if isinstance(hello, Hello) and secrets.compare_digest(hello.token.encode(), self.token.encode()):

@@ -25,6 +25,7 @@ DTYPE_CODES = (torch.int8, torch.int16, torch.int32, torch.int64, torch.float32,
 _ITEMSIZES = np.array([dtype.itemsize for dtype in DTYPE_CODES])
 MOST_ELEMENTS = 1 << 30
 """In one row, so that the kernel can count in 32 bits."""
+_MOST_TENSORS, _MOST_BYTES = 1 << 24, 1 << 48
 
 
 def make_table(copies: Iterable[Copy]) -> Table:
@@ -65,9 +66,21 @@ def load_table(data: bytes) -> Table:
     if len(data) % (COLUMNS * 8):
         raise SyncError(f"a copy table of {len(data)} bytes is not a whole number of rows")
     table = np.frombuffer(data, dtype=np.int64).reshape(-1, COLUMNS).copy()
-    if (table < 0).any() or (table[:, DTYPES:] >= len(DTYPE_CODES)).any() or (element_counts(table) == 0).any():
+    if (table < 0).any() or (table[:, DTYPES:] >= len(DTYPE_CODES)).any() or not _is_sane(table):
         raise SyncError("a copy table holds a value that is out of range")
     return table
+
+
+def _is_sane(table: Table) -> bool:
+    """In floating point, since sizes that wrap around in 64 bits would pass the check of bounds."""
+    counts = table[:, COUNTS : COUNTS + 3].astype(np.float64)
+    sane = (counts.prod(axis=1) >= 1) & (counts.prod(axis=1) <= MOST_ELEMENTS)
+    sane &= ((counts == 1) | (table[:, TARGET_STRIDES : TARGET_STRIDES + 3] > 0)).all(axis=1)
+    for side, strides, dtype in ((SOURCE, SOURCE_STRIDES, DTYPES), (TARGET, TARGET_STRIDES, DTYPES + 2)):
+        offsets, steps = table[:, side + 1], table[:, strides : strides + 3]
+        sane &= (table[:, side] < _MOST_TENSORS) & (offsets + (counts * steps).sum(axis=1) < _MOST_BYTES)
+        sane &= (offsets | np.bitwise_or.reduce(steps, axis=1)) % _ITEMSIZES[table[:, dtype]] == 0
+    return bool(sane.all())
 
 
 def element_counts(table: Table) -> NDArray[np.int64]:

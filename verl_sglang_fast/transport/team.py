@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,25 +13,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe
+from verl_sglang_fast.transport.roll_call import RollCall
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(seconds=30)
+_PATIENCE_S = 30
 """How long a failed rank waits to tell the others, who may be blocked in a collective that it has left."""
+_SPIN_S = 0.1
 
 
 class Team:
     """Every method is a collective over the default process group."""
 
     def __init__(self, timeout_s: float) -> None:
+        """A rank may wait that long for its engine, and must then still have time to tell the others."""
+        self._timeout = timedelta(seconds=1.5 * timeout_s)
+        self._patience = timedelta(seconds=min(_PATIENCE_S, timeout_s))
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         # Verdicts have a group of their own, so that an early one is never matched with another collective.
         self._talk, self._verdicts = (
-            dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s)) if self.size > 1 else None
-            for _ in range(2)
+            dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None for _ in range(2)
         )
         self._agreed: BaseException | None = None
+        self._roll = RollCall(self.rank, self.size) if self.size > 1 else None
 
     def gather(self, value: T) -> list[T]:
         return self._gather(value, self._talk)
@@ -68,9 +74,30 @@ class Team:
     def exchange(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> Any:
         """Start one round of weights, on the device's own back end, after the work queued so far.
 
-        Work that is queued after the result's `wait()` sees what arrived.
+        Work that is queued after `complete` sees what arrived.
         """
         return dist.all_to_all_single(incoming[: sum(received)], outgoing[: sum(sent)], received, sent, async_op=True)
+
+    def complete(self, exchange: Any, device: torch.device) -> None:
+        # NCCL's timed wait looks only once a millisecond, which is as long as a round over NVLink takes.
+        until = time.monotonic() + _SPIN_S * (device.type == "cuda")
+        while time.monotonic() < until and not exchange.is_completed():
+            pass
+        exchange.wait(self._timeout)
+
+    @contextmanager
+    def hurrying_others(self) -> Iterator[None]:
+        """Within the block, the trainer's own process groups wait no longer than ours."""
+        groups = list(dist.distributed_c10d._world.pg_map) if self.size > 1 else []
+        backends = [group._get_backend(device) for group in groups for device in group._device_types]
+        slow = [(backend, backend.options._timeout) for backend in backends if hasattr(backend, "_set_default_timeout")]
+        for backend, own in slow:
+            backend._set_default_timeout(min(own, self._timeout))
+        try:
+            yield
+        finally:
+            for backend, own in slow:
+                backend._set_default_timeout(own)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -78,26 +105,33 @@ class Team:
 
         The error is `NotDirect` if that is all that was raised, and `SyncError` otherwise.
         """
-        try:
-            yield
-        except Exception as error:
-            if error is self._agreed:
-                raise
-            self._agree(error)
-        else:
-            self._agree(None)
+        with self._roll.present() if self._roll else nullcontext():
+            try:
+                yield
+            except Exception as error:
+                if error is self._agreed:
+                    raise
+                self._agree(error)
+            else:
+                self._agree(None)
 
     def _agree(self, error: Exception | None) -> None:
         mine = None if error is None else (isinstance(error, NotDirect), describe(error))
-        if self.size > 1:
-            anyone = torch.tensor([int(mine is not None)])
-            work = dist.all_reduce(anyone, group=self._verdicts, async_op=True)
+        if self._roll:
+            anyone, fatal = torch.tensor([int(mine is not None)]), mine is not None and not mine[0]
+            if mine:
+                self._roll.report(mine[1])
             try:
-                work.wait() if mine is None or mine[0] else work.wait(_PATIENCE)
+                dist.all_reduce(anyone, group=self._verdicts, async_op=True).wait(
+                    self._patience if fatal else self._timeout
+                )
             except RuntimeError as lost:
-                cause = mine[1] if mine else f"lost contact with another trainer rank: {lost}"
-                self._agreed = SyncError(f"rank {self.rank}: {cause}")
+                if not mine:
+                    self._roll.report(f"lost contact with another trainer rank: {lost}")
+                self._agreed = SyncError(self._roll.culprit())
                 raise self._agreed from error or lost
+            if mine:
+                self._roll.report(None)
             if not anyone:
                 return
         elif mine is None:

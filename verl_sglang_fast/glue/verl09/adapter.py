@@ -13,7 +13,7 @@ from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.sglang_client import SGLangClient
 from verl_sglang_fast.layout.learn import Weights
 from verl_sglang_fast.options import Options
-from verl_sglang_fast.sender.sender import TIMEOUT_S, Sender, SyncReport
+from verl_sglang_fast.sender.sender import Sender, SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport.team import Team
@@ -37,7 +37,7 @@ class FastServerAdapter(ServerAdapter):
 
     def settle(self, options: Options, needs: dict[str, int]) -> None:
         """A collective over all trainer ranks. `needs` has the bytes that each of SGLang's tags takes to wake."""
-        self._options, self._needs, self._team = options, needs, Team(TIMEOUT_S)
+        self._options, self._needs, self._team = options, needs, Team(options.timeout_s)
         if options.sleep == "keep":
             self.sleep_level = 1
 

@@ -11,14 +11,17 @@ from hydra.core.hydra_config import HydraConfig
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.common.config import ROLLOUT, check_rollout, users_fraction, why_stock
+from verl_sglang_fast.glue.common.config import ROLLOUT, check_rollout, engine_kwargs, users_fraction, why_stock
 from verl_sglang_fast.glue.common.division import indivisible
 from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.glue.verl09.hand_over import why_handed_over
 from verl_sglang_fast.glue.verl09.stale import CommandLine, stale_settings
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.options import PREFIX, Options
 from verl_sglang_fast.versions import check_versions
+
+_PERMUTING = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "aiter")
 
 
 def check_config(job: Any, line: CommandLine | None = None) -> None:
@@ -50,7 +53,7 @@ def review(job: Any, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
 
 def _faults(job: Any) -> Iterator[str]:
     rollout = job.actor_rollout_ref.rollout
-    reason = why_stock(rollout, job.actor_rollout_ref.model)
+    reason = why_handed_over(rollout) or why_stock(rollout, job.actor_rollout_ref.model)
     try:
         check_rollout(rollout, reason)
         if reason and (path := Options.from_custom(rollout.get("custom")).path) != "auto":
@@ -65,6 +68,17 @@ def _faults(job: Any) -> Iterator[str]:
         yield (
             f"verl ignores {ROLLOUT}.engine_kwargs.{ROLLOUT_NAME}. SGLang's arguments stay under "
             f"{ROLLOUT}.engine_kwargs.sglang, and our options go under {PREFIX}."
+        )
+    engine = engine_kwargs(rollout)
+    if engine.get("enable_eplb"):
+        yield (
+            "SGLang's expert rebalancing moves experts while it runs, after which no sync puts them right. "
+            f"Remove {ROLLOUT}.engine_kwargs.sglang.enable_eplb."
+        )
+    if engine.get("moe_runner_backend") in _PERMUTING:
+        yield (
+            f"The MoE back end {engine['moe_runner_backend']} rearranges its weights once, after the first load, so "
+            f"any sync would leave it wrong. Set {ROLLOUT}.engine_kwargs.sglang.moe_runner_backend=triton."
         )
     if rollout.pipeline_model_parallel_size != 1:  # verl's own check knows only its own names
         yield f"verl cannot run SGLang as a pipeline. Set {ROLLOUT}.pipeline_model_parallel_size=1."

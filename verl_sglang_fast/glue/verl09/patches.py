@@ -49,19 +49,41 @@ def _check_config_before_ray_starts(module: Any) -> None:
 
     @functools.wraps(verls_check)
     def validate_config(config: Any, *args: Any, **kwargs: Any) -> Any:
-        if config.actor_rollout_ref.rollout.get("name") == ROLLOUT_NAME:
-            from omegaconf import OmegaConf
+        from omegaconf import OmegaConf
 
+        engines = "actor_rollout_ref.rollout.name", "reward.reward_model.rollout.name"
+        actor, reward = (OmegaConf.select(config, key) == ROLLOUT_NAME for key in engines)
+        if actor:
             from verl_sglang_fast.glue.verl09.checks import check_config
 
             check_config(config)
             if config.actor_rollout_ref.model.trust_remote_code:
-                OmegaConf.update(
-                    config, f"ray_kwargs.ray_init.runtime_env.env_vars.{_TRUSTS_CODE}", "1", force_add=True
-                )
+                variables = "ray_kwargs.ray_init.runtime_env.env_vars"
+                OmegaConf.update(config, f"{variables}.{_TRUSTS_CODE}", "1", force_add=True)
+        if actor or reward:
+            from verl_sglang_fast.glue.verl09.hand_over import hand_over
+
+            hand_over(config)
         return verls_check(config, *args, **kwargs)
 
     module.validate_config = validate_config
+
+
+@after_import("verl.workers.rollout.llm_server")
+def _send_video_as_sglang_takes_it(module: Any) -> None:
+    """Under any other name, verl would send raw frames."""
+    client: Any = getattr(module, "LLMServerClient", None)
+    if client is None:
+        return
+    verls_generate = client.generate
+
+    @functools.wraps(verls_generate)
+    async def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.config.actor_rollout_ref.rollout.name == ROLLOUT_NAME:
+            kwargs["video_data"] = kwargs.get("mm_processor_output")
+        return await verls_generate(self, *args, **kwargs)
+
+    client.generate = generate
 
 
 @after_import("hydra._internal.hydra")
