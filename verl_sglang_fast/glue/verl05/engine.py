@@ -16,7 +16,6 @@ from verl_sglang_fast.glue.common.config import engine_kwargs
 from verl_sglang_fast.glue.common.launch import Launch
 from verl_sglang_fast.glue.sglang_client import LOADER, as_named_tensors, with_our_server_args
 from verl_sglang_fast.glue.verl05.features import HAS_FUSION_SWITCH, HAS_LOADER_HOOK, HAS_MEMORY_TAGS
-from verl_sglang_fast.sender.sender import TIMEOUT_S
 
 
 def server_arguments(given: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +37,10 @@ def start(engine_class: type, rollout: Any, launch: Launch, **verls_arguments: A
 class Request:
     """The event loop sends it and takes its answer, while another thread serves the engine."""
 
-    def __init__(self, what: str, call: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, what: str, call: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop, timeout_s: float
+    ) -> None:
+        self._timeout_s = timeout_s
         self._what = what
         self._answered, signal = os.pipe()
         self._answer = asyncio.run_coroutine_threadsafe(call, loop)
@@ -49,9 +51,9 @@ class Request:
 
     def finish(self) -> None:
         try:
-            answer = self._answer.result(TIMEOUT_S)
+            answer = self._answer.result(self._timeout_s)
         except futures.TimeoutError as error:
-            raise SyncError(f"SGLang did not {self._what} within {TIMEOUT_S:g} s") from error
+            raise SyncError(f"SGLang did not {self._what} within {self._timeout_s:g} s") from error
         if answer is not None and not answer[0]:
             raise SyncError(f"SGLang could not {self._what}: {answer[1]}")
 
@@ -64,15 +66,15 @@ class EngineClient:
 
     loop: asyncio.AbstractEventLoop
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Any, timeout_s: float) -> None:
         self._engine = engine
+        self._timeout_s = timeout_s
 
     def enter_receivers(self, tickets: list[str], flush_cache: bool) -> Request:
         # Not through verl's method, which gives every rank the same payload.
         update = UpdateWeightsFromTensorReqInput(list(map(as_named_tensors, tickets)), LOADER, flush_cache)
-        return Request(
-            "update its weights", self._engine.tokenizer_manager.update_weights_from_tensor(update), self.loop
-        )
+        call = self._engine.tokenizer_manager.update_weights_from_tensor(update)
+        return Request("update its weights", call, self.loop, self._timeout_s)
 
     def resume(self, tags: list[str]) -> None:
         self._wait("wake", self._engine.resume_memory_occupation(tags if HAS_MEMORY_TAGS else None))
@@ -81,5 +83,5 @@ class EngineClient:
         self._wait("sleep", self._engine.release_memory_occupation())
 
     def _wait(self, what: str, call: Coroutine[Any, Any, Any]) -> None:
-        with closing(Request(what, call, self.loop)) as request:
+        with closing(Request(what, call, self.loop, self._timeout_s)) as request:
             request.finish()

@@ -37,7 +37,7 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
         self.timing: dict[str, float] = {}
         self._team = team
         self._leads = self.device_mesh["tp"].get_local_rank() == 0
-        self._client = EngineClient(self.inference_engine)
+        self._client = EngineClient(self.inference_engine, launch.options.timeout_s)
         self._prepared = self._asleep = False
 
         tokens = self.inference_engine.scheduler_info["max_total_num_tokens"] if self._leads else 0

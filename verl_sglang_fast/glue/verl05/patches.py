@@ -38,10 +38,11 @@ def _build_our_manager(module: Any) -> None:
         from verl.workers.sharding_manager import megatron_sglang
 
         from verl_sglang_fast.glue.verl05 import engine, manager, sglang_patches, tuning
-        from verl_sglang_fast.sender.sender import TIMEOUT_S
+        from verl_sglang_fast.options import Options
         from verl_sglang_fast.transport.team import Team
 
-        team, settings = Team(TIMEOUT_S), worker.config.rollout
+        settings = worker.config.rollout
+        team = Team(Options.from_custom(settings.get("custom")).timeout_s)
         launch = tuning.tune(worker, team)
         our_manager = functools.partial(manager.FastMegatronSGLangShardingManager, launch=launch, team=team)
         our_engine = functools.partial(engine.start, sglang_rollout.AsyncEngine, settings, launch)
