@@ -7,4 +7,4 @@ def unregister():
     """Call it before verl is imported. From then on only a real import of the package registers it."""
     assert "verl" not in sys.modules
     sys.modules["verl_sglang_fast.import_hooks"]._after["verl"].clear()
-    del sys.modules["verl_sglang_fast"], sys.modules["verl_sglang_fast.plugin"]
+    del sys.modules["verl_sglang_fast"]
