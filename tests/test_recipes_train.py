@@ -47,7 +47,7 @@ def recipe(name, home, device, steps, *arguments, **sizes):
         *("env", *(f"{key}={value}" for key, value in variables.items()), str(RECIPES / f"{name}_grpo.sh")),
         *job.shrinking(device, steps),
         *("data.max_prompt_length=128", f"{ACTOR}.optim.lr=1e-4", f"{OURS}.sleep=drop"),
-        *(f"{ROLLOUT}.n=2", "actor_rollout_ref.model.external_lib=verl_sglang_fast.portable.torch_adam", *arguments),
+        *(f"{ROLLOUT}.n=2", *arguments),
     ]
 
 

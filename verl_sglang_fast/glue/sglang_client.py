@@ -10,13 +10,13 @@ import json
 import pickle
 from collections.abc import Mapping
 from contextlib import closing
-from functools import lru_cache
+from functools import lru_cache, partial
 from http.client import HTTPConnection, HTTPException
 from types import SimpleNamespace
 from typing import Any
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.sender.sender import TIMEOUT_S
+from verl_sglang_fast.options import DEFAULT_TIMEOUT_S
 
 LOADER = "verl_sglang_fast.glue.sglang_scheduler.load"
 
@@ -33,9 +33,9 @@ def with_our_server_args(given: Mapping[str, Any]) -> dict[str, Any]:
 class Request:
     """It is sent at once and answered later, so that the caller can serve the engine meanwhile with no thread."""
 
-    def __init__(self, host: str, port: int, endpoint: str, body: Mapping[str, Any]) -> None:
+    def __init__(self, host: str, port: int, endpoint: str, body: Mapping[str, Any], timeout_s: float) -> None:
         self._what = f"/{endpoint} on SGLang at {host}:{port}"
-        self._connection = HTTPConnection(host, port, timeout=TIMEOUT_S)
+        self._connection = HTTPConnection(host, port, timeout=timeout_s)
         try:
             self._connection.request("POST", f"/{endpoint}", json.dumps(body).encode(), _JSON)
         except OSError as error:
@@ -60,9 +60,8 @@ class Request:
 
 
 class SGLangClient:
-    def __init__(self, host: str, port: int) -> None:
-        self._host = host
-        self._port = port
+    def __init__(self, host: str, port: int, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        self._request = partial(Request, host, port, timeout_s=timeout_s)
 
     def enter_receivers(self, tickets: list[str], flush_cache: bool) -> Request:
         return self.call_loader(LOADER, tickets, flush_cache)
@@ -74,13 +73,13 @@ class SGLangClient:
             "load_format": loader,
             "flush_cache": flush_cache,
         }
-        return Request(self._host, self._port, "update_weights_from_tensor", body)
+        return self._request("update_weights_from_tensor", body)
 
     def resume(self, tags: list[str]) -> None:
-        Request(self._host, self._port, "resume_memory_occupation", {"tags": tags}).finish()
+        self._request("resume_memory_occupation", {"tags": tags}).finish()
 
     def release(self, tags: list[str]) -> None:
-        Request(self._host, self._port, "release_memory_occupation", {"tags": tags}).finish()
+        self._request("release_memory_occupation", {"tags": tags}).finish()
 
 
 _JSON = {"Content-Type": "application/json"}

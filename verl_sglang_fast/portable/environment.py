@@ -85,7 +85,7 @@ def activate() -> None:
     if device is None:
         return
     line = os.environ.get(_LINE, "")
-    modules = ["loopback", "ray_paths"] if line else ["loopback", "old_mbridge", "ray_paths"]
+    modules = ["loopback", "ray_paths"] if line else ["loopback", "old_mbridge", "ray_paths", "torch_adam"]
     if device == "cpu" or importlib.util.find_spec("transformer_engine") is None:
         modules.append(f"{line}without_te")
     if device == "cpu":

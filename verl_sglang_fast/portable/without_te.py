@@ -26,8 +26,11 @@ def _stand_in_layers(_: Any) -> None:
     multi_latent_attention.TELinear = te_layers.TELinear
 
 
-@after_import("megatron.bridge.models.deepseek.deepseek_v3_bridge")
-def _deepseek_uses_the_te_spec(module: Any) -> None:
+_ASK_FOR_TE = ("deepseek.deepseek_v2", "deepseek.deepseek_v3", "glm.glm45", "glm.glm47_flash")
+
+
+@after_import(*(f"megatron.bridge.models.{name}_bridge" for name in _ASK_FOR_TE))
+def _use_the_te_spec(module: Any) -> None:
     module.HAVE_TE = True
 
 

@@ -27,8 +27,6 @@ from verl_sglang_fast.transport.fence import wait_for_fence
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.team import Team
 
-TIMEOUT_S = 900.0
-
 
 class Request(Protocol):
     """A request in flight. Its descriptor becomes readable when the engine has answered."""

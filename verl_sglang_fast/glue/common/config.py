@@ -64,8 +64,6 @@ def why_stock(rollout: Any, model: Any) -> str | None:
         return "the rollout is quantised"
     if has_draft(rollout):
         return "the engine has a draft model"
-    if engine.get("enable_eplb"):
-        return "the engine moves its experts while it runs"
     if (backend := rollout.checkpoint_engine.backend) != "naive":
         return f"weights go through the {backend} checkpoint engine"
     return None

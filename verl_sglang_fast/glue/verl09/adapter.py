@@ -43,7 +43,7 @@ class FastServerAdapter(ServerAdapter):
 
     def connect(self, trainer: Trainer | NotDirect, host: str, port: int, server: Any) -> None:
         """A collective over all trainer ranks, before the engine first sleeps. `server` is its Ray actor."""
-        client = SGLangClient(host, port)
+        client = SGLangClient(host, port, self._options.timeout_s)
         engine_size = self.config.tensor_model_parallel_size * self.config.data_parallel_size
         sender = Sender(trainer, client, engine_size, self._options, torch.device(get_device_id()), self._team)
         sender.prepare()
