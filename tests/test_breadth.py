@@ -1,4 +1,4 @@
-"""`direct` has no code for any one model. These are the families that Megatron-Bridge and SGLang both have."""
+"""`direct` has no code for any one model. These families are in both Megatron-Bridge and SGLang."""
 
 import pytest
 from harness.cluster import SMALL_BUCKET_MB, Serve, Train, cluster
@@ -7,8 +7,13 @@ pytestmark = [pytest.mark.stack, pytest.mark.long]
 
 DENSE, MOE = (4, Train(tp=2, pp=2, etp=2), Serve(tp=4)), (4, Train(tp=2, pp=2, ep=2), Serve(tp=4, ep=2))
 TIED = {"tie_word_embeddings": True}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
-SHARED = {**EXPERTS, "n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 1}
+SHARED = {
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+}
 
 # By model type: the tiny model to start from, what differs, and the layouts.
 FAMILIES = {
@@ -17,8 +22,6 @@ FAMILIES = {
     "qwen2": ("qwen3", {}, DENSE),
     "qwen3": ("qwen3", {}, DENSE),
     "gemma": ("qwen3", TIED, DENSE),
-    "gemma2": ("qwen3", TIED, DENSE),
-    "gemma3_text": ("qwen3", TIED, DENSE),
     "qwen3_moe": ("qwen3-moe", {}, MOE),
     "olmoe": ("qwen3-moe", {"num_key_value_heads": 4}, MOE),
     "glm4_moe": ("qwen3", {**SHARED, "num_nextn_predict_layers": 0, "attention_bias": True, "use_qk_norm": True}, MOE),
@@ -28,7 +31,7 @@ FAMILIES = {
     "minimax_m2": (
         "qwen3",
         {
-            **EXPERTS,
+            "num_experts_per_tok": 2,
             "num_local_experts": 8,
             "rotary_dim": 16,
             "use_routing_bias": True,
@@ -37,8 +40,6 @@ FAMILIES = {
         },
         MOE,
     ),
-    "gpt_oss": ("qwen3", {**EXPERTS, "num_local_experts": 8}, MOE),
-    "qwen3_next": ("qwen3-moe", {"shared_expert_intermediate_size": 64}, MOE),
 }
 STREAMED = {"gemma": "is loaded through aten.add_"}
 

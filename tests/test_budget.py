@@ -129,7 +129,7 @@ def test_a_job_that_does_not_fit_gets_the_smallest_change(overrides, sizes, reme
 
 
 LARGE = {"trained": 2.5, "weights": 80}
-STOCK = f"{ROLLOUT}.quantization=null", f"+{ROLLOUT}.engine_kwargs.sglang.enable_eplb=True"
+STOCK = [f"{ROLLOUT}.checkpoint_engine.backend=nccl"]
 
 
 @pytest.mark.parametrize(

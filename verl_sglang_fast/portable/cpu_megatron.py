@@ -26,6 +26,7 @@ _NAMES_CUDA_OUTRIGHT = (
     "utils",
 )
 after_import(*(f"megatron.core.{name}" for name in _NAMES_CUDA_OUTRIGHT))(allocate_on_host)
+after_import("megatron.bridge.models.minimax_m2.minimax_m2_bridge")(lambda module: allocate_on_host(module, True))
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

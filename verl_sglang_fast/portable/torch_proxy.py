@@ -11,10 +11,15 @@ _FACTORIES = frozenset({"tensor", "empty", "zeros", "ones", "full", "arange"})
 
 
 class _HostOnlyTorch:
+    def __init__(self, devices_too: bool) -> None:
+        self._devices_too = devices_too
+
     def __getattr__(self, name: str) -> Any:
         import torch
 
         real = getattr(torch, name)
+        if name == "device" and self._devices_too:
+            return lambda *args: real("cpu")
         if name not in _FACTORIES:
             return real
 
@@ -26,5 +31,6 @@ class _HostOnlyTorch:
         return on_host
 
 
-def allocate_on_host(module: Any) -> None:
-    module.torch = _HostOnlyTorch()
+def allocate_on_host(module: Any, devices_too: bool = False) -> None:
+    """`devices_too` is for a module that only calls `torch.device`, and never uses it as a type."""
+    module.torch = _HostOnlyTorch(devices_too)
