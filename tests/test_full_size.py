@@ -23,7 +23,7 @@ pathlib.Path("job.json").write_bytes(msgspec.json.encode(plan_job(name, JOBS[nam
     ("name", "parameters"),
     [
         ("Moonlight-16B", 15_960_110_208),
-        ("Qwen3-30B-A3B", 30_532_122_624),
+        pytest.param("Qwen3-30B-A3B", 30_532_122_624, marks=pytest.mark.long),
         pytest.param("DeepSeek-V3", 671_026_419_200, marks=pytest.mark.long),
     ],
 )

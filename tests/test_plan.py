@@ -79,6 +79,7 @@ def test_older_and_newer_spellings_and_a_byte_order_mark_give_one_plan(plan):
 def test_other_kinds_of_job(plan, overrides, path, share):
     figures = plan(*overrides, **SHORT)
     assert (figures["fits"], figures["path"]) == (True, path), figures
+    assert any("FP8 quantiser" in warning for warning in figures["warnings"]) == (share is None)
     whole = figures["stock_received_gib_per_rank"]
     assert (
         figures["engine_weights_gib"] == pytest.approx(whole / 2, rel=0.02)

@@ -19,6 +19,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
 from harness.faults import signal_at_second_call, usage
+from verl_sglang_fast.glue.verl09 import patches
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
@@ -177,6 +178,9 @@ class MegatronRank(TrainerRank):
 
     def checkpoint(self, action, folder):
         getattr(self.engine, f"{action}_checkpoint")(str(folder))
+
+    def save_what_is_trained(self):
+        patches.save_what_is_trained(self.engine)
 
     def cast_router_bias(self, dtype):
         """Megatron does this to a bf16 bias at the first forward."""

@@ -10,10 +10,12 @@ from megatron.core.transformer import TransformerConfig
 from omegaconf import OmegaConf, open_dict
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
+from verl.utils.tokenizer import continuous_token_wiring, hf_tokenizer
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import get_rollout_replica_class
 
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.glue.verl09 import patches
 from verl_sglang_fast.glue.verl09.stale import CommandLine
 from verl_sglang_fast.plan.compose import compose_job
 from verl_sglang_fast.plan.run import question_for
@@ -47,6 +49,13 @@ class VerlConfig:
         return replica.__name__, *(
             OmegaConf.select(job, f"{key}.{name}") for name in ("name", "gpu_memory_utilization")
         )
+
+    def prompt_tokens(self, folder, patched):
+        if patched:
+            patches._use_the_models_own_tokenizer()
+        tokenizer = hf_tokenizer(str(folder), trust_remote_code=True)
+        builder = continuous_token_wiring.create_continuous_token_builder(tokenizer, hf_model_type="deepseek_v3")
+        return type(tokenizer).__name__, type(builder).__name__, tokenizer.encode("<|im_user|>a")
 
     def video_sent(self, name):
         sent = {}

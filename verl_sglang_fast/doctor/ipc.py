@@ -21,9 +21,10 @@ def lend_and_read(devices: list[torch.device]) -> None:
             block = memory.allocate(_BYTES)
             assert block.handle is not None
             bytes_at(block.address, _BYTES, device).copy_(torch.frombuffer(bytearray(written), dtype=torch.uint8))
-            if other.submit(_read, block.handle, device).result() != written:
-                raise SyncError(f"on {device}, the second process read other bytes than the first had written")
+            read = other.submit(_read, block.handle, device).result()
             memory.free(block)
+            if read != written:
+                raise SyncError(f"on {device}, the second process read other bytes than the first had written")
 
 
 def _read(handle: bytes, device: torch.device) -> bytes:

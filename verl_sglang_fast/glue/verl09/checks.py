@@ -48,6 +48,11 @@ def review(job: Any, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
         raise ConfigError(
             found[0] if len(found) == 1 else "\n- ".join([f"{len(found)} settings need a change:", *found])
         )
+    if job.actor_rollout_ref.rollout.get("quantization") == "fp8" and fields.get("kv_lora_rank"):
+        found.append(
+            "verl's FP8 quantiser passes over MLA's q_a, q_b, kv_a and kv_b projections, so they keep old scales and "
+            f"the engine goes wrong. Remove {ROLLOUT}.quantization, or name them in SGLANG_FP8_IGNORED_LAYERS."
+        )
     return found
 
 

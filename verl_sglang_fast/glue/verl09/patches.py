@@ -122,7 +122,7 @@ def _use_the_models_own_tokenizer() -> None:
         vars(module).setdefault("bytes_to_unicode", bytes_to_unicode)
 
     @after_import("verl.utils.tokenizer.continuous_token_wiring")
-    def _demand_no_deepseek_tokens(module: Any) -> None:
+    def _join_turns_without_deepseeks_tokens(module: Any) -> None:
         verls_create = module.create_continuous_token_builder
 
         @functools.wraps(verls_create)
