@@ -8,7 +8,7 @@ import pytest
 
 from verl_sglang_fast.portable.environment import portable_environment
 
-pytestmark = pytest.mark.stack
+pytestmark = [pytest.mark.stack, pytest.mark.long]
 
 ONE_JOB = """
 import pathlib, sys, msgspec
@@ -23,8 +23,8 @@ pathlib.Path("job.json").write_bytes(msgspec.json.encode(plan_job(name, JOBS[nam
     ("name", "parameters"),
     [
         ("Moonlight-16B", 15_960_110_208),
-        pytest.param("Qwen3-30B-A3B", 30_532_122_624, marks=pytest.mark.long),
-        pytest.param("DeepSeek-V3", 671_026_419_200, marks=pytest.mark.long),
+        ("Qwen3-30B-A3B", 30_532_122_624),
+        ("DeepSeek-V3", 671_026_419_200),
     ],
 )
 def test_every_byte_comes_once_from_its_source_and_traffic_is_even(tmp_path, name, parameters):
