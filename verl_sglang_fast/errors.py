@@ -4,6 +4,10 @@
 class ConfigError(ValueError):
     """A setting or an installed version cannot work. The message names the remedy."""
 
+    @classmethod
+    def listing(cls, faults: list[str]) -> "ConfigError":
+        return cls(faults[0] if len(faults) == 1 else "\n- ".join([f"{len(faults)} settings need a change:", *faults]))
+
 
 class SyncError(RuntimeError):
     """A sync failed, so the engine's weights must not be used."""

@@ -39,9 +39,7 @@ def check_config(config: Any) -> None:
     """`config` is a worker's: `actor_rollout_ref`."""
     _check_stack()
     if found := list(_faults(config.rollout)):
-        raise ConfigError(
-            found[0] if len(found) == 1 else "\n- ".join([f"{len(found)} settings need a change:", *found])
-        )
+        raise ConfigError.listing(found)
 
 
 @cache

@@ -45,9 +45,7 @@ def review(job: Any, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
         undivided = indivisible(Setup.of(job).changed(meant).job, fields)  # not a second message for the same cause
     found = [*(setting.message for setting in stale), *faults, *undivided]
     if fatal:
-        raise ConfigError(
-            found[0] if len(found) == 1 else "\n- ".join([f"{len(found)} settings need a change:", *found])
-        )
+        raise ConfigError.listing(found)
     if job.actor_rollout_ref.rollout.get("quantization") == "fp8" and fields.get("kv_lora_rank"):
         found.append(
             "verl's FP8 quantiser passes over MLA's q_a, q_b, kv_a and kv_b projections, so they keep old scales and "
