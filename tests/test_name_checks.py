@@ -1,7 +1,7 @@
 """Features that verl offers only to a rollout whose name is "sglang"."""
 
 import pytest
-from harness.jobs import ACTOR, GRPO, ROLLOUT
+from harness.jobs import ACTOR, GRPO, OURS, ROLLOUT
 from harness.processes import Remote
 
 pytestmark = pytest.mark.stack
@@ -12,6 +12,12 @@ REWARD_MODEL = ["reward.reward_model.enable=True", f"{REWARD}.name=sglang_fast"]
 DISTILLING = [
     *("distillation.enabled=True", "distillation.nnodes=1"),
     "distillation.teacher_models.teacher_model.model_path=teacher",
+]
+TOP_K = "distillation.distillation_loss.loss_mode=forward_kl_topk"
+DELTA = f"{ROLLOUT}.checkpoint_engine.backend=delta_sharded"
+OTHER_TRAINERS = [
+    "verl.experimental.fully_async_policy.fully_async_main",
+    "verl.experimental.one_step_off_policy.main_ppo",
 ]
 
 
@@ -30,20 +36,42 @@ def verl():
     [
         ([], ROLLOUT, ("FastReplica", "sglang_fast", "auto")),
         ([f"{ROLLOUT}.disaggregation.enabled=True"], ROLLOUT, ("SGLangPDReplica", "sglang", 0.5)),
-        ([f"{ROLLOUT}.checkpoint_engine.backend=delta_sharded"], ROLLOUT, ("SGLangReplica", "sglang", 0.5)),
+        ([DELTA], ROLLOUT, ("SGLangReplica", "sglang", 0.5)),
         (REWARD_MODEL, REWARD, ("FastReplica", "sglang", 0.5)),
         ([*REWARD_MODEL, "reward.custom_reward_function.path=judge.py"], REWARD, ("FastReplica", "sglang_fast", 0.5)),
         (DISTILLING, TEACHER, ("FastReplica", "sglang_fast", 0.5)),
+        ([*DISTILLING, TOP_K], TEACHER, ("FastReplica", "sglang", 0.5)),
         (
-            [*DISTILLING, "distillation.distillation_loss.loss_mode=forward_kl_topk"],
+            [*DISTILLING, TOP_K, f"{ROLLOUT}.name=sglang", f"{TEACHER}.name=sglang_fast"],
             TEACHER,
-            ("FastReplica", "sglang", 0.5),
+            ("SGLangReplica", "sglang", 0.5),
+        ),
+        (
+            [*DISTILLING, DELTA, f"{TEACHER}.gpu_memory_utilization=auto"],
+            TEACHER,
+            ("SGLangReplica", "sglang_fast", "auto"),
         ),
     ],
-    ids=["plain", "disaggregated", "delta", "discriminative reward", "generative reward", "teacher", "top-k teacher"],
+    ids=[
+        *("plain", "disaggregated", "delta", "discriminative reward", "generative reward", "teacher", "top-k teacher"),
+        *("top-k teacher alone", "teacher of a rollout that is handed over"),
+    ],
 )
 def test_only_the_engines_that_need_verls_name_get_it(verl, overrides, key, expected):
     assert verl.call("engines", [*JOB, *overrides], key) == expected
+
+
+@pytest.mark.parametrize("module", ["verl.trainer.main_ppo", *OTHER_TRAINERS])
+def test_each_trainer_checks_and_hands_over_once_before_ray_starts(verl, module):
+    assert verl.call("up_to_ray", module, JOB) == ("sglang_fast", [])
+    name, (warning,) = verl.call("up_to_ray", module, [*JOB, DELTA])
+    assert name == "sglang" and "delta_sharded" in warning
+    assert "Did you mean bucket_mb?" in verl.call("up_to_ray", module, [*JOB, f"{OURS}.bucket=1"])
+
+
+def test_a_job_that_only_generates_is_handed_over(verl):
+    name, (warning,) = verl.call("up_to_ray", "verl.trainer.main_generation_server", JOB)
+    assert name == "sglang" and "gpu_memory_utilization=0.5, because this job only generates" in warning
 
 
 def test_video_goes_to_the_engine_as_under_verls_name(verl):

@@ -1,11 +1,18 @@
 """verl's and our own handling of a job's overrides, in a process that has the stack."""
 
 import asyncio
+import contextlib
 import dataclasses
+import os
+import runpy
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
+import verl
+from hydra.core.hydra_config import HydraConfig
 from megatron.core.transformer import TransformerConfig
 from omegaconf import OmegaConf, open_dict
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
@@ -15,11 +22,17 @@ from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import get_rollout_replica_class
 
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.glue.common.config import ROLLOUT
 from verl_sglang_fast.glue.verl09 import patches
 from verl_sglang_fast.glue.verl09.stale import CommandLine
+from verl_sglang_fast.log import logger
 from verl_sglang_fast.plan.compose import compose_job
 from verl_sglang_fast.plan.run import question_for
 from verl_sglang_fast.plan.work import make_plan
+
+
+class _RayWouldStart(Exception):
+    pass
 
 
 class VerlConfig:
@@ -42,6 +55,7 @@ class VerlConfig:
     def engines(self, overrides, key):
         """After the driver's checks, with each name check that needs no cluster passed."""
         job = compose_job(CommandLine(None, overrides))
+        job.merge_with_dotlist([given for given in overrides if given.startswith(f"{ROLLOUT}.name=")])
         validate_config(job, need_reference_policy(job), need_critic(job))
         rollout = omega_conf_to_dataclass(job.actor_rollout_ref.rollout)
         omega_conf_to_dataclass(job.distillation)
@@ -49,6 +63,30 @@ class VerlConfig:
         return replica.__name__, *(
             OmegaConf.select(job, f"{key}.{name}") for name in ("name", "gpu_memory_utilization")
         )
+
+    def up_to_ray(self, module, overrides):
+        """Run an entry point until it would start Ray. Gives the rollout's name and our warnings, or the refusal."""
+
+        def stop(**_):
+            config = sys._getframe(1).f_locals["config"]
+            raise _RayWouldStart(config.actor_rollout_ref.rollout.name)
+
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            mock.patch("sys.argv", ["", *overrides, f"{ROLLOUT}.name=sglang_fast", f"hydra.run.dir={scratch}"]),
+            mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+            mock.patch("ray.init", stop),
+            contextlib.chdir(Path(verl.__file__).parents[1]),  # one of them finds its config only from there
+            mock.patch.object(logger, "warning") as warning,
+        ):
+            try:
+                runpy.run_module(module, run_name="__main__", alter_sys=True)
+            except _RayWouldStart as reached:
+                return str(reached), [call.args[0] % call.args[1:] for call in warning.call_args_list]
+            except ConfigError as error:
+                return str(error)
+            finally:
+                HydraConfig.instance().cfg = None
 
     def prompt_tokens(self, folder, patched):
         if patched:

@@ -14,16 +14,22 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, ROLLOUT
 from verl_sglang_fast.log import logger
 
+_REWARD = "reward.reward_model.rollout"
+
 
 def hand_over(job: Any) -> None:
-    for key, reason in list(_engines(job)):
-        engine = OmegaConf.select(job, key)
-        if reason and OmegaConf.select(engine, "name") == ROLLOUT_NAME:
-            engine.name = "sglang"
-            if engine.gpu_memory_utilization in ("auto", None):
-                engine.gpu_memory_utilization = DEFAULT_FRACTION
-            said = "sglang_fast: %s runs as verl's own sglang, with gpu_memory_utilization=%s, because %s"
-            logger.warning(said, key, engine.gpu_memory_utilization, reason)
+    ours = [key for key in _engines(job) if _is_ours(job, key)]
+    for key in ours:
+        OmegaConf.update(job, f"{key}.name", ROLLOUT_NAME)  # or a teacher would follow the rollout's new name
+    for key in ours:
+        if reason := _why(job, key):
+            _rename(job, key, reason)
+
+
+def hand_over_generation(job: Any) -> None:
+    """For a job without a trainer. Our engine may start with random weights, since it counts on a first sync."""
+    if _is_ours(job, ROLLOUT):
+        _rename(job, ROLLOUT, "this job only generates")
 
 
 def why_handed_over(rollout: Any) -> str | None:
@@ -34,10 +40,33 @@ def why_handed_over(rollout: Any) -> str | None:
     return None
 
 
-def _engines(job: Any) -> Iterator[tuple[str, str | None]]:
-    yield ROLLOUT, why_handed_over(job.actor_rollout_ref.rollout)
-    if OmegaConf.select(job, "reward.reward_model.enable") and not job.reward.custom_reward_function.path:
-        yield "reward.reward_model.rollout", "the reward model is discriminative"
-    if OmegaConf.select(job, "distillation.enabled") and "topk" in job.distillation.distillation_loss.loss_mode:
+def _engines(job: Any) -> Iterator[str]:
+    yield ROLLOUT
+    if OmegaConf.select(job, "reward.reward_model.enable"):
+        yield _REWARD
+    if OmegaConf.select(job, "distillation.enabled"):
         for teacher in job.distillation.teacher_models:
-            yield f"distillation.teacher_models.{teacher}.inference", "the teacher gives top-k log-probabilities"
+            yield f"distillation.teacher_models.{teacher}.inference"
+
+
+def _is_ours(job: Any, key: str) -> bool:
+    return bool(OmegaConf.select(job, f"{key}.name", throw_on_resolution_failure=False) == ROLLOUT_NAME)
+
+
+def _why(job: Any, key: str) -> str | None:
+    if key == ROLLOUT:
+        return why_handed_over(job.actor_rollout_ref.rollout)
+    if key == _REWARD:
+        return None if job.reward.custom_reward_function.path else "the reward model is discriminative"
+    top_k = "topk" in job.distillation.distillation_loss.loss_mode
+    return "the teacher gives top-k log-probabilities" if top_k else None
+
+
+def _rename(job: Any, key: str, reason: str) -> None:
+    engine = OmegaConf.select(job, key)
+    engine.name = "sglang"
+    fraction = engine.get("gpu_memory_utilization", DEFAULT_FRACTION)  # a teacher added with "+" may lack the key
+    if fraction in ("auto", None):
+        fraction = engine.gpu_memory_utilization = DEFAULT_FRACTION
+    said = "sglang_fast: %s runs as verl's own sglang, with gpu_memory_utilization=%s, because %s"
+    logger.warning(said, key, fraction, reason)

@@ -16,6 +16,7 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.import_hooks import after_import
 
 _TRUSTS_CODE = "VERL_SGLANG_FAST_TRUSTS_CODE"
+_last_prepared: list[Any] = []
 
 
 @after_import("verl.workers.rollout.base")
@@ -49,24 +50,42 @@ def _check_config_before_ray_starts(module: Any) -> None:
 
     @functools.wraps(verls_check)
     def validate_config(config: Any, *args: Any, **kwargs: Any) -> Any:
-        from omegaconf import OmegaConf
-
-        engines = "actor_rollout_ref.rollout.name", "reward.reward_model.rollout.name"
-        actor, reward = (OmegaConf.select(config, key) == ROLLOUT_NAME for key in engines)
-        if actor:
-            from verl_sglang_fast.glue.verl09.checks import check_config
-
-            check_config(config)
-            if config.actor_rollout_ref.model.trust_remote_code:
-                variables = "ray_kwargs.ray_init.runtime_env.env_vars"
-                OmegaConf.update(config, f"{variables}.{_TRUSTS_CODE}", "1", force_add=True)
-        if actor or reward:
-            from verl_sglang_fast.glue.verl09.hand_over import hand_over
-
-            hand_over(config)
+        _prepare(config)
         return verls_check(config, *args, **kwargs)
 
     module.validate_config = validate_config
+
+
+@after_import("verl.trainer.main_ppo")
+def _check_config_of_other_entry_points(module: Any) -> None:
+    """The fully asynchronous trainer never validates its config, and the one-step-off one only after Ray starts."""
+    verls_run = getattr(module, "run_ppo", None)
+    if verls_run is None:
+        return
+
+    @functools.wraps(verls_run)
+    def run_ppo(config: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(config is prepared for prepared in _last_prepared):
+            _prepare(config)
+        return verls_run(config, *args, **kwargs)
+
+    module.run_ppo = run_ppo
+
+
+def _prepare(config: Any) -> None:
+    from omegaconf import OmegaConf
+
+    from verl_sglang_fast.glue.verl09.hand_over import hand_over
+
+    if OmegaConf.select(config, "actor_rollout_ref.rollout.name") == ROLLOUT_NAME:
+        from verl_sglang_fast.glue.verl09.checks import check_config
+
+        check_config(config)
+        if config.actor_rollout_ref.model.trust_remote_code:
+            variables = "ray_kwargs.ray_init.runtime_env.env_vars"
+            OmegaConf.update(config, f"{variables}.{_TRUSTS_CODE}", "1", force_add=True)
+    hand_over(config)
+    _last_prepared[:] = [config]
 
 
 @after_import("verl.workers.rollout.llm_server")
@@ -104,6 +123,23 @@ def _explain_removed_settings(module: Any) -> None:
         line = CommandLine(config_name, overrides)
         check_config(hydras_compose(hydra, config_name, line.without_removed(), *args, **kwargs), line)
         return hydras_compose(hydra, config_name, overrides, *args, **kwargs)
+
+    module.Hydra.compose_config = compose_config
+
+
+@after_import("hydra._internal.hydra")
+def _hand_over_plain_generation(module: Any) -> None:
+    """That entry point calls none of verl's functions between Hydra and Ray."""
+    hydras_compose = module.Hydra.compose_config
+
+    @functools.wraps(hydras_compose)
+    def compose_config(*args: Any, **kwargs: Any) -> Any:
+        config = hydras_compose(*args, **kwargs)
+        if config.hydra.job.name == "main_generation_server":
+            from verl_sglang_fast.glue.verl09.hand_over import hand_over_generation
+
+            hand_over_generation(config)
+        return config
 
     module.Hydra.compose_config = compose_config
 
