@@ -129,7 +129,6 @@ def test_a_job_that_does_not_fit_gets_the_smallest_change(overrides, sizes, reme
 
 
 LARGE = {"trained": 2.5, "weights": 80}
-STOCK = [f"{ROLLOUT}.checkpoint_engine.backend=nccl"]
 
 
 @pytest.mark.parametrize(
@@ -137,8 +136,7 @@ STOCK = [f"{ROLLOUT}.checkpoint_engine.backend=nccl"]
     [
         ([], {}, "keep"),
         ([], LARGE, "drop"),
-        (STOCK, LARGE, "backup"),
-        (STOCK, {**LARGE, "host": Host(150 * GIB, 200 * GIB)}, "keep"),
+        ([f"+{ROLLOUT}.quantization=fp8"], LARGE, "drop"),
         ([f"{ROLLOUT}.free_cache_engine=False"], LARGE, "keep"),
         (["actor_rollout_ref.model.lora.rank=8"], LARGE, "keep"),
         ([f"{ACTOR}.optim.optimizer=muon"], {}, "drop"),
@@ -159,6 +157,13 @@ def test_replicas_without_our_trainer(mode, gets_syncs, sleep, most):
     alone.readings = [replace(reading, shares={}) for reading in alone.readings]
     decision = alone.budget().tightest
     assert decision.sleep == sleep and decision.fraction == pytest.approx(most, abs=0.03)
+
+
+def test_a_replica_that_gets_no_sync_stays_on_the_gpu_if_the_host_has_no_room():
+    judge = fitting(weights=30, host=Host(20 * GIB, 200 * GIB))
+    judge.setup = replace(judge.setup, job=None, mode="colocated", gets_syncs=False)
+    judge.readings = [replace(reading, shares={}) for reading in judge.readings]
+    assert judge.budget().tightest.sleep == "keep"
 
 
 def test_the_bucket_shrinks_to_what_is_free_unless_it_is_set():

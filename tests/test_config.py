@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 from verl_sglang_fast import versions
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.common.config import why_stock
-from verl_sglang_fast.glue.sglang_client import LOADER, with_our_server_args
+from verl_sglang_fast.glue.common.config import trains_draft
+from verl_sglang_fast.glue.sglang_client import LOADER, LOADER_WITH_DRAFT, with_our_server_args
 from verl_sglang_fast.glue.verl09.checks import check_config
 from verl_sglang_fast.options import Options
 
@@ -52,26 +52,51 @@ def test_bad_settings_name_their_remedy(override, message):
 
 
 @pytest.mark.parametrize(
-    ("override", "reason"),
+    ("override", "refused", "reason"),
     [
-        ("model.lora.rank=8", "LoRA"),
-        ("rollout.quantization=fp8", "quantised"),
-        ("rollout.engine_kwargs.sglang.speculative_algorithm=EAGLE", "draft model"),
-        ("rollout.checkpoint_engine.backend=nccl", "nccl checkpoint engine"),
+        ("model.lora.rank=8", "path=direct", "LoRA is served as an adapter"),
+        ("model.lora.rank=8", "sleep=drop", "LoRA is served as an adapter"),
+        ("rollout.quantization=fp8", "path=direct", "quantising to FP8"),
+        ("rollout.checkpoint_engine.backend=delta_sharded", "path=stream", "delta_sharded"),
     ],
 )
-def test_what_needs_stock_says_why_and_refuses_a_chosen_path(override, reason):
-    config = verl_config(override)
-    check_config(config)
-    assert reason in why_stock(config.actor_rollout_ref.rollout, config.actor_rollout_ref.model)
-    with pytest.raises(ConfigError, match=reason):
-        check_config(verl_config(override, f"{OURS}.path=direct"))
+def test_a_choice_that_a_feature_rules_out_is_refused(override, refused, reason):
+    check_config(verl_config(override))
+    with pytest.raises(ConfigError, match=f"{refused} .*{reason}"):
+        check_config(verl_config(override, f"{OURS}.{refused}"))
+
+
+def test_quantising_after_the_load_is_refused(tmp_path):
+    job = verl_config(f"model.path={tmp_path}", "rollout.engine_kwargs.sglang.quantization=fp8")
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
+    with pytest.raises(ConfigError, match=r"Set actor_rollout_ref\.rollout\.quantization=fp8 instead"):
+        check_config(job)
+
+
+MTP, ENGINE = ["model.mtp.enable=true", "model.mtp.enable_rollout=true"], "rollout.engine_kwargs.sglang"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "synced"),
+    [
+        (MTP, True),
+        ([MTP[0], f"{ENGINE}.speculative_algorithm=NEXTN"], True),
+        (MTP[:1], False),
+        ([f"{ENGINE}.speculative_algorithm=EAGLE"], False),
+        ([*MTP, "model.mtp.speculative_algorithm=NGRAM"], False),
+        ([*MTP, f"{ENGINE}.speculative_draft_model_path=another"], False),
+    ],
+)
+def test_only_a_draft_that_the_trainer_holds_is_synced(overrides, synced):
+    roles = verl_config(*overrides).actor_rollout_ref
+    assert trains_draft(roles.rollout, roles.model) == synced
 
 
 def test_server_arguments_keep_what_the_user_chose():
-    assert with_our_server_args({}) == {"custom_weight_loader": [LOADER], "disable_shared_experts_fusion": True}
+    ours = [LOADER, LOADER_WITH_DRAFT]
+    assert with_our_server_args({}) == {"custom_weight_loader": ours, "disable_shared_experts_fusion": True}
     assert with_our_server_args({"custom_weight_loader": ["theirs"], "disable_shared_experts_fusion": False}) == {
-        "custom_weight_loader": ["theirs", LOADER],
+        "custom_weight_loader": ["theirs", *ours],
         "disable_shared_experts_fusion": False,
     }
 

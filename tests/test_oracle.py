@@ -44,8 +44,14 @@ LAYOUTS = {
     "dp attention": ("deepseek-v3", {}, 4, Train(pp=2, ep=2), Serve(tp=4, ep=4, extra=DP_ATTENTION)),
     "mbridge deepseek": ("deepseek-v3", {}, 4, Train(tp=2, pp=2, ep=2, offload=True, extra=MBRIDGE), Serve(tp=2)),
     "mbridge qwen3-moe": ("qwen3-moe", {}, 2, Train(tp=2, etp=2, extra=MBRIDGE), Serve(tp=2, ep=2)),
-    "fsdp2 qwen3, uneven shards": ("qwen3", {"vocab_size": 501}, 4, Train(kind="Fsdp"), Serve(tp=2)),
-    "fsdp2 qwen3-moe": ("qwen3-moe", {}, 4, Train(kind="Fsdp", offload=True, extra={"fsdp_size": 2}), Serve(tp=4)),
+    "fsdp2 qwen3, uneven shards": ("qwen3", {"vocab_size": 501}, 4, Train(kind="trainer_rank.Fsdp"), Serve(tp=2)),
+    "fsdp2 qwen3-moe": (
+        "qwen3-moe",
+        {},
+        4,
+        Train(kind="trainer_rank.Fsdp", offload=True, extra={"fsdp_size": 2}),
+        Serve(tp=4),
+    ),
 }
 
 
@@ -199,11 +205,11 @@ def test_gpu_memory_that_cannot_be_lent_goes_through_the_ring(checkpoints, train
     [
         Train(tp=2, pp=2, ep=2),
         Train(tp=2, ep=2, etp=2, offload=True, expandable=True),
-        Train(kind="Fsdp", offload=True),
+        Train(kind="trainer_rank.Fsdp", offload=True),
     ],
     ids=["resident", "offloaded", "fsdp2"],
 )
 def test_gpu_four_nccl_ranks(checkpoints, train):
-    architecture = "qwen3-moe" if train.kind == "Fsdp" else "deepseek-v3"
+    architecture = "qwen3-moe" if "Fsdp" in train.kind else "deepseek-v3"
     with cluster(checkpoints(architecture), 4, train, Serve(tp=4, ep=2), "cuda") as ranks:
         ranks.check_both_paths()

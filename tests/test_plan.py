@@ -72,14 +72,13 @@ def test_older_and_newer_spellings_and_a_byte_order_mark_give_one_plan(plan):
         ([f"{ACTOR}.strategy=fsdp2"], "direct", 1),
         ([*GRPO, f"{OURS}.path=stream", *OFFLOADED], "stream", 1),
         ([*GRPO, "actor_rollout_ref.model.lora.rank=8"], "stock", 1),
-        ([*GRPO, f"+{ROLLOUT}.quantization=fp8", f"{ROLLOUT}.tensor_model_parallel_size=1"], "stock", None),
+        ([*GRPO, f"+{ROLLOUT}.quantization=fp8", f"{ROLLOUT}.tensor_model_parallel_size=1"], "stream", None),
     ],
     ids=["virtual stages", "fsdp2", "stream", "lora", "fp8"],
 )
 def test_other_kinds_of_job(plan, overrides, path, share):
     figures = plan(*overrides, **SHORT)
     assert (figures["fits"], figures["path"]) == (True, path), figures
-    assert any("FP8 quantiser" in warning for warning in figures["warnings"]) == (share is None)
     whole = figures["stock_received_gib_per_rank"]
     assert (
         figures["engine_weights_gib"] == pytest.approx(whole / 2, rel=0.02)

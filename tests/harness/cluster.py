@@ -19,8 +19,9 @@ class Train:
     etp: int = 1
     offload: bool = False
     expandable: bool = False
-    kind: str = "Megatron"
+    kind: str = "trainer_rank.Megatron"
     transformer: dict = field(default_factory=dict)
+    model: dict = field(default_factory=dict)
     extra: dict = field(default_factory=dict)
 
 
@@ -28,6 +29,7 @@ class Train:
 class Serve:
     tp: int = 1
     ep: int = 1
+    kind: str = "engine_rank.Engine"
     extra: dict = field(default_factory=dict)
 
 
@@ -85,9 +87,9 @@ def cluster(folders, ranks, train, serve, device="cpu", hosts=None):
             env |= {"WORLD_SIZE": str(ranks), **(hosts[rank] if hosts else {})}
             trainer = (device, folders[0], train, rank, ranks, f"{scratch}/trainer", doors)
             engine = (device, folders[0], serve, inside, f"{scratch}/engine{replica}", pipes[rank][1])
-            trainers.append(Remote(device, f"harness.trainer_rank.{train.kind}Rank", *trainer, env=env))
+            trainers.append(Remote(device, f"harness.{train.kind}Rank", *trainer, env=env))
             stack.callback(trainers[-1].stop)
-            engines.append(Remote(device, "harness.engine_rank.EngineRank", *engine, env=env))
+            engines.append(Remote(device, f"harness.{serve.kind}Rank", *engine, env=env))
             stack.callback(engines[-1].stop)
         for remote in trainers + engines:
             remote.result()

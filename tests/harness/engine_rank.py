@@ -66,14 +66,20 @@ class EngineRank:
         while True:
             ticket = door.recv()
             self.idle.clear()
-            sglang_scheduler.load(self.model, [(ticket, None)])
+            self._call_loader([(ticket, None)])
             self.idle.set()
             door.send(None)
+
+    def _call_loader(self, named_tensors):
+        sglang_scheduler.load(self.model, named_tensors)
+
+    def _weights_in(self, folder):
+        return load_file(Path(folder, "model.safetensors"), device=self.device).items()
 
     def learn_answer(self, folder):
         """The oracle: a fresh engine, loaded in one call."""
         fresh = self._build()
-        fresh.load_weights(load_file(Path(folder, "model.safetensors"), device=self.device).items())
+        fresh.load_weights(self._weights_in(folder))
         self.expected[folder] = {name: bits(tensor) for name, tensor in tensors_of(fresh).items()}
 
     def wrong(self, folder):

@@ -50,10 +50,10 @@ class ThreadRequest:
 
 
 class Pair:
-    def __init__(self, source, engine, export=None, trainer=None, **options):
+    def __init__(self, source, engine, export=None, trainer=None, receiver=None, **options):
         self.source, self.engine = source, engine
         self.export = (lambda: export(source)) if export else source.named_parameters
-        self.receiver = Receiver(engine)
+        self.receiver = receiver or Receiver(engine)
         self.flushes = []
         self.trainer = trainer or Trainer([source], self.export)
         self.sender = self.connect(**options)

@@ -60,7 +60,9 @@ class TrainerRank:
         if layout.expandable:
             set_expandable_segments(True)
         attention = {"attn_implementation": "sdpa"}
-        model_config = configs.HFModelConfig(path=str(folder), override_config=attention, use_remove_padding=False)
+        model_config = configs.HFModelConfig(
+            path=str(folder), override_config=attention, use_remove_padding=False, **layout.model
+        )
         model_config.model_type = "language_model"
         self.engine = self.build(model_config, layout)
         self.engine.initialize()

@@ -19,12 +19,13 @@ from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.options import DEFAULT_TIMEOUT_S
 
 LOADER = "verl_sglang_fast.glue.sglang_scheduler.load"
+LOADER_WITH_DRAFT = f"{LOADER}_with_draft"
 
 
 def with_our_server_args(given: Mapping[str, Any]) -> dict[str, Any]:
     """The user's SGLang arguments, with our loader and our defaults."""
     args = dict(given)
-    args["custom_weight_loader"] = [*(args.get("custom_weight_loader") or []), LOADER]
+    args["custom_weight_loader"] = [*(args.get("custom_weight_loader") or []), LOADER, LOADER_WITH_DRAFT]
     if args.get("disable_shared_experts_fusion") is None:
         args["disable_shared_experts_fusion"] = not args.get("enforce_shared_experts_fusion")
     return args
@@ -60,11 +61,13 @@ class Request:
 
 
 class SGLangClient:
-    def __init__(self, host: str, port: int, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+    def __init__(self, host: str, port: int, timeout_s: float = DEFAULT_TIMEOUT_S, with_draft: bool = False) -> None:
+        """Unless `with_draft`, a draft model sees no weights: one of another shape could take the target's."""
         self._request = partial(Request, host, port, timeout_s=timeout_s)
+        self._with_draft = with_draft
 
     def enter_receivers(self, tickets: list[str], flush_cache: bool) -> Request:
-        return self.call_loader(LOADER, tickets, flush_cache)
+        return self.call_loader(LOADER_WITH_DRAFT if self._with_draft else LOADER, tickets, flush_cache)
 
     def call_loader(self, loader: str, texts: list[str], flush_cache: bool) -> Request:
         """Call a `custom_weight_loader` in each scheduler rank, with one text for each."""
@@ -72,8 +75,16 @@ class SGLangClient:
             "serialized_named_tensors": list(map(as_named_tensors, texts)),
             "load_format": loader,
             "flush_cache": flush_cache,
+            "disable_draft_model": loader != LOADER_WITH_DRAFT,
         }
         return self._request("update_weights_from_tensor", body)
+
+    def load_adapter(self, name: str, config: Mapping[str, Any], tensors: bytes) -> None:
+        body = {"lora_name": name, "config_dict": config, "serialized_tensors": base64.b64encode(tensors).decode()}
+        self._request("load_lora_adapter_from_tensors", body).finish()
+
+    def unload_adapter(self, name: str) -> None:
+        self._request("unload_lora_adapter", {"lora_name": name}).finish()
 
     def resume(self, tags: list[str]) -> None:
         self._request("resume_memory_occupation", {"tags": tags}).finish()

@@ -1,4 +1,4 @@
-"""Our `custom_weight_loader`, and the one patch of SGLang. Both run in each scheduler process."""
+"""Our entries in `custom_weight_loader`, and the one patch of SGLang. All run in each scheduler process."""
 
 from __future__ import annotations
 
@@ -9,14 +9,24 @@ from typing import Any
 from verl_sglang_fast.receiver.receiver import Receiver
 
 _receivers: dict[Any, Receiver] = {}
+_drafts: list[Any] = []
 
 
 def load(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
     """The request holds one pair, whose name is the ticket."""
     ((ticket, _),) = named_tensors
     if model not in _receivers:
-        attach(model, Receiver(model), import_module("sglang.srt.managers.scheduler_update_weights_mixin"))
+        sleeping = import_module("sglang.srt.managers.scheduler_update_weights_mixin")
+        attach(model, Receiver(model, draft=next(iter(_drafts), None)), sleeping)
     _receivers[model].serve(ticket)
+
+
+def load_with_draft(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
+    """SGLang calls this twice for one request, first with the draft model. The second call syncs both."""
+    if not _drafts:
+        _drafts.append(model)
+    if model is not _drafts[0]:
+        load(model, named_tensors)
 
 
 def attach(model: Any, receiver: Receiver, sleeping: Any) -> None:

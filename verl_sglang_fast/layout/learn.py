@@ -18,7 +18,7 @@ from verl_sglang_fast.errors import NotDirect, describe
 from verl_sglang_fast.layout.contents import Piece, Ref
 from verl_sglang_fast.layout.directory import Held
 from verl_sglang_fast.layout.dtypes import dtype_name, dtype_named
-from verl_sglang_fast.layout.state import ModelState, bindings
+from verl_sglang_fast.layout.state import ModelState, bindings, same_memory
 from verl_sglang_fast.layout.tracer import Tracer
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -80,8 +80,8 @@ def trace_export(models: Iterable[nn.Module], export: Callable[[], Weights]) -> 
     return trace
 
 
-def trace_load(model: Any, manifest: list[Spec]) -> LoadTrace:
-    """Dry-run `model.load_weights` on meta tensors. The model is left as it was."""
+def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], object] | None = None) -> LoadTrace:
+    """Dry-run `load`, or else `model.load_weights`, on meta tensors. The model is left as it was."""
     tracer = Tracer(gaps_are_remote=False)
     storages = flat_storages(model)
     buffers = {name: tracer.track(flat) for name, flat in storages.items()}
@@ -94,7 +94,7 @@ def trace_load(model: Any, manifest: list[Spec]) -> LoadTrace:
             yield name, tensor
 
     with _undoing_rebinds(model) as rebound, _following("the engine's load_weights", tracer), tracer:
-        model.load_weights(weights())
+        (load or model.load_weights)(weights())
 
     wanted = {name: pieces for name, buffer in buffers.items() if (pieces := list(buffer.contents))}
     overwritten = [
@@ -155,12 +155,12 @@ def _undoing_rebinds(model: nn.Module) -> Iterator[list[str]]:
     finally:
         rebound += [name for name, _, _ in bindings(model) if name not in before]
         for name, (owner, key, tensor, data) in before.items():
+            if not same_memory(owner[key], data):
+                rebound.append(name)
             if owner[key] is not tensor:
                 owner[key] = tensor
-                rebound.append(name)
-            elif not tensor.is_meta and tensor.numel() and not tensor.is_set_to(data):
+            if not same_memory(tensor, data):
                 tensor.data = data
-                rebound.append(name)
         for owner, saved in containers:
             owner.clear()
             owner.update(saved)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import repeat
 from operator import attrgetter, eq, getitem
 from typing import Any
@@ -54,6 +55,36 @@ def geometry(tensors: list[Tensor]) -> list[list[Any]]:
 def has_geometry(tensors: list[Tensor], expected: list[list[Any]]) -> bool:
     """This runs at each sync, so it has no Python loop over the tensors and keeps nothing for the collector."""
     return all(all(map(eq, map(read, tensors), values)) for read, values in zip(_GEOMETRY, expected, strict=True))
+
+
+def same_memory(value: Any, tensor: Tensor) -> bool:
+    """Whether `value` is that tensor in all but identity, as it is after being wrapped in a new Parameter."""
+    return (
+        isinstance(value, Tensor)
+        and (value.untyped_storage() is tensor.untyped_storage() or not (value.numel() or tensor.numel()))
+        and value.storage_offset() == tensor.storage_offset()
+        and geometry([value]) == geometry([tensor])
+    )
+
+
+@contextmanager
+def keeping_addresses(model: nn.Module) -> Iterator[None]:
+    """Where the block binds a new tensor in place of a like one, the old one gets its values and its place back.
+
+    CUDA graphs go on reading the old memory, and only that memory sleeps.
+    """
+    before = [(owner, key, owner[key], owner[key].data) for _, owner, key in bindings(model)]
+    yield
+    for owner, key, tensor, data in before:
+        new = owner[key]
+        if (
+            isinstance(new, Tensor)
+            and not same_memory(new, data)
+            and (new.shape, new.dtype) == (data.shape, data.dtype)
+        ):
+            tensor.data = data.copy_(new.clone())  # the new one may be a view of the old
+            if new is not tensor:
+                owner[key] = tensor
 
 
 def bindings(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:

@@ -147,7 +147,7 @@ def _sleep(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> tupl
         return "keep", "training leaves half of the card free even so"
     if job.why_not_drop is None:
         return "drop", "training needs the room, and the next sync overwrites them"
-    if training and training.spare >= 0 and any(job.gpus[rank].host in crowded for rank in ranks):
+    if (training is None or training.spare >= 0) and any(job.gpus[rank].host in crowded for rank in ranks):
         return "keep", f"{job.why_not_drop}, and the host has no room for a backup"
     return "backup", job.why_not_drop
 

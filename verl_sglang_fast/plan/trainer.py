@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from verl_sglang_fast.errors import ConfigError, NotDirect, describe, name_some
+from verl_sglang_fast.glue.common.config import serves_adapter, why_stream
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.common.trainer_memory import Role
 from verl_sglang_fast.layout.contents import Opaque, Piece, Ref
@@ -64,8 +65,8 @@ def traffic(setup: Setup, actor: Role, folder: Path, engine_model: Any) -> Traff
         except NotDirect as obstacle:
             reason = str(obstacle)
     whole = sum(spec.nbytes for spec in trace.manifest) if trace else 2 * _parameter_count(actor, folder)
-    if setup.why_stock:
-        return Traffic("stock", setup.why_stock, whole, whole)
+    if serves_adapter(setup.model):
+        return Traffic("stock", "LoRA is served as an adapter", whole, whole)
     if reason := _why_stream(setup, actor) or reason:
         return Traffic("stream", reason, whole, whole)
     if trace is None:
@@ -80,8 +81,8 @@ def traffic(setup: Setup, actor: Role, folder: Path, engine_model: Any) -> Traff
 def _why_stream(setup: Setup, actor: Role) -> str | None:
     if Options.from_custom(setup.rollout.get("custom")).path == "stream":
         return "as configured"
-    if _has_lora(actor):
-        return "merging LoRA into the weights is arithmetic"
+    if reason := why_stream(setup.rollout, setup.model):
+        return reason
     if actor.engine.get("use_megatron_fsdp") or actor.node.strategy not in ("megatron", "fsdp2"):
         return "direct needs Megatron's DDP or FSDP2"
     return None

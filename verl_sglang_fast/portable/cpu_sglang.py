@@ -28,6 +28,12 @@ def _no_cpu_kernels(module: Any) -> None:
     module.cpu_has_amx_support = lambda: False
 
 
+@after_import("sglang.srt.layers.quantization.fp8")
+def _fp8_weights_as_on_a_gpu(module: Any) -> None:
+    """They can then be loaded and compared, though nothing here multiplies by them."""
+    module._is_cpu = False
+
+
 @after_import("sglang.srt.configs.update_config")
 def _no_padding(module: Any) -> None:
     """Only on the CPU does SGLang pad heads and MLP widths."""

@@ -53,6 +53,7 @@ def portable_environment(device: str) -> dict[str, str]:
                 AUTHKEY: secrets.token_hex(16),
                 "OMP_NUM_THREADS": "1",
                 "VERL_PLATFORM": "cpu",
+                "VERL_DISABLE_TRITON_FP8": "1",
                 "VERL_ENGINE_DEVICE": "cuda",  # verl lists its Megatron engine only under this name
             }
         )

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 from torch import nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
-from verl_sglang_fast.layout.learn import Weights, trace_load
+from verl_sglang_fast.layout.contents import Ref
+from verl_sglang_fast.layout.dtypes import dtype_name
+from verl_sglang_fast.layout.learn import LoadTrace, trace_load
 
 
 class Interlock:
@@ -34,8 +36,8 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 def check_reloadable(model: nn.Module) -> None:
     """SGLang lets each layer's back end rearrange its weights once, after the first load, and never again."""
     try:
-        trace = trace_load(_AfterLoading(model), [])
-        changed = [name.removeprefix("model.") for name in (*trace.wanted, *trace.rebound)]
+        trace = trace_load(model, [], lambda _: _after_loading(model))
+        changed = [*trace.wanted, *trace.rebound]
         what = f"rearranges {name_some(changed)} after loading" if changed else None
     except NotDirect as obstacle:
         what = f"does something to its weights after loading ({obstacle})"
@@ -47,12 +49,25 @@ def check_reloadable(model: nn.Module) -> None:
         )
 
 
-class _AfterLoading(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
+def check_precision(trace: LoadTrace) -> None:
+    """A loader casts into and out of FP8 without a word, and without the scale that gives the values their size."""
+    narrowed: set[str] = set()
+    widened: set[str] = set()
+    for name, pieces in trace.wanted.items():
+        held_narrow = dtype_name(trace.targets[name].dtype).startswith("float8")
+        for origin, _ in pieces:
+            if isinstance(origin, Ref) and origin.dtypes[0].startswith("float8") != held_narrow:
+                (narrowed if held_narrow else widened).add(origin.tensor)
+    if narrowed or widened:
+        held, sent = ("in FP8", "unquantised") if narrowed else ("unquantised", "in FP8")
+        raise SyncError(
+            f"the engine holds {name_some(sorted(narrowed or widened))} {held}, but the sync sends them {sent}. "
+            "Set actor_rollout_ref.rollout.quantization=fp8 if it is not set, and otherwise name these layers in "
+            "SGLANG_FP8_IGNORED_LAYERS."
+        )
 
-    def load_weights(self, weights: Weights) -> None:
-        for layer in self.model.modules():
-            if (method := getattr(layer, "quant_method", None)) is not None:
-                method.process_weights_after_loading(layer)
+
+def _after_loading(model: nn.Module) -> None:
+    for layer in model.modules():
+        if (method := getattr(layer, "quant_method", None)) is not None:
+            method.process_weights_after_loading(layer)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
-from verl_sglang_fast.layout.learn import Spec, flat_storages, trace_load
+from verl_sglang_fast.layout.learn import Spec, flat_storages
+from verl_sglang_fast.layout.state import keeping_addresses
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.receiver.direct import Program, Targets
-from verl_sglang_fast.receiver.guards import Interlock, check_reloadable
+from verl_sglang_fast.receiver.guards import Interlock, check_precision, check_reloadable
+from verl_sglang_fast.receiver.loading import Loader
 from verl_sglang_fast.receiver.sleep import Keepsakes
 from verl_sglang_fast.receiver.stream import load_stream
 from verl_sglang_fast.transport import messages as say
@@ -29,15 +32,16 @@ _FIRST_WRITES = (say.Poison, say.CopyInPlace, say.StartStream)
 
 
 class Receiver:
-    def __init__(self, model: Any, keepsakes: Callable[..., Keepsakes] = Keepsakes) -> None:
-        """`keepsakes` is for an engine that knows better what its sleep must save."""
+    def __init__(self, model: Any, keepsakes: Callable[..., Keepsakes] = Keepsakes, draft: Any = None) -> None:
+        """`keepsakes` is for an engine that knows better what its sleep must save. A `draft` saves itself."""
         self._model = model
+        self._draft = draft
         self._list_keepsakes = keepsakes
         self._device = next(model.parameters()).device
         self.keepsakes = keepsakes(model, self._device)
         """Everything, until a dry run shows what a sync overwrites."""
         self._interlock = Interlock(model)
-        self._reloadable = False
+        self._may_rebind = True
         self._targets: Targets | None = None
         self._program: Program | None = None
         self._memory = shared_memory(self._device)
@@ -78,10 +82,14 @@ class Receiver:
         finally:
             channel.close()
 
+    @cached_property
+    def _loader(self) -> Loader:
+        loader = Loader(self._model, self._draft)
+        check_reloadable(loader.model)
+        return loader
+
     def _carry_out(self, command: say.Message, channel: Channel) -> say.Message | None:
-        if not self._reloadable:
-            check_reloadable(self._model)
-            self._reloadable = True
+        loader = self._loader
         match command:
             case say.Learn(manifest):
                 return self._learn(manifest)
@@ -101,14 +109,15 @@ class Receiver:
                 self._program.complete()
             case say.StartStream():
                 channel.send(say.Done())
-                load_stream(self._model, channel, self._slots, self._device)
+                with keeping_addresses(loader.model) if self._may_rebind else nullcontext():
+                    load_stream(loader.load, channel, self._slots, self._device)
             case say.CloseRing():
                 self._close_ring()
             case say.Poison(byte) if self._targets:
                 self._targets.poison(byte)
             case say.Checksum():
                 digests = checksums(
-                    {name: flat for name, flat in flat_storages(self._model).items() if not flat.is_meta}
+                    {name: flat for name, flat in flat_storages(loader.model).items() if not flat.is_meta}
                 )
                 release_cached_memory(self._device)
                 return say.Checksums(digests)
@@ -117,21 +126,23 @@ class Receiver:
         return None
 
     def _learn(self, manifest: list[Spec]) -> say.Learnt:
-        self._targets = self._program = None
+        self._targets, self._program, self._may_rebind = None, None, True
         self._map_only([])
         try:
-            trace = trace_load(self._model, manifest)
+            trace = self._loader.trace(manifest)
         except NotDirect as obstacle:
             self.keepsakes = self._list_keepsakes(self._model, self._device)
             return say.Learnt({}, str(obstacle), [], self.keepsakes.nbytes)
+        check_precision(trace)
+        self._may_rebind = bool(trace.rebound)
         self.keepsakes = self._list_keepsakes(
             self._model, self._device, [trace.targets[name] for name in trace.overwritten]
         )
-        self._targets = Targets(self._model, trace, self._device)
+        self._targets = Targets(self._loader.model, trace, self._device)
         written = {flat.untyped_storage() for flat in trace.targets.values()}
         unwritten = [
             name
-            for name, parameter in self._model.named_parameters()
+            for name, parameter in self._loader.model.named_parameters()
             if parameter.numel() and parameter.untyped_storage() not in written and name not in trace.rebound
         ]
         problem = None

@@ -1,10 +1,9 @@
-"""The engine's side of `stream`: one `load_weights` call over all buckets."""
+"""The engine's side of `stream`: one iterator of tensors over all buckets."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.moves import row_major
+from verl_sglang_fast.receiver.loading import Load
 from verl_sglang_fast.transport.channel import Channel
 from verl_sglang_fast.transport.device import mark, release_cached_memory, synchronize
 from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream
@@ -19,15 +19,12 @@ from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream
 _TENSORS_BETWEEN_LOOKS = 8
 
 
-def load_stream(model: Any, channel: Channel, slots: list[Tensor], device: torch.device) -> None:
-    """Returns at `EndStream`, which the caller answers.
-
-    Loaders join tensors only within one call, and drop a lone half silently, so there must be just one.
-    """
+def load_stream(load: Load, channel: Channel, slots: list[Tensor], device: torch.device) -> None:
+    """Returns at `EndStream`, which the caller answers."""
     reader = _Reader(channel, slots, device)
     tensors = reader.tensors()
     with torch.no_grad():
-        model.load_weights(tensors)
+        load(tensors)
     if (left := next(tensors, None)) is not None:
         raise SyncError(f"load_weights returned without reading {left[0]}")
     if not reader.finished:

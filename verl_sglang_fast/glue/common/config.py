@@ -14,11 +14,11 @@ DEFAULT_FRACTION = 0.5
 """verl's. It cannot be told from a 0.5 that the user wrote, so both mean auto."""
 
 
-def check_rollout(rollout: Any, stock_because: str | None) -> None:
+def check_sleep(rollout: Any, why_not_drop: str | None) -> None:
     options = Options.from_custom(rollout.get("custom"))
-    if stock_because and options.sleep == "drop":
+    if why_not_drop and options.sleep == "drop":
         raise ConfigError(
-            f"{PREFIX}.sleep=drop would lose the engine's weights, because {stock_because}. Use auto, keep or backup."
+            f"{PREFIX}.sleep=drop would lose the engine's weights, because {why_not_drop}. Use auto, keep or backup."
         )
 
 
@@ -55,15 +55,23 @@ def has_draft(rollout: Any) -> bool:
     )
 
 
-def why_stock(rollout: Any, model: Any) -> str | None:
-    """The reason, if any, why this run needs verl's own sync, and so cannot drop the engine's weights."""
-    engine = engine_kwargs(rollout)
+def trains_draft(rollout: Any, model: Any) -> bool:
+    """Whether the draft model is the trainer's own MTP layer, and not a model from elsewhere or a table of n-grams."""
+    engine, mtp = engine_kwargs(rollout), rollout.get("mtp")
+    if not (has_draft(rollout) and mtp and mtp.get("enable")):
+        return False
+    if engine.get("speculative_draft_model_path") not in (None, model.get("path")):
+        return False
+    algorithm = mtp.get("speculative_algorithm") if mtp.get("enable_rollout") else engine["speculative_algorithm"]
+    return str(algorithm).upper() in ("EAGLE", "NEXTN")
+
+
+def why_stream(rollout: Any, model: Any) -> str | None:
+    """The reason, if the settings alone give one, why whole weights cannot take `direct`."""
     if serves_adapter(model):
-        return "LoRA is served as an adapter"
-    if rollout.get("quantization") or engine.get("quantization"):
-        return "the rollout is quantised"
-    if has_draft(rollout):
-        return "the engine has a draft model"
-    if (backend := rollout.checkpoint_engine.backend) != "naive":
-        return f"weights go through the {backend} checkpoint engine"
+        return "LoRA is served as an adapter, so the base weights go at most once"
+    if model.get("lora_rank") or (model.get("lora") or {}).get("rank"):
+        return "merging LoRA into the weights is arithmetic"
+    if rollout.get("quantization"):
+        return "quantising to FP8 is arithmetic"
     return None

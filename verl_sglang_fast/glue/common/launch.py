@@ -65,7 +65,7 @@ def settle(
         budget = fitting.budget()
     except Exception as error:  # a job that stock verl can run must not fail for want of a budget
         fraction = users_fraction(setup.rollout) or DEFAULT_FRACTION
-        sleep = fixed_sleep(setup)[0] or ("backup" if setup.why_stock else "drop")
+        sleep = fixed_sleep(setup)[0] or ("backup" if setup.why_not_drop else "drop")
         launch = Launch({**arguments, "mem_fraction_static": fraction}, replace(options, sleep=sleep))
         caution = f"Memory is not tuned ({describe(error)}). The fraction is {fraction:g}, and sleep={sleep}."
         return Outcome([launch] * (len(readings) // setup.engine_size), cautions=(*notes, caution))
@@ -81,7 +81,7 @@ def _outcome(
         if budget.shortfall.certain:
             return Outcome([], refusal=f"This job cannot fit its GPUs. {trouble}")
         cautions = (f"By our estimates (~) this job will run out of GPU memory. {trouble}", *cautions)
-    if not fitting.setup.why_stock:
+    if fitting.setup.gets_syncs:
         options = replace(options, bucket_mb=budget.bucket / MIB)
     launches, engine = [], budget.job.engine
     for decision in budget.decisions:

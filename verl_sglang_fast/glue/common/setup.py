@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_sglang_fast.glue.common.config import engine_kwargs, why_stock
+from verl_sglang_fast.glue.common.config import engine_kwargs, serves_adapter
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,12 @@ class Setup:
         return int(self.rollout.tensor_model_parallel_size * self.rollout.data_parallel_size)
 
     @property
-    def why_stock(self) -> str | None:
+    def why_not_drop(self) -> str | None:
         if not self.gets_syncs:
             return "no sync ever rewrites its weights"
-        if self.mode != "hybrid":
-            return "it does not share its GPUs with the trainer"
-        return why_stock(self.rollout, self.model)
+        if serves_adapter(self.model):
+            return "LoRA is served as an adapter"
+        return "it wakes without a sync" if self.mode == "colocated" else None
 
     def server_arguments(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Those that verl 0.9.1 will give SGLang and that bear on memory. `fields` are the model's config.json."""

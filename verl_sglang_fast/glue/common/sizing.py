@@ -68,7 +68,7 @@ def job_of(setup: Setup, gpus: tuple[Gpu, ...], weighing: Weighing, arguments: d
         most_fraction=DEFAULT_FRACTION if unseen_neighbours else 1.0,
         sleep=sleep,
         why_sleep=why_sleep,
-        why_not_drop=setup.why_stock,
+        why_not_drop=setup.why_not_drop,
         cache_sleeps=rollout.free_cache_engine,
         training_is_known=_trains_plainly(setup) and not weighing.multimodal,
     )
@@ -124,8 +124,8 @@ def _sync(setup: Setup, options: Options, weighing: Weighing) -> Sync | None:
     if not setup.gets_syncs:
         return None
     largest = 2 * weighing.widths.vocabulary * weighing.widths.hidden
-    if setup.why_stock:
-        return Sync(setup.rollout.checkpoint_engine.update_weights_bucket_megabytes * MIB, 2, largest, True)
+    if setup.mode != "hybrid":  # the checkpoint engine has two buckets of its own
+        largest += 2 * setup.rollout.checkpoint_engine.update_weights_bucket_megabytes * MIB
     bucket = None if options.bucket_mb == "auto" else options.bucket_bytes
     reads_host_copy = _is_megatron(setup) and not (setup.model.get("lora") or {}).get("rank")
     return Sync(bucket, 4, largest, not reads_host_copy, setup.wakes_at_once)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from verl.utils.device import get_device_id, get_torch_device
 from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
+from verl.workers.rollout.sglang_rollout.utils import SGLANG_LORA_NAME
 
 from verl_sglang_fast.errors import NotDirect
+from verl_sglang_fast.glue.common.config import serves_adapter, trains_draft, why_stream
 from verl_sglang_fast.glue.sglang_client import SGLangClient
+from verl_sglang_fast.glue.verl09.fp8 import Quantiser
+from verl_sglang_fast.glue.verl09.relay import relay
 from verl_sglang_fast.layout.learn import Weights
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.sender.sender import Sender, SyncReport
@@ -34,6 +39,12 @@ class FastServerAdapter(ServerAdapter):
         self._options = Options.from_custom(self.config.custom)
         self._team: Team | None = None
         self._needs: dict[str, int] = {}
+        self._has_adapter = False
+        self._quantise: Callable[[Weights], Weights] = iter
+        if self.config.quantization == "fp8":
+            self._quantise = Quantiser(
+                self.model_config.hf_config.quantization_config, getattr(torch, self.config.dtype)
+            )
 
     def settle(self, options: Options, needs: dict[str, int]) -> None:
         """A collective over all trainer ranks. `needs` has the bytes that each of SGLang's tags takes to wake."""
@@ -43,7 +54,9 @@ class FastServerAdapter(ServerAdapter):
 
     def connect(self, trainer: Trainer | NotDirect, host: str, port: int, server: Any) -> None:
         """A collective over all trainer ranks, before the engine first sleeps. `server` is its Ray actor."""
-        client = SGLangClient(host, port, self._options.timeout_s)
+        client = SGLangClient(host, port, self._options.timeout_s, trains_draft(self.config, self.model_config))
+        if reason := why_stream(self.config, self.model_config):
+            trainer = NotDirect(reason)
         engine_size = self.config.tensor_model_parallel_size * self.config.data_parallel_size
         sender = Sender(trainer, client, engine_size, self._options, torch.device(get_device_id()), self._team)
         sender.prepare()
@@ -71,15 +84,41 @@ class FastServerAdapter(ServerAdapter):
         elif self.rollout_rank == 0 and self.config.free_cache_engine:
             self._fast[1].release(["kv_cache"] if self.sleep_level == 1 else ["kv_cache", "weights"])
 
-    async def update_weights(self, weights: Weights, global_steps: int | None = None, **kwargs: Any) -> None:
+    async def update_weights(self, weights: Any, global_steps: int | None = None, **kwargs: Any) -> None:
         started = time.perf_counter()
         if self._fast is None:
             await super().update_weights(weights, global_steps=global_steps, **kwargs)
         else:
-            self._report = self._fast[0].sync(weights)
+            if kwargs.get("peft_config") and kwargs.get("base_sync_done"):
+                self._report = None
+                await self._swap_adapter(kwargs["peft_config"], weights)
+            else:
+                self._report = (
+                    await relay(weights, self._sync) if hasattr(weights, "__aiter__") else self._sync(weights)
+                )
             if self.rollout_rank == 0 and global_steps is not None:
                 await self._server.set_global_steps.remote(global_steps)
         self._sync_s = time.perf_counter() - started
+
+    def _sync(self, weights: Weights) -> SyncReport:
+        assert self._fast is not None
+        if serves_adapter(self.model_config):  # verl names the base weights for vLLM
+            weights = ((name.replace(".base_layer.", "."), tensor) for name, tensor in weights)
+        return self._fast[0].sync(self._quantise(weights))
+
+    async def _swap_adapter(self, peft_config: dict[str, Any], weights: Weights) -> None:
+        """verl's own request for this has a field that SGLang 0.5.12 lacks."""
+        assert self._fast is not None and self._team is not None
+        client = self._fast[1]
+        with self._team.together():
+            weights = list(weights)
+            if self.rollout_rank == 0:
+                if self._has_adapter:
+                    client.unload_adapter(SGLANG_LORA_NAME)
+                config, serialised = self.wrap_lora_params(peft_config, weights)
+                client.load_adapter(SGLANG_LORA_NAME, config, serialised[0])
+                self._has_adapter = True
+                await self._server.clear_kv_cache.remote()
 
     def last_switch(self) -> tuple[float, float, SyncReport | None]:
         """Seconds spent waking around the last sync, seconds of that sync, and its report if it was ours."""

@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.common.config import ROLLOUT, check_rollout, engine_kwargs, users_fraction, why_stock
+from verl_sglang_fast.glue.common.config import ROLLOUT, check_sleep, engine_kwargs, users_fraction, why_stream
 from verl_sglang_fast.glue.common.division import indivisible
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.verl09.hand_over import why_handed_over
@@ -39,28 +39,25 @@ def check_config(job: Any, line: CommandLine | None = None) -> None:
 def review(job: Any, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
     """Raise if the job cannot run. Otherwise return what it will ignore. `fields` are the model's config.json."""
     stale = list(stale_settings(job, line))
-    faults, undivided = list(_faults(job)), indivisible(job, fields)
+    faults, undivided = list(_faults(job, fields)), indivisible(job, fields)
     fatal = faults or undivided or any(setting.fatal for setting in stale)
     if undivided and (meant := {key: value for setting in stale for key, value in setting.meant.items()}):
         undivided = indivisible(Setup.of(job).changed(meant).job, fields)  # not a second message for the same cause
     found = [*(setting.message for setting in stale), *faults, *undivided]
     if fatal:
         raise ConfigError.listing(found)
-    if job.actor_rollout_ref.rollout.get("quantization") == "fp8" and fields.get("kv_lora_rank"):
-        found.append(
-            "verl's FP8 quantiser passes over MLA's q_a, q_b, kv_a and kv_b projections, so they keep old scales and "
-            f"the engine goes wrong. Remove {ROLLOUT}.quantization, or name them in SGLANG_FP8_IGNORED_LAYERS."
-        )
     return found
 
 
-def _faults(job: Any) -> Iterator[str]:
+def _faults(job: Any, fields: Mapping[str, Any]) -> Iterator[str]:
     rollout = job.actor_rollout_ref.rollout
-    reason = why_handed_over(rollout) or why_stock(rollout, job.actor_rollout_ref.model)
+    handed_over = why_handed_over(rollout)
     try:
-        check_rollout(rollout, reason)
-        if reason and (path := Options.from_custom(rollout.get("custom")).path) != "auto":
-            yield f"{PREFIX}.path={path} cannot be used, because {reason}. Set path=auto to allow verl's own sync."
+        check_sleep(rollout, handed_over or Setup.of(job).why_not_drop)
+        path = Options.from_custom(rollout.get("custom")).path
+        reasons = {"direct": handed_over or why_stream(rollout, job.actor_rollout_ref.model), "stream": handed_over}
+        if reason := reasons.get(path):
+            yield f"{PREFIX}.path={path} cannot be used, because {reason}. Set path=auto."
     except ConfigError as error:
         yield str(error)
     try:
@@ -77,6 +74,16 @@ def _faults(job: Any) -> Iterator[str]:
         yield (
             "SGLang's expert rebalancing moves experts while it runs, after which no sync puts them right. "
             f"Remove {ROLLOUT}.engine_kwargs.sglang.enable_eplb."
+        )
+    if (
+        engine.get("quantization")
+        and not rollout.get("quantization")
+        and fields
+        and "quantization_config" not in fields
+    ):
+        yield (
+            f"With {ROLLOUT}.engine_kwargs.sglang.quantization, SGLang quantises its weights once, after the first "
+            f"load, so any sync would leave it wrong. Set {ROLLOUT}.quantization=fp8 instead."
         )
     if engine.get("moe_runner_backend") in _PERMUTING:
         yield (

@@ -14,7 +14,8 @@ from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplica
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
-from verl_sglang_fast.glue.common.config import check_rollout
+from verl_sglang_fast.errors import NotDirect
+from verl_sglang_fast.glue.common.config import check_sleep
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.verl09.patches import save_what_is_trained
 from verl_sglang_fast.glue.verl09.server import LAUNCH_KEY, FastHttpServer
@@ -48,7 +49,7 @@ class FastReplica(SGLangReplica):
         job = self._job if self._trainer is not None else None
         gets_syncs = not (self.is_reward_model or self.is_teacher_model)
         setup = Setup(self.config, self.model_config, job, self.rollout_mode.value, gets_syncs)
-        check_rollout(self.config, setup.why_stock)
+        check_sleep(self.config, setup.why_not_drop)
         tuning, number = await self._tune(setup)
         self.config = replace(self.config, custom={**(self.config.custom or {}), LAUNCH_KEY: (tuning, number)})
         reports = [tuning.log()] if number == 0 else []
@@ -59,15 +60,14 @@ class FastReplica(SGLangReplica):
         if self.replica_rank == 0:
             taken = weights / GIB, cache / GIB
             logger.info("sglang_fast: SGLang took %.2f GiB for weights and %.2f GiB for KV cache", *taken)
-            if setup.why_stock and gets_syncs:
-                logger.warning("sglang_fast: this engine uses verl's own sync, because %s", setup.why_stock)
-        if self.rollout_mode == RolloutMode.HYBRID:
+        if gets_syncs:
             # SGLang's figure for the weights includes whatever else the load left, which does not sleep.
             needs = {"weights": min(weights, launch.weights), "kv_cache": cache}
             address = await self.server_handle.get_server_address.remote()
-            details = launch.options, needs, None if setup.why_stock else (*address, self.server_handle)
+            connect = _connect_trainer if self.rollout_mode == RolloutMode.HYBRID else _connect_checkpoint_engine
+            details = launch.options, needs, (*address, self.server_handle)
             # verl launches all replicas at once, so together they reach every trainer rank.
-            await asyncio.gather(*(worker.__ray_call__.remote(_connect, *details) for worker in self.workers))
+            await asyncio.gather(*(worker.__ray_call__.remote(connect, *details) for worker in self.workers))
 
     async def sleep(self) -> None:
         started = time.perf_counter()
@@ -101,13 +101,20 @@ def step_metrics(replicas: list[Any]) -> dict[str, float]:
     return {f"{ROLLOUT_NAME}/{name}": value for name, value in figures.items()}
 
 
-def _connect(actor: Any, options: Options, needs: dict[str, int], server: tuple[str, int, Any] | None) -> None:
+def _connect_trainer(actor: Any, options: Options, needs: dict[str, int], server: tuple[str, int, Any]) -> None:
     """verl does not show the trainer to the adapter, but the worker holds both."""
     worker = rollout_worker(actor)
     save_what_is_trained(worker.actor.engine)
     worker.rollout.settle(options, needs)
-    if server is not None:
-        worker.rollout.connect(trainer_of(worker.actor.engine), *server)
+    worker.rollout.connect(trainer_of(worker.actor.engine), *server)
+
+
+def _connect_checkpoint_engine(
+    actor: Any, options: Options, needs: dict[str, int], server: tuple[str, int, Any]
+) -> None:
+    """`path=direct` is meant for the replicas beside the trainer, which the same job may have too."""
+    actor.server_adapter.settle(replace(options, path="auto" if options.path == "direct" else options.path), needs)
+    actor.server_adapter.connect(NotDirect("this engine gets its weights from a checkpoint engine"), *server)
 
 
 def _last_switch(actor: Any) -> Any:

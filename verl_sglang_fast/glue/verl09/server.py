@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from typing import Any
+from unittest import mock
 
+from sglang.srt.entrypoints.http_server import Engine
 from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
 
@@ -25,14 +27,16 @@ class FastHttpServer(SGLangHttpServer):
         self._keeps_weights = launch.options.sleep == "keep"
         if launch.uneven:
             os.environ.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
-        mode = self.rollout_mode
-        if launch.options.sleep == "drop":
-            # During the launch, verl 0.9.1 reads the mode only to force SGLang's host backup on.
-            self.rollout_mode = RolloutMode.STANDALONE
-        try:
+        launch_subprocesses = Engine._launch_subprocesses
+
+        def with_our_backup(server_args: Any, **kwargs: Any) -> Any:
+            # verl forces the backup on after it has merged engine_kwargs. A draft model is small, and keeps its own.
+            server_args.enable_weights_cpu_backup = launch.options.sleep == "backup"
+            server_args.enable_draft_weights_cpu_backup = launch.options.sleep != "keep"
+            return launch_subprocesses(server_args=server_args, **kwargs)
+
+        with mock.patch.object(Engine, "_launch_subprocesses", with_our_backup):
             await super().launch_server(master_address, master_port)
-        finally:
-            self.rollout_mode = mode
 
     async def sleep(self) -> None:
         await (self.release_kv_cache() if self._keeps_weights else super().sleep())

@@ -30,7 +30,7 @@ def trainer_of(engine: Any) -> Trainer | NotDirect:
         if not all(isinstance(chunk, DistributedDataParallel) for chunk in engine.module):
             return NotDirect("direct needs Megatron's DDP, and this trainer uses Megatron-FSDP")
         if engine.peft_cls is not None:
-            return NotDirect("merging LoRA into the weights is arithmetic")
+            return NotDirect("direct needs a trainer without LoRA")
         readable = HostCopy.of(engine.module, torch.device(get_device_id())).in_place_of_parameters
         export_without_reload(megatron, engine, readable)
         return Trainer(engine.module, export, engine.is_param_offload_enabled, readable)

@@ -1,0 +1,95 @@
+"""Trainer and engine ranks for FP8, LoRA and draft models."""
+
+import torch
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.server_args import get_global_server_args
+from verl.utils.kernel.fp8_kernel import scaled_fp8_blockwise
+
+from harness.engine_rank import EngineRank, bits, tensors_of
+from harness.published import FP8
+from harness.trainer_rank import FsdpRank, MegatronRank
+from verl_sglang_fast.errors import NotDirect
+from verl_sglang_fast.glue import sglang_scheduler
+from verl_sglang_fast.glue.verl09.fp8 import Quantiser
+from verl_sglang_fast.sender.sender import Sender
+
+
+class Fp8TrainerRank(MegatronRank):
+    quantise = Quantiser(FP8, torch.bfloat16)
+
+    def connect(self, engine_size, options):
+        self.sender = Sender(NotDirect("it quantises"), self.doors, engine_size, options, self.device)
+        self.sender.prepare()
+
+    def sync(self):
+        return self.sender.sync(self.quantise(self.engine.get_per_tensor_param(base_sync_done=True)[0]))
+
+    def choose_as_verl_does(self):
+        self.quantise._takes = lambda name, tensor: self.quantise._verls.should_quantize_param(name)
+
+
+class Fp8EngineRank(EngineRank):
+    def _weights_in(self, folder):
+        """As a checkpoint that was published in FP8 has them."""
+        for name, tensor in super()._weights_in(folder):
+            if "_proj" in name:
+                tensor, scale = scaled_fp8_blockwise(tensor, FP8["weight_block_size"])
+                yield f"{name}_scale_inv", scale.reshape(scale.shape[:2])
+            yield name, tensor
+
+
+class DraftingEngineRank(EngineRank):
+    """As SGLang's EAGLE worker builds a draft model and calls a loader."""
+
+    draft = None
+
+    def _draft_for(self, target):
+        own, self.config = self.config, ModelConfig.from_server_args(get_global_server_args(), is_draft_model=True)
+        draft, self.config = self._build(), own
+        draft.set_embed_and_head(*target.get_embed_and_head())
+        return draft
+
+    def _call_loader(self, named_tensors):
+        for model in (self.draft, self.model):
+            sglang_scheduler.load_with_draft(model, named_tensors)
+
+    def learn_answer(self, folder):
+        super().learn_answer(folder)
+        self.draft = self.draft or self._draft_for(self.model)
+        target = self._build()
+        fresh = self._draft_for(target)
+        for model in (target, fresh):
+            model.load_weights(self._weights_in(folder))
+        self.expected["draft", folder] = {name: bits(tensor) for name, tensor in tensors_of(fresh).items()}
+
+    def wrong(self, folder):
+        expected = self.expected["draft", folder]
+        stale = [
+            name for name, tensor in tensors_of(self.draft).items() if not torch.equal(bits(tensor), expected[name])
+        ]
+        return super().wrong(folder) + stale
+
+
+class _Lora:
+    def train_adapters(self, folder):
+        """Writes the export, which is then what a fresh engine should load. Returns the tensors that have changed."""
+        from safetensors.torch import load_file, save_file
+
+        modules = self.engine.module if isinstance(self.engine.module, list) else [self.engine.module]
+        for parameter in (p for module in modules for p in module.parameters() if p.requires_grad):
+            torch.nn.init.normal_(parameter.data, std=0.1)
+        merged = {
+            name: tensor.bfloat16().clone() for name, tensor in self.engine.get_per_tensor_param(base_sync_done=True)[0]
+        }
+        base = load_file(f"{self.engine.model_config.path}/model.safetensors")
+        if torch.distributed.get_rank() == 0:
+            save_file(merged, folder / "model.safetensors")
+        return sorted(name for name in base if not torch.equal(base[name], merged[name].cpu()))
+
+
+class MegatronLoraRank(_Lora, MegatronRank):
+    pass
+
+
+class FsdpLoraRank(_Lora, FsdpRank):
+    pass

@@ -1,0 +1,57 @@
+"""FP8, draft models and merged LoRA under the oracle, with verl's real trainers and SGLang's real model classes."""
+
+import json
+
+import pytest
+from harness import feature_models
+from harness.cluster import SMALL_BUCKET_MB, Serve, Train, cluster
+from harness.processes import RemoteError, call_all
+from harness.published import FP8
+
+pytestmark = [pytest.mark.stack, pytest.mark.long]
+
+IN_FP8 = {"quantization": "fp8", "json_model_override_args": json.dumps({"quantization_config": FP8})}
+
+
+def test_fp8_weights_arrive_with_their_scales_and_verls_choice_of_tensors_would_be_refused(tmp_path):
+    train, serve = Train(ep=2, kind="feature_ranks.Fp8Trainer"), Serve(2, kind="feature_ranks.Fp8Engine", extra=IN_FP8)
+    with cluster(feature_models.fp8_pair(tmp_path), 2, train, serve) as ranks:
+        ranks.connect(bucket_mb=SMALL_BUCKET_MB)
+        assert [report.path for report in ranks.sync_a_b_a()] == ["stream"] * 3
+        assert max(call_all(ranks.engines, "kept_bytes")) < 2**16
+
+        call_all(ranks.trainers, "choose_as_verl_does")
+        ranks.connect()
+        with pytest.raises(RemoteError, match=r"the engine holds .*kv_a_proj_with_mqa.* in FP8"):
+            call_all(ranks.trainers, "sync")
+        assert ranks.engines[0].call("refuses_to_run")
+
+
+def test_an_mtp_layer_that_is_trained_reaches_the_draft_model(tmp_path):
+    from verl.workers.config import MtpConfig
+
+    folders = [feature_models.with_mtp(tmp_path / str(seed), seed) for seed in (0, 1)]
+    train = Train(ep=2, model={"mtp": MtpConfig(enable=True, enable_train=True, enable_rollout=True)})
+    with cluster(folders, 2, train, Serve(2, kind="feature_ranks.DraftingEngine")) as ranks:
+        ranks.check_both_paths()
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        Train(
+            tp=2, etp=2, kind="feature_ranks.MegatronLora", model={"lora": {"type": "lora", "rank": 8, "merge": True}}
+        ),
+        Train(kind="feature_ranks.FsdpLora", model={"lora_rank": 8, "lora": {"merge": True}}),
+    ],
+    ids=["megatron", "fsdp2"],
+)
+def test_merged_lora(checkpoints, tmp_path, train):
+    with cluster(checkpoints("qwen3"), 2, train, Serve(2)) as ranks:
+        ranks.connect(bucket_mb=SMALL_BUCKET_MB)
+        for step in "AB":
+            (folder := tmp_path / step).mkdir()
+            changed = call_all(ranks.trainers, "train_adapters", folder)[0]
+            assert changed and all("_proj" in name for name in changed)
+            call_all(ranks.engines, "learn_answer", folder)
+            assert ranks.sync_expecting(folder).path == "stream"

@@ -1,0 +1,138 @@
+"""How an engine rank calls `load_weights`: once if it can, and for its draft model too."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from itertools import groupby
+from queue import Queue
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from verl_sglang_fast.errors import NotDirect, SyncError, name_some
+from verl_sglang_fast.layout.learn import LoadTrace, Spec, Weights, trace_load
+
+Load = Callable[[Weights], object]
+
+_PROBES = [Spec(f"model.layers.0.probe{number}.weight", (1, 1), "bfloat16") for number in range(3)]
+_LAYER = re.compile(r".*?\.\d+\.")
+
+
+class Loader:
+    """Loaders join tensors only within one call, and drop a lone half silently, so a sync is one call.
+
+    The exception is a loader that collects its tensors before it loads any, which would hold the whole model
+    twice. That gets one call for each layer.
+    """
+
+    def __init__(self, model: Any, draft: Any = None) -> None:
+        self.model = model if draft is None else nn.ModuleDict({"target": model, "draft": draft})
+        """All that a load writes."""
+        self._parts = [model] if draft is None else [model, draft]
+        self._by_layer = any(map(_collects, self._parts))
+        self._has_loaded = False
+
+    def load(self, weights: Weights) -> None:
+        self._has_loaded = True
+        self._load(weights)
+
+    def trace(self, manifest: list[Spec]) -> LoadTrace:
+        trace = trace_load(self.model, manifest, self._in_one_call)
+        if self._by_layer and (problem := self._what_layers_change(manifest, trace)):
+            self._by_layer = False
+            if self._has_loaded:
+                raise SyncError(
+                    f"the engine's loader cannot take one layer at a time: {problem}. "
+                    "Set actor_rollout_ref.rollout.name=sglang for this model."
+                )
+        return trace
+
+    def _what_layers_change(self, manifest: list[Spec], whole: LoadTrace) -> str | None:
+        try:
+            cut = trace_load(self.model, manifest, self._load).wanted
+        except NotDirect as obstacle:
+            return str(obstacle)
+        names = sorted(cut.keys() | whole.wanted.keys())
+        differing = [name for name in names if set(cut.get(name, ())) != set(whole.wanted.get(name, ()))]
+        return f"it would get {name_some(differing)} wrong" if differing else None
+
+    def _load(self, weights: Weights) -> None:
+        if not self._by_layer:
+            self._in_one_call(weights)
+            return
+        for _, layer in groupby(weights, _layer_of):
+            self._in_one_call(layer)
+
+    def _in_one_call(self, weights: Weights) -> None:
+        if len(self._parts) == 1:
+            self._parts[0].load_weights(weights)
+        elif is_in_torch_dispatch_mode():  # a dry run, whose tensors take no memory and whose tracer sees one thread
+            weights = list(weights)
+            for part in self._parts:
+                part.load_weights(iter(weights))
+        else:
+            _feed_both(*(part.load_weights for part in self._parts), weights=weights)
+
+
+def _layer_of(pair: tuple[str, Tensor]) -> str:
+    layer = _LAYER.match(pair[0])
+    return layer[0] if layer else ""
+
+
+def _collects(model: Any) -> bool:
+    """Whether the loader still has every tensor when it asks for one past the last. Others skip or refuse these."""
+    kept: list[bool] = []
+
+    def watched(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        given = []
+        for name, tensor in weights:
+            given.append(weakref.ref(tensor))
+            yield name, tensor
+        kept.extend(reference() is not None for reference in given)
+        raise NotDirect("nothing more is to be learnt")
+
+    with suppress(NotDirect):
+        trace_load(model, _PROBES, lambda weights: model.load_weights(watched(weights)))
+    return bool(kept) and all(kept)
+
+
+def _feed_both(first: Load, second: Load, *, weights: Weights) -> None:
+    """Each loader wants to pull the whole stream, which passes only once, so the second runs in a thread."""
+    queue: Queue[tuple[str, Tensor] | None] = Queue(maxsize=1)
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    ended = False
+
+    def taking() -> Iterator[tuple[str, Tensor]]:
+        while (pair := queue.get()) is not None:
+            yield pair
+        nonlocal ended
+        ended = True
+
+    def load_second() -> None:
+        try:
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
+            with torch.no_grad(), nullcontext() if stream is None else torch.cuda.stream(stream):
+                second(taking())
+        finally:
+            while not ended and queue.get() is not None:  # or the first would wait for ever
+                pass
+
+    def passing_on() -> Iterator[tuple[str, Tensor]]:
+        for pair in weights:
+            queue.put(pair)
+            yield pair
+
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(load_second)
+        try:
+            first(passing_on())
+        finally:
+            queue.put(None)
+        loading.result()
