@@ -74,6 +74,11 @@ def test_a_job_that_only_generates_is_handed_over(verl):
     assert name == "sglang" and "gpu_memory_utilization=0.5, because this job only generates" in warning
 
 
+@pytest.mark.parametrize(("overrides", "kept"), [([], False), ([TOP_K], False), ([f"{TEACHER}.name=vllm"], True)])
+def test_our_teachers_are_not_sent_vllms_argument(verl, overrides, kept):
+    assert ("detokenize" in verl.call("teacher_request", [*JOB, *DISTILLING, *overrides])) == kept
+
+
 def test_video_goes_to_the_engine_as_under_verls_name(verl):
     sent = [verl.call("video_sent", name) for name in ("sglang", "sglang_fast", "vllm")]
     assert sent == [["processed"], ["processed"], ["frames"]]

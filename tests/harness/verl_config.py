@@ -15,6 +15,7 @@ import verl
 from hydra.core.hydra_config import HydraConfig
 from megatron.core.transformer import TransformerConfig
 from omegaconf import OmegaConf, open_dict
+from verl.experimental.teacher_loop import teacher_manager
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.tokenizer import continuous_token_wiring, hf_tokenizer
@@ -63,6 +64,13 @@ class VerlConfig:
         return replica.__name__, *(
             OmegaConf.select(job, f"{key}.{name}") for name in ("name", "gpu_memory_utilization")
         )
+
+    def teacher_request(self, overrides):
+        job = compose_job(CommandLine(None, overrides))
+        validate_config(job, need_reference_policy(job), need_critic(job))
+        settings = omega_conf_to_dataclass(job.distillation)
+        (teacher,) = settings.teacher_models.values()
+        return teacher_manager._get_teacher_sampling_params(teacher, settings.distillation_loss)
 
     def up_to_ray(self, module, overrides):
         """Run an entry point until it would start Ray. Gives the rollout's name and our warnings, or the refusal."""

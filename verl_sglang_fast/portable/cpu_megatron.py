@@ -66,6 +66,7 @@ def _current_gpu_is_the_cpu(_: Any) -> None:
     for kind, name, method in (
         (torch.Tensor, "cuda", lambda self, *args, **kwargs: self),
         (torch.nn.Module, "cuda", lambda self, *args, **kwargs: self),
+        (torch.Tensor, "pin_memory", lambda self, *args, **kwargs: self.clone()),
         (torch.Tensor, "record_stream", _nothing),
     ):
         setattr(kind, name, method)

@@ -15,6 +15,7 @@ from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, ROLLOUT
 from verl_sglang_fast.log import logger
 
 _REWARD = "reward.reward_model.rollout"
+_MARK = "_sglang_fast_handed_over"
 
 
 def hand_over(job: Any) -> None:
@@ -30,6 +31,11 @@ def hand_over_generation(job: Any) -> None:
     """For a job without a trainer. Our engine may start with random weights, since it counts on a first sync."""
     if _is_ours(job, ROLLOUT):
         _rename(job, ROLLOUT, "this job only generates")
+
+
+def was_asked_of_us(engine: Any) -> bool:
+    """Whether the user gave this engine our name, which it may since have lost."""
+    return bool(engine.name == ROLLOUT_NAME or (engine.custom or {}).get(_MARK))
 
 
 def why_handed_over(rollout: Any) -> str | None:
@@ -65,6 +71,7 @@ def _why(job: Any, key: str) -> str | None:
 def _rename(job: Any, key: str, reason: str) -> None:
     engine = OmegaConf.select(job, key)
     engine.name = "sglang"
+    OmegaConf.update(engine, "custom", {_MARK: True}, force_add=True)
     fraction = engine.get("gpu_memory_utilization", DEFAULT_FRACTION)  # a teacher added with "+" may lack the key
     if fraction in ("auto", None):
         fraction = engine.gpu_memory_utilization = DEFAULT_FRACTION

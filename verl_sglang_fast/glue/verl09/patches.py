@@ -105,6 +105,25 @@ def _send_video_as_sglang_takes_it(module: Any) -> None:
     client.generate = generate
 
 
+@after_import("verl.experimental.teacher_loop.teacher_manager")
+def _ask_teachers_what_sglang_takes(module: Any) -> None:
+    """verl adds an argument of vLLM's to each request, on which SGLang 0.5.12 raises."""
+    verls_parameters = getattr(module, "_get_teacher_sampling_params", None)
+    if verls_parameters is None:
+        return
+
+    @functools.wraps(verls_parameters)
+    def parameters(teacher: Any, *args: Any, **kwargs: Any) -> Any:
+        from verl_sglang_fast.glue.verl09.hand_over import was_asked_of_us
+
+        asked = verls_parameters(teacher, *args, **kwargs)
+        if was_asked_of_us(teacher.inference):
+            asked.pop("detokenize", None)
+        return asked
+
+    module._get_teacher_sampling_params = parameters
+
+
 @after_import("hydra._internal.hydra")
 def _explain_removed_settings(module: Any) -> None:
     """Hydra would stop at the first setting that verl has removed, and advise adding it back with a "+"."""
@@ -186,7 +205,9 @@ def _log_our_metrics(module: Any) -> None:
     def consume_sync_metrics(trainer: Any) -> dict[str, Any]:
         from verl_sglang_fast.glue.verl09.replica import step_metrics
 
-        return {**verls_metrics(trainer), **step_metrics(trainer.checkpoint_manager.replicas)}
+        # Where a job has both kinds, only the standalone replicas get a sync at every step.
+        manager = getattr(trainer, "standalone_checkpoint_manager", trainer.checkpoint_manager)
+        return {**verls_metrics(trainer), **step_metrics(manager.replicas)}
 
     module.PPOTrainer._consume_sync_metrics = consume_sync_metrics
 

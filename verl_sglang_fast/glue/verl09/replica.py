@@ -85,7 +85,7 @@ class FastReplica(SGLangReplica):
 
 def step_metrics(replicas: list[Any]) -> dict[str, float]:
     """Times are those of the slowest replica."""
-    ours = [r for r in replicas if isinstance(r, FastReplica) and r.rollout_mode == RolloutMode.HYBRID]
+    ours = [r for r in replicas if isinstance(r, FastReplica)]
     if not ours:
         return {}
     wakes, syncs, reports = zip(*ray.get([r.workers[0].__ray_call__.remote(_last_switch) for r in ours]), strict=True)
@@ -118,4 +118,4 @@ def _connect_checkpoint_engine(
 
 
 def _last_switch(actor: Any) -> Any:
-    return rollout_worker(actor).rollout.last_switch()
+    return (getattr(actor, "server_adapter", None) or rollout_worker(actor).rollout).last_switch()
