@@ -1,0 +1,42 @@
+"""Parts of a job that write down what its engines answer, so that a test can hold it against transformers."""
+
+import json
+import os
+
+import aiohttp
+from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
+
+
+def _write_down(**answer):
+    with open(os.environ["WITNESSED"], "a") as file:
+        file.write(json.dumps(answer) + "\n")
+
+
+class WitnessedTurn(SingleTurnAgentLoop):
+    """Notes each sample that one version of the weights made from start to end."""
+
+    async def run(self, sampling_params, **sample):
+        output = await super().run(sampling_params, **sample)
+        first, last = (output.extra_fields[f"{end}_global_steps"] for end in ("min", "max"))
+        if first == last:
+            _write_down(
+                version=first, prompt=output.prompt_ids, tokens=output.response_ids, logprobs=output.response_logprobs
+            )
+        return output
+
+
+class Judge(NaiveRewardManager):
+    """Has the reward model continue each response. verl's own managers need fields that a colocated one lacks."""
+
+    async def run_single(self, data):
+        prompt = data[0].batch["responses"].tolist()
+        request = {"input_ids": prompt, "sampling_params": {"max_new_tokens": 2}, "return_logprob": True}
+        async with (
+            aiohttp.ClientSession(raise_for_status=True) as session,
+            session.post(f"http://{self.reward_router_address}/generate", json=request) as response,
+        ):
+            logprobs, tokens, _ = zip(*(await response.json())["meta_info"]["output_token_logprobs"], strict=True)
+        _write_down(prompt=prompt, tokens=tokens, logprobs=logprobs)
+        text = self.tokenizer.decode(prompt, skip_special_tokens=True)
+        return {"reward_score": self.compute_score("", text, "") + logprobs[0] / 100}

@@ -1,0 +1,195 @@
+"""verl's features beside plain GRPO, each in a whole run of `main_ppo` under our name."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT
+from harness.second_opinion import logprob_error, make_scorer, read_lines, score_error
+
+from verl_sglang_fast.demo import job
+from verl_sglang_fast.demo.run import AGREEMENT, train
+from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, sglang_arguments
+
+pytestmark = [pytest.mark.stack, pytest.mark.long]
+
+STREAM, DIRECT = 1, 2
+STEPS, SAMPLES = 3, 64
+REWARD, TEACHER = "reward.reward_model.rollout", "distillation.teacher_models.teacher_model.inference"
+DROP = f"{OURS}.sleep=drop"  # the budget would keep so small a model
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Gives what verl logged at each step, and the log. `gpus` are Ray's tokens, of which the trainer takes one."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("WITNESSED", str(tmp_path / "witnessed"))
+
+    def run(*overrides, gpus=1):
+        log = tmp_path / "log"
+        steps = train([*job.overrides("sglang_fast", "cpu", STEPS), *job.own_ray(gpus), *overrides], "cpu", log)
+        assert len(steps) == STEPS
+        assert all(step["actor/grad_norm"] > 0 for step in steps)
+        return steps, log.read_text()
+
+    return run
+
+
+def column(steps, name):
+    return [step[name] for step in steps]
+
+
+def agent_loop(tmp_path, name):
+    loops = tmp_path / "loops.yaml"
+    loops.write_text(f"- {{name: ours, _target_: harness.{name}}}")
+    return f"{ROLLOUT}.agent.agent_loop_config_path='{loops}'", f"{ROLLOUT}.agent.default_agent_loop=ours"
+
+
+def small_engine(key):
+    arguments = {**sglang_arguments("cpu"), "max_total_tokens": 4096}
+    sizes = f"{key}.tensor_model_parallel_size=1", f"{key}.max_num_seqs=64"
+    return *sizes, *(f"+{key}.engine_kwargs.sglang.{name}={value}" for name, value in arguments.items())
+
+
+def reward_model(folder):
+    """On the trainer's GPU, so that it sleeps between steps."""
+    return (
+        *("reward.reward_model.enable=True", f"reward.reward_model.model_path='{folder}'"),
+        *(f"{REWARD}.name=sglang_fast", f"{REWARD}.prompt_length=64", f"{REWARD}.response_length=8"),
+        *small_engine(REWARD),
+    )
+
+
+def teacher(loss):
+    """It is the student as that starts, so the first loss is about 0 if it answers well."""
+    return (
+        *("distillation.enabled=True", "distillation.nnodes=1", "distillation.n_gpus_per_node=1"),
+        *("distillation.teacher_models.teacher_model.model_path=./model", *small_engine(TEACHER)),
+        f"distillation.distillation_loss.loss_mode={loss}",
+    )
+
+
+def separate(backend):
+    """An engine on a GPU of its own, which a checkpoint engine feeds."""
+    return (
+        *("trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=1"),
+        *(f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.n_gpus_per_node=1", f"{ROLLOUT}.checkpoint_engine.backend={backend}"),
+        f"{ROLLOUT}.checkpoint_engine.custom_backend_module=harness.cpu_nccl",
+    )
+
+
+def witnessed(tmp_path):
+    """For `check_versions`."""
+    saving = "trainer.save_freq=1", f"trainer.default_local_dir='{tmp_path}'"
+    return *agent_loop(tmp_path, "witnesses.WitnessedTurn"), *saving, f"{ACTOR}.checkpoint.save_contents=[model]"
+
+
+def check_versions(steps, tmp_path):
+    """An asynchronous trainer learns from old samples, so after the first step its agreement says nothing.
+
+    Instead, each sample must fit the checkpoint of the step that made it, and no other.
+    """
+    assert steps[0][AGREEMENT] > 0.97
+    assert max(column(steps, "training/off_policy/trajectory_staleness/max")) > 0
+    samples, checked = read_lines(tmp_path / "witnessed"), 0
+    saved = {n: next(tmp_path.glob(f"global_step_{n}/**/*.safetensors")).parent for n in range(1, STEPS + 1)}
+    for version in saved:
+        if made := [sample for sample in samples if sample["version"] == version][:16]:
+            errors = {number: logprob_error(folder, made) for number, folder in saved.items()}
+            print(version, len(made), errors)
+            assert errors.pop(version) < 0.03 and min(errors.values()) > 0.1
+            checked += 1
+    assert checked
+
+
+def handed_over(log):
+    return dict(re.findall(r"sglang_fast: (\S+) runs as verl's own sglang, .* because (.*)", log))
+
+
+def test_ppo_with_a_critic_over_several_turns_and_an_engine_that_never_sleeps(run, tmp_path):
+    steps, log = run(
+        *("algorithm.adv_estimator=gae", "critic.model.path=./model", "critic.ppo_micro_batch_size_per_gpu=32"),
+        *(f"++critic.megatron.override_transformer_config.{k}={v}" for k, v in MEGATRON_WITHOUT_FUSIONS.items()),
+        *("critic.optim.lr=1e-3", "critic.megatron.param_offload=True"),
+        *agent_loop(tmp_path, "conversation.Conversation"),
+        *(f"{ROLLOUT}.multi_turn.enable=True", "data.max_response_length=12"),
+        f"{ROLLOUT}.free_cache_engine=False",
+    )
+    assert column(steps, "sglang_fast/path") == [DIRECT] * STEPS
+    assert min(column(steps, AGREEMENT)) > 0.97
+    assert min(column(steps, "critic/vf_loss")) > 0 < min(column(steps, "critic/grad_norm"))
+    assert column(steps, "training/num_turns/min") == [6] * STEPS
+    assert column(steps, "sglang_fast/wake_s") == [0] * STEPS
+    assert "free_cache_engine is off" in log
+    assert "Memory is not tuned" not in log
+
+
+def test_a_generative_reward_model_and_a_teacher_keep_their_weights(run, checkpoints, tmp_path):
+    judge = checkpoints("qwen3")[0]
+    steps, log = run(
+        *(*reward_model(judge), *teacher("abs"), DROP),
+        *("reward.reward_manager.source=importlib", "reward.reward_manager.name=Judge"),
+        "reward.reward_manager.module.path=pkg://harness.witnesses",
+        gpus=2,
+    )
+    assert column(steps, "sglang_fast/path") == [DIRECT] * STEPS
+    assert min(column(steps, AGREEMENT)) > 0.97
+    assert "runs as verl's own sglang" not in log and "Memory is not tuned" not in log
+    assert "no sync ever rewrites its weights" in log
+
+    verdicts = read_lines(tmp_path / "witnessed")
+    assert len(verdicts) == STEPS * SAMPLES
+    for start in range(0, len(verdicts), SAMPLES):
+        assert logprob_error(judge, verdicts[start : start + SAMPLES]) < 0.02
+    first, *later = column(steps, "actor/distillation/loss")
+    assert first < 0.05 and min(later) > 0.2
+
+
+def test_colocate_async_with_a_discriminative_reward_model_and_a_top_k_teacher(run, tmp_path):
+    make_scorer(scorer := tmp_path / "scorer")
+    steps, log = run(
+        *(*reward_model(scorer), *teacher("forward_kl_topk"), DROP),
+        *("reward.custom_reward_function.path=null", f"trainer.rollout_data_dir='{tmp_path}'"),
+        *("trainer.v1.trainer_mode=colocate_async", *witnessed(tmp_path), f"{MEGATRON}.param_offload=True"),
+        gpus=2,
+    )
+    assert column(steps, "sglang_fast/path") == [DIRECT] * STEPS
+    check_versions(steps, tmp_path)
+    assert handed_over(log) == {
+        REWARD: "the reward model is discriminative",
+        TEACHER: "the teacher gives top-k log-probabilities",
+    }
+    for number in range(1, STEPS + 1):
+        assert score_error(scorer, read_lines(tmp_path / f"{number}.jsonl")) < 0.02
+    first, *later = column(steps, "actor/distillation/overlap_ratio")
+    assert first > 0.9 and max(later) < 0.8
+
+
+def test_separate_async_streams_through_verls_nccl_engine(run, tmp_path):
+    """verl's own sync would cut these buckets between `q_a_proj` and `kv_a_proj_with_mqa`, and lose both."""
+    steps, _ = run(
+        *(*separate("nccl"), *witnessed(tmp_path), f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1"),
+        gpus=2,
+    )
+    assert column(steps, "sglang_fast/path") == [STREAM] * STEPS
+    check_versions(steps, tmp_path)
+
+
+def test_delta_sharded_is_handed_over(run, tmp_path):
+    steps, log = run(*separate("delta_sharded"), "actor_rollout_ref.hybrid_engine=False", *witnessed(tmp_path), gpus=2)
+    assert handed_over(log) == {ROLLOUT: "weights go through the delta_sharded checkpoint engine"}
+    assert all(0 < changed < 1 for changed in column(steps, "checkpoint_engine/changed_ratio"))
+    check_versions(steps, tmp_path)
+
+
+def test_prefill_and_decode_on_engines_of_their_own_are_handed_over(run, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "harness/without_rdma"), prepend=os.pathsep)
+    steps, log = run(
+        *(f"{ROLLOUT}.disaggregation.enabled=True", f"{ROLLOUT}.disaggregation.transfer_backend=mooncake"),
+        *("trainer.n_gpus_per_node=2", f"{ROLLOUT}.gpu_memory_utilization=auto"),
+        gpus=2,
+    )
+    assert handed_over(log) == {ROLLOUT: "prefill and decode are disaggregated"}
+    assert "role=prefill" in log and "role=decode" in log
+    assert min(column(steps, AGREEMENT)) > 0.97
