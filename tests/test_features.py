@@ -1,20 +1,18 @@
-"""FP8, draft models and merged LoRA under the oracle, with verl's real trainers and SGLang's real model classes."""
-
-import json
+"""FP8, draft models, merged LoRA and vision under the oracle, with real trainers and real model classes."""
 
 import pytest
 from harness import feature_models
 from harness.cluster import SMALL_BUCKET_MB, Serve, Train, cluster
 from harness.processes import RemoteError, call_all
-from harness.published import FP8
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
-IN_FP8 = {"quantization": "fp8", "json_model_override_args": json.dumps({"quantization_config": FP8})}
-
 
 def test_fp8_weights_arrive_with_their_scales_and_verls_choice_of_tensors_would_be_refused(tmp_path):
-    train, serve = Train(ep=2, kind="feature_ranks.Fp8Trainer"), Serve(2, kind="feature_ranks.Fp8Engine", extra=IN_FP8)
+    train, serve = (
+        Train(ep=2, kind="feature_ranks.Fp8Trainer"),
+        Serve(2, kind="feature_ranks.Fp8Engine", extra=feature_models.FP8_ENGINE),
+    )
     with cluster(feature_models.fp8_pair(tmp_path), 2, train, serve) as ranks:
         ranks.connect(bucket_mb=SMALL_BUCKET_MB)
         assert [report.path for report in ranks.sync_a_b_a()] == ["stream"] * 3
@@ -55,3 +53,12 @@ def test_merged_lora(checkpoints, tmp_path, train):
             assert changed and all("_proj" in name for name in changed)
             call_all(ranks.engines, "learn_answer", folder)
             assert ranks.sync_expecting(folder).path == "stream"
+
+
+@pytest.mark.parametrize("offload", [False, True], ids=["resident", "offloaded"])
+def test_a_vision_language_model_with_a_frozen_tower(tmp_path, offload):
+    folders = [feature_models.vision_language(tmp_path / str(seed), seed) for seed in (0, 1)]
+    with cluster(folders, 2, Train(tp=2, etp=2, offload=offload, kind="feature_ranks.FrozenTower"), Serve(2)) as ranks:
+        frozen = ranks.trainers[0].call("frozen")
+        assert frozen and all("visual" in name for name in frozen)
+        ranks.check_both_paths()

@@ -51,7 +51,8 @@ class Cluster:
     def sync_expecting(self, folder):
         call_all(self.engines, "sleep_and_wake")
         reports = call_all(self.trainers, "sync")
-        assert call_all(self.engines, "wrong", folder) == [[]] * len(self.engines)
+        wrong = call_all(self.engines, "wrong", folder)
+        assert wrong == [[]] * len(self.engines), wrong
         assert len(set(reports)) == 1
         return reports[0]
 

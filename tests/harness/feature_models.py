@@ -5,10 +5,12 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoint
+from harness.published import FP8
+from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoint, tiny_config
 
 FP8_SHAPES = {**REAL_MLA_HEADS, "num_hidden_layers": 2, "q_lora_rank": 128, "moe_intermediate_size": 256}
 """Every shard of two is whole blocks of 128."""
+FP8_ENGINE = {"quantization": "fp8", "json_model_override_args": json.dumps({"quantization_config": FP8})}
 
 
 def rewrite(folder, change, **fields):
@@ -29,6 +31,17 @@ def fp8_pair(parent):
     return folders
 
 
+def in_fp8(weights):
+    """As a checkpoint that was published in FP8 has them."""
+    from verl.utils.kernel.fp8_kernel import scaled_fp8_blockwise
+
+    for name, tensor in weights:
+        if "_proj" in name:
+            tensor, scale = scaled_fp8_blockwise(tensor, FP8["weight_block_size"])
+            yield f"{name}_scale_inv", scale.reshape(scale.shape[:2])
+        yield name, tensor
+
+
 def with_mtp(folder, seed, **changes):
     """A DeepSeek-V3 of two layers, and a third that predicts the token after next."""
     make_checkpoint(folder, "deepseek-v3", seed, **{**changes, "num_hidden_layers": 3})
@@ -41,3 +54,28 @@ def with_mtp(folder, seed, **changes):
         return weights | {f"model.layers.2.{name}.weight": tensor.clone() for name, tensor in own.items()}
 
     return rewrite(folder, add, num_hidden_layers=2, num_nextn_predict_layers=1)
+
+
+def vision_language(folder, seed):
+    """Qwen2.5-VL. The tower is the same for every seed, as a frozen one is."""
+    from transformers import Qwen2_5_VLConfig, Qwen2_5_VLForConditionalGeneration, Qwen2VLImageProcessor
+
+    make_checkpoint(folder, "qwen3")  # for its tokenizer
+    text = {**tiny_config("qwen3", num_hidden_layers=2), "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]}}
+    del text["model_type"], text["head_dim"]
+    tower = {"depth": 2, "hidden_size": 128, "intermediate_size": 256, "num_heads": 4, "out_hidden_size": 128}
+    marks = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+    config = Qwen2_5_VLConfig(
+        text_config=text,
+        vision_config={**tower, "fullatt_block_indexes": [1]},
+        tie_word_embeddings=False,
+        **dict(zip(marks, range(500, 504), strict=True)),
+    )
+    model = Qwen2_5_VLForConditionalGeneration(config).bfloat16()
+    for part, number in ((model, seed), (model.model.visual, 99)):
+        torch.manual_seed(number)
+        for parameter in part.parameters():
+            parameter.data.copy_(torch.randn(parameter.shape) / 20 + (parameter.dim() == 1))
+    model.save_pretrained(folder)
+    Qwen2VLImageProcessor().save_pretrained(folder)
+    return rewrite(folder, dict)

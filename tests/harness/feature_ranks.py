@@ -1,11 +1,13 @@
 """Trainer and engine ranks for FP8, LoRA and draft models."""
 
+import copy
+
 import torch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.server_args import get_global_server_args
-from verl.utils.kernel.fp8_kernel import scaled_fp8_blockwise
 
 from harness.engine_rank import EngineRank, bits, tensors_of
+from harness.feature_models import in_fp8
 from harness.published import FP8
 from harness.trainer_rank import FsdpRank, MegatronRank
 from verl_sglang_fast.errors import NotDirect
@@ -30,12 +32,7 @@ class Fp8TrainerRank(MegatronRank):
 
 class Fp8EngineRank(EngineRank):
     def _weights_in(self, folder):
-        """As a checkpoint that was published in FP8 has them."""
-        for name, tensor in super()._weights_in(folder):
-            if "_proj" in name:
-                tensor, scale = scaled_fp8_blockwise(tensor, FP8["weight_block_size"])
-                yield f"{name}_scale_inv", scale.reshape(scale.shape[:2])
-            yield name, tensor
+        return in_fp8(super()._weights_in(folder))
 
 
 class DraftingEngineRank(EngineRank):
@@ -44,7 +41,8 @@ class DraftingEngineRank(EngineRank):
     draft = None
 
     def _draft_for(self, target):
-        own, self.config = self.config, ModelConfig.from_server_args(get_global_server_args(), is_draft_model=True)
+        own = copy.deepcopy(self.config)  # a draft's config renames the architecture in a cached one
+        self.config = ModelConfig.from_server_args(get_global_server_args(), is_draft_model=True)
         draft, self.config = self._build(), own
         draft.set_embed_and_head(*target.get_embed_and_head())
         return draft
@@ -88,8 +86,30 @@ class _Lora:
 
 
 class MegatronLoraRank(_Lora, MegatronRank):
-    pass
+    def build(self, model_config, layout):
+        from megatron.bridge.peft import utils
+
+        utils.HAVE_TE = False  # it takes Megatron's placeholders for Transformer Engine's classes
+        return super().build(model_config, layout)
 
 
 class FsdpLoraRank(_Lora, FsdpRank):
     pass
+
+
+class FrozenTowerRank(MegatronRank):
+    def build(self, model_config, layout):
+        from megatron.bridge.models.qwen_vl.qwen25_vl_provider import Qwen25VLModelProvider
+
+        provide = Qwen25VLModelProvider.provide
+
+        def frozen(provider, *args, **kwargs):
+            model = provide(provider, *args, **kwargs)
+            model.visual.requires_grad_(False)
+            return model
+
+        Qwen25VLModelProvider.provide = frozen
+        return super().build(model_config, layout)
+
+    def frozen(self):
+        return [name for name, parameter in self.named("parameters") if not parameter.requires_grad]

@@ -1,8 +1,10 @@
 """A real SGLang server, and verl's adapter and ours in front of it."""
 
 import asyncio
+import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import requests
@@ -11,10 +13,13 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from verl.workers.config import CheckpointEngineConfig
 
+from harness import inside_server
+from harness.faults import usage
 from harness.toy import Holder
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.bench.contenders import ServerAdapter, verl_adapter
-from verl_sglang_fast.bench.server import HOST, Server
+from verl_sglang_fast.bench.server import HOST, PROBE, Server
+from verl_sglang_fast.glue.sglang_client import as_named_tensors
 from verl_sglang_fast.glue.verl09.adapter import FastServerAdapter
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport.checksum import differing
@@ -27,7 +32,8 @@ class RealServer:
         os.environ.update(RANK="0", RAY_LOCAL_WORLD_SIZE="1", TMPDIR=str(scratch))
         self.device = device
         self.model = shutil.copytree(folder, scratch / "model")
-        self.server = Server(self.model, device, host_backup=False, **arguments)
+        self.answers = scratch / "answers"
+        self.server = Server(self.model, device, False, custom_weight_loader=[PROBE, inside_server.LOADER], **arguments)
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         self.weights = dict(sorted(self._read(folder).items()))
         self.holder = Holder({f"w{number}": tensor for number, tensor in enumerate(self.weights.values())})
@@ -37,15 +43,15 @@ class RealServer:
     def _read(self, folder):
         return load_file(Path(folder, "model.safetensors"), device=self.device)
 
-    def use(self, path, bucket_mb):
-        """`path` is one of ours, or "stock"."""
+    def use(self, path, bucket_mb, rollout=None):
+        """`path` is one of ours, or "stock". `rollout` has more of verl's settings."""
         where = self.model, self.server, self.device
         if path == "stock":
             buckets = CheckpointEngineConfig(update_weights_bucket_megabytes=bucket_mb)
             self.adapter = verl_adapter(ServerAdapter, *where, checkpoint_engine=buckets)
         else:
             options = {ROLLOUT_NAME: {"path": path, "bucket_mb": bucket_mb}}
-            self.adapter = verl_adapter(FastServerAdapter, *where, custom=options)
+            self.adapter = verl_adapter(FastServerAdapter, *where, custom=options, **(rollout or {}))
             self.adapter.connect(Trainer([self.holder], self.weights.items), HOST, self.server.port, None)
 
     def train(self, folder, only=""):
@@ -61,6 +67,25 @@ class RealServer:
         self.run(self.adapter.update_weights(iter(self.weights.items())))
         if sleep:
             self.run(self.adapter.resume(tags=["kv_cache"]))
+
+    def timed_switches(self, count):
+        times = []
+        for _ in range(count):
+            started = time.perf_counter()
+            self.sync(sleep=True)
+            times.append(time.perf_counter() - started)
+        return times
+
+    def holdings(self):
+        return [usage(), *self.inside("holdings")]
+
+    def inside(self, action, *details):
+        """What a function of `inside_server` returns for each model: the draft, if any, and then the target."""
+        self.answers.write_text("")
+        order = as_named_tensors(json.dumps([str(self.answers), action, *details]))
+        body = {"serialized_named_tensors": [order], "load_format": inside_server.LOADER}
+        requests.post(f"http://{HOST}:{self.server.port}/update_weights_from_tensor", json=body).raise_for_status()
+        return list(map(json.loads, self.answers.read_text().splitlines()))
 
     def logprobs(self):
         """Of some tokens after a prompt that the prefix cache holds from the last call."""

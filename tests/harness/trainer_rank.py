@@ -167,7 +167,7 @@ class MegatronRank(TrainerRank):
     def load(self, folder):
         bridge = self.engine.bridge
         (bridge.load_weights if self.engine.vanilla_bridge else bridge.load_hf_weights)(self.engine.module, str(folder))
-        vocabulary = self.engine.model_config.hf_config.vocab_size
+        vocabulary = self.engine.model_config.hf_config.get_text_config().vocab_size
         for name, parameter in self.named("parameters"):
             if name.endswith(("word_embeddings.weight", "output_layer.weight")):
                 from megatron.core.parallel_state import get_tensor_model_parallel_rank

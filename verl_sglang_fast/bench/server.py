@@ -16,7 +16,7 @@ import psutil
 
 HOST = "127.0.0.1"
 KV_TOKENS = 32768
-_PROBE = "verl_sglang_fast.bench.probe.load"
+PROBE = "verl_sglang_fast.bench.probe.load"
 
 
 class Server:
@@ -41,7 +41,7 @@ class Server:
             "max_running_requests": 64,
             "enable_memory_saver": True,
             "enable_weights_cpu_backup": host_backup,
-            "custom_weight_loader": [_PROBE],
+            "custom_weight_loader": [PROBE],
             **changes,
         }
         self._answer_file = model.parent / f"answer-{self.port}"
@@ -62,7 +62,7 @@ class Server:
         from verl_sglang_fast.bench.probe import Answer, Order
 
         order = msgspec.json.encode(Order(action, str(self._answer_file), **details)).decode()
-        self.client.call_loader(_PROBE, [order], flush_cache=False).finish()
+        self.client.call_loader(PROBE, [order], flush_cache=False).finish()
         return msgspec.msgpack.decode(self._answer_file.read_bytes(), type=Answer)
 
     def processes(self) -> list[psutil.Process]:

@@ -11,6 +11,12 @@ from verl_sglang_fast.portable.torch_proxy import allocate_on_host
 after_import("sglang.srt.layers.logits_processor")(allocate_on_host)
 
 
+@after_import("sglang.srt.lora.layers", "sglang.srt.lora.backend.torch_backend")
+def _lora_without_pinned_memory(module: Any) -> None:
+    module.torch.Tensor.pin_memory = module.torch.Tensor.clone
+    allocate_on_host(module)
+
+
 @before_import("sglang")
 def _cpu_engine(_: Any) -> None:
     os.environ["SGLANG_USE_CPU_ENGINE"] = "1"

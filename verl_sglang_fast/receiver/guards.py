@@ -69,5 +69,7 @@ def check_precision(trace: LoadTrace) -> None:
 
 def _after_loading(model: nn.Module) -> None:
     for layer in model.modules():
-        if (method := getattr(layer, "quant_method", None)) is not None:
+        # Attention has such a step too, which only looks at the KV cache's scales.
+        has_matrices = any(parameter.dim() > 1 for parameter in layer.parameters(recurse=False))
+        if has_matrices and (method := getattr(layer, "quant_method", None)) is not None:
             method.process_weights_after_loading(layer)

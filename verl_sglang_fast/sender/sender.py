@@ -93,6 +93,7 @@ class Sender:
         """Call once, before the engine first sleeps: from then on it saves only what a sync does not overwrite."""
         started = time.perf_counter()
         with self._readable(), self._conversation(flush_cache=False) as link:
+            link.post(say.CheckTargets())  # an engine that cannot be reloaded refuses its first command
             self._learn(link)
         if self._team.rank == 0:
             logger.info(self._summary(time.perf_counter() - started))

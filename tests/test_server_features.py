@@ -1,0 +1,106 @@
+"""Whole SGLang servers with FP8 or a draft model, under a slow sync, and through a thousand real sleeps."""
+
+import statistics
+from contextlib import contextmanager
+
+import pytest
+from harness import feature_models
+from harness.processes import Remote
+from safetensors.torch import load_file, save_file
+
+from verl_sglang_fast.portable.environment import default_device
+from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
+
+pytestmark = [pytest.mark.stack, pytest.mark.long]
+
+GRAPHS = {"disable_cuda_graph": False, "cuda_graph_max_bs": 1}
+EAGLE = {
+    "speculative_algorithm": "EAGLE",
+    "speculative_num_steps": 2,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 3,
+    "enable_draft_weights_cpu_backup": True,
+}
+
+
+@contextmanager
+def serving(folder, scratch, env=None, **arguments):
+    device = default_device()
+    remote = Remote(device, "harness.real_server.RealServer", device, folder, scratch, arguments, env=env)
+    try:
+        remote.result()
+        yield remote
+    finally:
+        remote.stop()
+
+
+def switch_to(server, folder):
+    server.call("train", folder)
+    server.call("sync", True)
+    return server.call("inside", "digests")
+
+
+@pytest.mark.gpu
+def test_fp8_gives_the_logits_of_a_fresh_load(tmp_path):
+    a, b = feature_models.fp8_pair(tmp_path)
+    published = dict(feature_models.in_fp8(load_file(b / "model.safetensors", device="cuda").items()))
+    save_file(published, tmp_path / "fp8.safetensors")
+    without_a_long_warm_up = {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}
+    with serving(a, tmp_path, without_a_long_warm_up, **feature_models.FP8_ENGINE, **GRAPHS) as server:
+        server.call("use", "auto", 1, {"quantization": "fp8"})
+        switch_to(server, a)
+        old = server.call("logprobs")
+        synced, new = switch_to(server, b), server.call("logprobs")
+        server.call("inside", "load_in_one_call", str(tmp_path / "fp8.safetensors"))
+        assert server.call("inside", "digests") == synced
+        assert old != new == server.call("logprobs")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trained", [True, False], ids=["trained", "frozen"])
+def test_a_draft_model_is_updated_only_if_the_trainer_holds_it(tmp_path, trained):
+    from verl.workers.config import MtpConfig
+
+    a, b = (feature_models.with_mtp(tmp_path / str(n), n, q_lora_rank=128, **REAL_MLA_HEADS) for n in (0, 1))
+    with serving(a, tmp_path, **EAGLE, **GRAPHS) as server:
+        at_launch = server.call("inside", "digests")[0]
+        rollout = {"mtp": MtpConfig(enable=trained), "engine_kwargs": {"sglang": EAGLE}}
+        for path in ("stream", "direct"):
+            server.call("use", path, 1, rollout)
+            switch_to(server, a)
+            old = server.call("logprobs")
+            (draft, target), new = switch_to(server, b), server.call("logprobs")
+            assert old != new
+        server.call("inside", "load_in_one_call", str(b / "model.safetensors"))
+        loaded_draft, loaded_target = server.call("inside", "digests")
+        assert target == loaded_target and new == server.call("logprobs")
+    shared = {name: target[name] for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    assert loaded_draft != at_launch | shared
+    assert draft == (loaded_draft if trained else at_launch | shared)
+
+
+def test_a_sync_that_takes_over_a_minute_is_applied_once(checkpoints, tmp_path):
+    """verl's own client would send it again."""
+    a, b = checkpoints("qwen3")
+    with serving(a, tmp_path) as server:
+        server.call("use", "direct", 1)
+        server.call("inside", "delay_syncs", 65)
+        switch_to(server, b)
+        assert server.call("inside", "delayed_syncs") == [1]
+
+
+@pytest.mark.gpu
+def test_soak_with_the_real_memory_saver(checkpoints, tmp_path):
+    a, b = checkpoints("deepseek-v3", q_lora_rank=128, **REAL_MLA_HEADS)
+    with serving(a, tmp_path) as server:
+        server.call("use", "direct", 1)
+        server.call("timed_switches", 20)
+        before = server.call("holdings")
+        times = [seconds for _ in range(4) for seconds in server.call("timed_switches", 250)]
+        after = server.call("holdings")
+        switch_to(server, b)
+        assert server.call("against_one_call") == []
+    first, last = statistics.median(times[:250]), statistics.median(times[-250:])
+    growth = [late.pop("host") - early.pop("host") for early, late in zip(before, after, strict=True)]
+    print(f"\n1000 switches: {first * 1000:.1f} ms at first, {last * 1000:.1f} ms at last; host bytes grew by {growth}")
+    assert after == before and max(growth) < 16 << 20 and last < 2 * first
