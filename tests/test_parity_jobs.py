@@ -88,19 +88,20 @@ def witnessed(tmp_path):
 def check_versions(steps, tmp_path):
     """An asynchronous trainer learns from old samples, so after the first step its agreement says nothing.
 
-    Instead, each sample must fit the checkpoint of the step that made it, and no other.
+    Instead, each sample must fit the checkpoint of the step that made it, and no other. Gives those steps.
     """
     assert steps[0][AGREEMENT] > 0.97
     assert max(column(steps, "training/off_policy/trajectory_staleness/max")) > 0
-    samples, checked = read_lines(tmp_path / "witnessed"), 0
+    samples, checked = read_lines(tmp_path / "witnessed"), []
     saved = {n: next(tmp_path.glob(f"global_step_{n}/**/*.safetensors")).parent for n in range(1, STEPS + 1)}
     for version in saved:
-        if made := [sample for sample in samples if sample["version"] == version][:16]:
+        if made := [sample for sample in samples if sample["version"] == version]:
             errors = {number: logprob_error(folder, made) for number, folder in saved.items()}
-            print(version, len(made), errors)
+            print(f"{len(made)} samples of step {version}, against each checkpoint: {errors}")
             assert errors.pop(version) < 0.03 and min(errors.values()) > 0.1
-            checked += 1
+            checked.append(version)
     assert checked
+    return checked
 
 
 def handed_over(log):
@@ -167,13 +168,16 @@ def test_colocate_async_with_a_discriminative_reward_model_and_a_top_k_teacher(r
 
 
 def test_separate_async_streams_through_verls_nccl_engine(run, tmp_path):
-    """verl's own sync would cut these buckets between `q_a_proj` and `kv_a_proj_with_mqa`, and lose both."""
-    steps, _ = run(
+    """The engine beside the trainer sleeps until the validation at the end, which it shares with the other."""
+    steps, log = run(
         *(*separate("nccl"), *witnessed(tmp_path), f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1"),
+        f"{OURS}.bucket_mb=0.125",  # too small for `q_a_proj` and `kv_a_proj_with_mqa`, which SGLang joins
+        *(f"trainer.test_freq={STEPS}", f"{MEGATRON}.param_offload=True", DROP),
         gpus=2,
     )
     assert column(steps, "sglang_fast/path") == [STREAM] * STEPS
-    check_versions(steps, tmp_path)
+    assert "direct gives the same bits as SGLang's own loader" in log
+    assert check_versions(steps, tmp_path) == [1, 2, 3]
 
 
 def test_delta_sharded_is_handed_over(run, tmp_path):

@@ -15,13 +15,13 @@ def read_lines(path):
 
 @torch.no_grad()
 def logprob_error(folder, answers):
-    """The median, since rounding sends the odd token to another expert."""
+    """That which nine tokens in ten stay within. Rounding sends the odd one to another expert."""
     model, errors = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
     for answer in answers:
         logits = model(torch.tensor([answer["prompt"] + answer["tokens"]])).logits[0, len(answer["prompt"]) - 1 : -1]
         expected = logits.log_softmax(-1).gather(1, torch.tensor(answer["tokens"])[:, None])[:, 0]
         errors += (expected - torch.tensor(answer["logprobs"])).abs().nan_to_num(float("inf")).tolist()
-    return median(errors)
+    return sorted(errors)[len(errors) * 9 // 10]
 
 
 def make_scorer(folder):
