@@ -78,14 +78,19 @@ def test_there_is_no_room_for_staging(ranks):
 
 
 @pytest.mark.gpu
-def test_gpu_a_trainer_rank_stops_in_the_nccl_exchange(checkpoints):
+@pytest.mark.parametrize(("path", "fault"), [("direct", "stopped"), ("stream", "stopped"), ("stream", "raises")])
+def test_gpu_a_trainer_rank_is_lost_while_the_other_waits_in_nccl(checkpoints, path, fault):
     with cluster(checkpoints("qwen3"), 2, Train(tp=2, etp=2), Serve(), "cuda") as ranks:
-        ranks.connect(path="direct", bucket_mb=SMALL_BUCKET_MB)
+        ranks.connect(path=path, bucket_mb=SMALL_BUCKET_MB)
         ranks.sync(ranks.folders[0])  # compiles the kernel
-        ranks.connect(path="direct", bucket_mb=SMALL_BUCKET_MB, timeout_s=TIMEOUT_S)
+        ranks.connect(path=path, bucket_mb=SMALL_BUCKET_MB, timeout_s=TIMEOUT_S)
         ranks.sync(ranks.folders[0])
-        ranks.trainers[1].call("signal_self_mid_sync", signal.SIGSTOP)
-        fails(ranks, "rank 1: it is dead, stopped or busy", trainers=[0], spoilt=[0])
+        if fault == "raises":
+            ranks.trainers[1].call("break_export")
+            fails(ranks, "rank 1: OSError: disk on fire")
+        else:
+            ranks.trainers[1].call("signal_self_mid_sync", signal.SIGSTOP)
+            fails(ranks, "rank 1: it is dead, stopped or busy", trainers=[0], spoilt=[0])
 
 
 def test_a_back_end_that_permutes_experts_after_loading_is_refused(checkpoints):

@@ -213,3 +213,16 @@ def test_gpu_four_nccl_ranks(checkpoints, train):
     architecture = "qwen3-moe" if "Fsdp" in train.kind else "deepseek-v3"
     with cluster(checkpoints(architecture), 4, train, Serve(tp=4, ep=2), "cuda") as ranks:
         ranks.check_both_paths()
+
+
+@pytest.mark.gpu
+def test_gpu_host_tensors_and_one_far_above_the_bucket_reach_an_engine_that_names_its_gpu_by_uuid(checkpoints):
+    folders = checkpoints("qwen3", vocab_size=1 << 18)  # an embedding of 64 MiB
+    by_uuid = {"CUDA_VISIBLE_DEVICES": f"GPU-{torch.cuda.get_device_properties(0).uuid}"}
+    with cluster(folders, 1, Train(), Serve(env=by_uuid), "cuda") as ranks:
+        ranks.trainers[0].call("export_norms_from_the_host")
+        ranks.connect(path="stream", bucket_mb=8)
+        ranks.sync_a_b_a()
+        before = ranks.engines[0].call("reserved", True)
+        ranks.trainers[0].call("sync")
+        assert ranks.engines[0].call("reserved") <= before

@@ -30,6 +30,7 @@ class Serve:
     tp: int = 1
     ep: int = 1
     kind: str = "engine_rank.Engine"
+    env: dict = field(default_factory=dict)
     extra: dict = field(default_factory=dict)
 
 
@@ -90,7 +91,7 @@ def cluster(folders, ranks, train, serve, device="cpu", hosts=None):
             engine = (device, folders[0], serve, inside, f"{scratch}/engine{replica}", pipes[rank][1])
             trainers.append(Remote(device, f"harness.{train.kind}Rank", *trainer, env=env))
             stack.callback(trainers[-1].stop)
-            engines.append(Remote(device, f"harness.{serve.kind}Rank", *engine, env=env))
+            engines.append(Remote(device, f"harness.{serve.kind}Rank", *engine, env=env | serve.env))
             stack.callback(engines[-1].stop)
         for remote in trainers + engines:
             remote.result()

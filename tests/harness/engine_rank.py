@@ -139,6 +139,11 @@ class EngineRank:
     def usage(self):
         return usage()
 
+    def reserved(self, emptied=False):
+        if emptied:
+            torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
     def break_loader(self):
         def load_weights(weights):
             next(iter(weights))

@@ -107,6 +107,14 @@ class TrainerRank:
 
         self.engine.get_per_tensor_param = lambda **kwargs: (failing(export(**kwargs)[0]), None)
 
+    def export_norms_from_the_host(self):
+        export = self.engine.get_per_tensor_param
+
+        def mixed(**kwargs):
+            return ((name, t.cpu() if "norm" in name else t) for name, t in export(**kwargs)[0]), None
+
+        self.engine.get_per_tensor_param = mixed
+
     def fill_shared_memory(self):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))

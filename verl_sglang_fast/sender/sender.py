@@ -181,10 +181,10 @@ class Sender:
     def _learn(self, link: Link) -> None:
         self._plan, self._replays = None, 0
         try:
-            with self._team.together(), self._team.hurrying_others():
-                if isinstance(self._trainer, NotDirect):
-                    raise self._trainer
-                trace = trace_export(self._trainer.models, self._trainer.export)
+            with self._team.together(), self._team.hurrying_others() as progress:
+                if isinstance(trainer := self._trainer, NotDirect):
+                    raise trainer
+                trace = trace_export(trainer.models, lambda: progress.of(trainer.export()))
             self._check_complete(trace.manifest)
             wanted = self._teach(link, trace.manifest)
             if self._options.path == "stream":
@@ -192,7 +192,7 @@ class Sender:
             with self._team.together():
                 if self._learnt.obstacle:
                     raise NotDirect(self._learnt.obstacle)
-            offloads, bucket_bytes = self._trainer.offloads, self._options.bucket_bytes
+            offloads, bucket_bytes = trainer.offloads, self._options.bucket_bytes
             self._plan = DirectPlan(self._team, trace, wanted, offloads, bucket_bytes, self._device)
             with self._team.together():
                 self._plan.sources.refresh()
@@ -234,8 +234,8 @@ class Sender:
         return plan.received_bytes
 
     def _stream(self, link: Link, weights: Weights) -> int:
-        with self._team.together(), self._team.hurrying_others():
-            manifest, nbytes = send_stream(link, weights, self._options.bucket_bytes, self._device)
+        with self._team.together(), self._team.hurrying_others() as progress:
+            manifest, nbytes = send_stream(link, progress.of(weights), self._options.bucket_bytes, self._device)
             link.check()
         self._check_complete(manifest)
         if self._plan is None and self._team.most(len(manifest) != len(self._taught)):

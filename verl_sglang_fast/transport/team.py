@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe
+from verl_sglang_fast.transport.deadline import Progress, collectives_within
 from verl_sglang_fast.transport.roll_call import RollCall
 
 T = TypeVar("T")
@@ -85,19 +86,9 @@ class Team:
             pass
         exchange.wait(self._timeout)
 
-    @contextmanager
-    def hurrying_others(self) -> Iterator[None]:
+    def hurrying_others(self) -> AbstractContextManager[Progress]:
         """Within the block, the trainer's own process groups wait no longer than ours."""
-        groups = list(dist.distributed_c10d._world.pg_map) if self.size > 1 else []
-        backends = [group._get_backend(device) for group in groups for device in group._device_types]
-        slow = [(backend, backend.options._timeout) for backend in backends if hasattr(backend, "_set_default_timeout")]
-        for backend, own in slow:
-            backend._set_default_timeout(min(own, self._timeout))
-        try:
-            yield
-        finally:
-            for backend, own in slow:
-                backend._set_default_timeout(own)
+        return collectives_within(self._timeout)
 
     @contextmanager
     def together(self) -> Iterator[None]:
