@@ -55,6 +55,7 @@ def test_fp8(tmp_path, monkeypatch):
 def test_mtp(tmp_path, drafts):
     folder = feature_models.with_mtp(tmp_path / "model", 0, q_lora_rank=128, **REAL_MLA_HEADS)
     mtp = f"{MODEL}.mtp.enable=True", f"{MODEL}.mtp.enable_train=True", f"{MODEL}.mtp.enable_rollout={drafts}"
-    path, agreement = run(folder, tmp_path / "log", *mtp, f"{OURS}.sleep=drop")
+    without_te = f"+{ACTOR}.megatron.override_transformer_config.cross_entropy_loss_fusion=False"
+    path, agreement = run(folder, tmp_path / "log", *mtp, without_te, f"{OURS}.sleep=drop")
     assert path == {2} and agreement > 0.97
     assert "the trainer has nothing for" not in (tmp_path / "log").read_text()
