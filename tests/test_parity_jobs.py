@@ -1,7 +1,8 @@
-"""verl's features beside plain GRPO, each in a whole run of `main_ppo` under our name."""
+"""verl's features beside plain GRPO, each in a whole job under our name."""
 
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from harness.second_opinion import logprob_error, make_scorer, read_lines, score
 
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.demo.run import AGREEMENT, train
-from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, sglang_arguments
+from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, portable_environment, sglang_arguments
+from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
@@ -20,11 +22,15 @@ REWARD, TEACHER = "reward.reward_model.rollout", "distillation.teacher_models.te
 DROP = f"{OURS}.sleep=drop"  # the budget would keep so small a model
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
-    """Gives what verl logged at each step, and the log. `gpus` are Ray's tokens, of which the trainer takes one."""
+@pytest.fixture(autouse=True)
+def harness_in_every_process(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     monkeypatch.setenv("WITNESSED", str(tmp_path / "witnessed"))
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Gives what verl logged at each step, and the log. `gpus` are Ray's tokens, of which the trainer takes one."""
 
     def run(*overrides, gpus=1):
         log = tmp_path / "log"
@@ -70,28 +76,34 @@ def teacher(loss):
     )
 
 
+def fed_by(backend):
+    engine = f"{ROLLOUT}.checkpoint_engine"
+    return f"{engine}.backend={backend}", f"{engine}.custom_backend_module=harness.cpu_nccl"
+
+
 def separate(backend):
     """An engine on a GPU of its own, which a checkpoint engine feeds."""
     return (
         *("trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=1"),
-        *(f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.n_gpus_per_node=1", f"{ROLLOUT}.checkpoint_engine.backend={backend}"),
-        f"{ROLLOUT}.checkpoint_engine.custom_backend_module=harness.cpu_nccl",
+        *(f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.n_gpus_per_node=1", *fed_by(backend)),
     )
 
 
 def witnessed(tmp_path):
-    """For `check_versions`."""
+    """For `check_samples`."""
     saving = "trainer.save_freq=1", f"trainer.default_local_dir='{tmp_path}'"
     return *agent_loop(tmp_path, "witnesses.WitnessedTurn"), *saving, f"{ACTOR}.checkpoint.save_contents=[model]"
 
 
-def check_versions(steps, tmp_path):
-    """An asynchronous trainer learns from old samples, so after the first step its agreement says nothing.
-
-    Instead, each sample must fit the checkpoint of the step that made it, and no other. Gives those steps.
-    """
+def check_async(steps, tmp_path):
+    """An asynchronous trainer learns from old samples, so after the first step its agreement says nothing."""
     assert steps[0][AGREEMENT] > 0.97
     assert max(column(steps, "training/off_policy/trajectory_staleness/max")) > 0
+    return check_samples(tmp_path)
+
+
+def check_samples(tmp_path):
+    """The samples made after a step must fit its checkpoint, and no other. Gives the steps that have any."""
     samples, checked = read_lines(tmp_path / "witnessed"), []
     saved = {n: next(tmp_path.glob(f"global_step_{n}/**/*.safetensors")).parent for n in range(1, STEPS + 1)}
     for version in saved:
@@ -156,7 +168,7 @@ def test_colocate_async_with_a_discriminative_reward_model_and_a_top_k_teacher(r
         gpus=2,
     )
     assert column(steps, "sglang_fast/path") == [DIRECT] * STEPS
-    check_versions(steps, tmp_path)
+    check_async(steps, tmp_path)
     assert handed_over(log) == {
         REWARD: "the reward model is discriminative",
         TEACHER: "the teacher gives top-k log-probabilities",
@@ -177,14 +189,34 @@ def test_separate_async_streams_through_verls_nccl_engine(run, tmp_path):
     )
     assert column(steps, "sglang_fast/path") == [STREAM] * STEPS
     assert "direct gives the same bits as SGLang's own loader" in log
-    assert check_versions(steps, tmp_path) == [1, 2, 3]
+    *trained_on, validated = check_async(steps, tmp_path)
+    assert trained_on and validated == STEPS
+
+
+def test_the_fully_asynchronous_entry_point_streams(tmp_path):
+    """It hands its replicas from one Ray actor to another, and logs none of our metrics."""
+    overrides = [
+        *(*job.overrides("sglang_fast", "cpu", STEPS), *job.own_ray(2), *fed_by("nccl"), *witnessed(tmp_path)),
+        *("actor_rollout_ref.hybrid_engine=False", "data.train_batch_size=0", "trainer.logger=[console]"),
+        *("rollout.n_gpus_per_node=1", f"rollout.total_rollout_steps={8 * STEPS}", f"{OURS}.bucket_mb=0.125"),
+        *("async_training.trigger_parameter_sync_step=1", "async_training.staleness_threshold=0.5"),
+        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1",
+    ]
+    module, log = "verl.experimental.fully_async_policy.fully_async_main", tmp_path / "log"
+    with scratch_folder() as folder:
+        env = {**portable_environment("cpu"), **dict.fromkeys(("TMPDIR", "RAY_TMPDIR", "HF_DATASETS_CACHE"), folder)}
+        command = [sys.executable, "-m", "harness.other_trainer", module, *overrides]
+        with supervised(command, env, log, Path(folder)) as process:
+            assert process.wait() == 0, tail(log)
+    assert "path:  stream" in log.read_text()
+    check_samples(tmp_path)
 
 
 def test_delta_sharded_is_handed_over(run, tmp_path):
     steps, log = run(*separate("delta_sharded"), "actor_rollout_ref.hybrid_engine=False", *witnessed(tmp_path), gpus=2)
     assert handed_over(log) == {ROLLOUT: "weights go through the delta_sharded checkpoint engine"}
     assert all(0 < changed < 1 for changed in column(steps, "checkpoint_engine/changed_ratio"))
-    check_versions(steps, tmp_path)
+    check_async(steps, tmp_path)
 
 
 def test_prefill_and_decode_on_engines_of_their_own_are_handed_over(run, monkeypatch):
