@@ -212,7 +212,8 @@ def test_the_fully_asynchronous_entry_point_streams(tmp_path):
     check_samples(tmp_path)
 
 
-def test_delta_sharded_is_handed_over(run, tmp_path):
+def test_delta_sharded_is_handed_over(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_LOGGING_LEVEL", "WARN")  # at INFO, verl's own note of `hybrid_engine=False` raises
     steps, log = run(*separate("delta_sharded"), "actor_rollout_ref.hybrid_engine=False", *witnessed(tmp_path), gpus=2)
     assert handed_over(log) == {ROLLOUT: "weights go through the delta_sharded checkpoint engine"}
     assert all(0 < changed < 1 for changed in column(steps, "checkpoint_engine/changed_ratio"))

@@ -149,18 +149,17 @@ def _explain_removed_settings(module: Any) -> None:
 @after_import("hydra._internal.hydra")
 def _hand_over_plain_generation(module: Any) -> None:
     """That entry point calls none of verl's functions between Hydra and Ray."""
-    hydras_compose = module.Hydra.compose_config
+    hydras_run = module.run_job
 
-    @functools.wraps(hydras_compose)
-    def compose_config(*args: Any, **kwargs: Any) -> Any:
-        config = hydras_compose(*args, **kwargs)
+    @functools.wraps(hydras_run)
+    def run_job(*args: Any, config: Any, **kwargs: Any) -> Any:
         if config.hydra.job.name == "main_generation_server":
             from verl_sglang_fast.glue.verl09.hand_over import hand_over_generation
 
             hand_over_generation(config)
-        return config
+        return hydras_run(*args, config=config, **kwargs)
 
-    module.Hydra.compose_config = compose_config
+    module.run_job = run_job
 
 
 def _use_the_models_own_tokenizer() -> None:
