@@ -4,6 +4,7 @@ import pytest
 from harness import feature_models
 from harness.jobs import ACTOR, OURS, ROLLOUT
 
+from verl_sglang_fast import PATHS_BY_CODE
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.demo.run import AGREEMENT, train
 from verl_sglang_fast.portable.environment import default_device
@@ -14,18 +15,19 @@ pytestmark = [pytest.mark.stack, pytest.mark.long]
 MODEL = "actor_rollout_ref.model"
 
 
-def run(folder, log, *overrides, megatron=True):
-    """A step of this size moves the model far enough for an engine that lags to disagree with the trainer."""
+def run(folder, log, *overrides, path, agreement=0.97, megatron=True):
     device = default_device()
     base = [o for o in job.overrides("sglang_fast", device, steps=3) if megatron or "megatron" not in o]
     steps = train([*base, f"{MODEL}.path={folder}", *overrides], device, log)
-    assert len(steps) == 3
-    print([(step[AGREEMENT], step["critic/score/mean"], step["timing_s/update_weights"]) for step in steps])
-    return {step["sglang_fast/path"] for step in steps}, min(step[AGREEMENT] for step in steps)
+    print([{name: step.get(name) for name in (AGREEMENT, "rollout_corr/k3_kl", "actor/kl_loss")} for step in steps])
+    assert [PATHS_BY_CODE[step["sglang_fast/path"]] for step in steps] == [path] * 3
+    assert min(step[AGREEMENT] for step in steps) > agreement
+    assert "the trainer has nothing for" not in log.read_text()
+    return steps
 
 
 def test_lora_as_an_adapter(checkpoints, tmp_path):
-    path, agreement = run(
+    steps = run(
         checkpoints("qwen3", num_hidden_layers=2)[0],
         tmp_path / "log",
         *(
@@ -37,9 +39,12 @@ def test_lora_as_an_adapter(checkpoints, tmp_path):
         *(f"{MODEL}.lora_rank=16", f"{MODEL}.lora_alpha=64", f"{MODEL}.target_modules=[o_proj,down_proj]"),
         f"+{ROLLOUT}.engine_kwargs.sglang.lora_backend={'triton' if default_device() == 'cuda' else 'torch_native'}",
         f"{ROLLOUT}.load_format=dummy",
+        *(f"{ACTOR}.use_kl_loss=True", "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32"),
+        path="stock",
         megatron=False,
     )
-    assert path == {0} and agreement > 0.97
+    # The engine is far nearer to the trainer than the base model is, so it has the adapter.
+    assert steps[-1]["actor/kl_loss"] > 20 * steps[-1]["rollout_corr/k3_kl"]
 
 
 @pytest.mark.gpu
@@ -47,8 +52,7 @@ def test_fp8(tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_ENABLE_JIT_DEEPGEMM", "0")  # its warm-up takes minutes
     make_checkpoint(tmp_path / "model", "deepseek-v3", **feature_models.FP8_SHAPES)
     overrides = f"+{ROLLOUT}.quantization=fp8", f"{ACTOR}.megatron.param_offload=True", f"{OURS}.sleep=drop"
-    path, agreement = run(tmp_path / "model", tmp_path / "log", *overrides)
-    assert path == {1} and agreement > 0.9
+    run(tmp_path / "model", tmp_path / "log", *overrides, path="stream", agreement=0.9)
 
 
 @pytest.mark.parametrize("drafts", [pytest.param(True, marks=pytest.mark.gpu), False], ids=["drafting", "not drafting"])
@@ -56,6 +60,4 @@ def test_mtp(tmp_path, drafts):
     folder = feature_models.with_mtp(tmp_path / "model", 0, q_lora_rank=128, **REAL_MLA_HEADS)
     mtp = f"{MODEL}.mtp.enable=True", f"{MODEL}.mtp.enable_train=True", f"{MODEL}.mtp.enable_rollout={drafts}"
     without_te = f"+{ACTOR}.megatron.override_transformer_config.cross_entropy_loss_fusion=False"
-    path, agreement = run(folder, tmp_path / "log", *mtp, without_te, f"{OURS}.sleep=drop")
-    assert path == {2} and agreement > 0.97
-    assert "the trainer has nothing for" not in (tmp_path / "log").read_text()
+    run(folder, tmp_path / "log", *mtp, without_te, f"{OURS}.sleep=drop", path="direct")

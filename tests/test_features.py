@@ -17,6 +17,7 @@ def test_fp8_weights_arrive_with_their_scales_and_verls_choice_of_tensors_would_
         ranks.connect(bucket_mb=SMALL_BUCKET_MB)
         assert [report.path for report in ranks.sync_a_b_a()] == ["stream"] * 3
         assert max(call_all(ranks.engines, "kept_bytes")) < 2**16
+        assert len(ranks.trainers[0].call("warnings")) == 1  # that it streams
 
         call_all(ranks.trainers, "choose_as_verl_does")
         ranks.connect()

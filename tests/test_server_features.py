@@ -1,12 +1,12 @@
 """Whole SGLang servers with FP8 or a draft model, under a slow sync, and through a thousand real sleeps."""
 
+import shutil
 import statistics
 from contextlib import contextmanager
 
 import pytest
 from harness import feature_models
 from harness.processes import Remote
-from safetensors.torch import load_file, save_file
 
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
@@ -26,6 +26,7 @@ EAGLE = {
 @contextmanager
 def serving(folder, scratch, env=None, **arguments):
     device = default_device()
+    scratch.mkdir(exist_ok=True)
     remote = Remote(device, "harness.real_server.RealServer", device, folder, scratch, arguments, env=env)
     try:
         remote.result()
@@ -43,15 +44,17 @@ def switch_to(server, folder):
 @pytest.mark.gpu
 def test_fp8_gives_the_logits_of_a_fresh_load(tmp_path):
     a, b = feature_models.fp8_pair(tmp_path)
-    published = dict(feature_models.in_fp8(load_file(b / "model.safetensors", device="cuda").items()))
-    save_file(published, tmp_path / "fp8.safetensors")
-    without_a_long_warm_up = {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}
-    with serving(a, tmp_path, without_a_long_warm_up, **feature_models.FP8_ENGINE, **GRAPHS) as server:
+    published = shutil.copytree(b, tmp_path / "published")
+    feature_models.rewrite(
+        published, lambda weights: dict(feature_models.in_fp8((n, t.cuda()) for n, t in weights.items()))
+    )
+    without_a_long_warm_up, engine = {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}, feature_models.FP8_ENGINE | GRAPHS
+    with serving(a, tmp_path / "synced", without_a_long_warm_up, **engine) as server:
         server.call("use", "auto", 1, {"quantization": "fp8"})
         switch_to(server, a)
         old = server.call("logprobs")
         synced, new = switch_to(server, b), server.call("logprobs")
-        server.call("inside", "load_in_one_call", str(tmp_path / "fp8.safetensors"))
+    with serving(published, tmp_path / "fresh", without_a_long_warm_up, load_format="auto", **engine) as server:
         assert server.call("inside", "digests") == synced
         assert old != new == server.call("logprobs")
 

@@ -34,6 +34,13 @@ class Fp8EngineRank(EngineRank):
     def _weights_in(self, folder):
         return in_fp8(super()._weights_in(folder))
 
+    def learn_answer(self, folder):
+        """A real load leaves the KV cache's scales at 1, and a dummy one does not."""
+        super().learn_answer(folder)
+        scales = [name for name in self.expected[folder] if name.endswith(("k_scale", "v_scale"))]
+        assert scales
+        self.expected[folder] |= dict.fromkeys(scales, bits(torch.ones(())))
+
 
 class DraftingEngineRank(EngineRank):
     """As SGLang's EAGLE worker builds a draft model and calls a loader."""

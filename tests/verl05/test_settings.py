@@ -31,7 +31,7 @@ def verl():
         ([f"{SGLANG}.page_sise=1"], "Did you mean page_size"),
         ([f"{SGLANG}.tp_size=2"], "verl sets it"),
         ([f"{SGLANG}.enable_ep_moe=True"], "load_format=auto"),
-        ([f"{SGLANG}_fast.page_size=1"], "is not read"),
+        ([f"{SGLANG}_fast.page_size=1"], "verl ignores"),
         ([f"{SGLANG}.quantization=fp8", f"{SGLANG}.enable_dp_attention=True"], "2 settings need a change"),
         ([f"{SGLANG}.n_share_experts_fusion=1"], "clones that expert" if OLDEST else "not an argument of this SGLang"),
         *[([f"{SGLANG}.disable_shared_experts_fusion=False"], "needs SGLang 0.4.8.post1")] * OLDEST,

@@ -1,4 +1,4 @@
-"""Our entries in `custom_weight_loader`, and the one patch of SGLang. All run in each scheduler process."""
+"""Our entries in `custom_weight_loader`, and the patches of SGLang. All run in each scheduler process."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ def load(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
     ((ticket, _),) = named_tensors
     if model not in _receivers:
         sleeping = import_module("sglang.srt.managers.scheduler_update_weights_mixin")
+        for each in (model, *_drafts):
+            _restore_cache_scales(each)
         attach(model, Receiver(model, draft=next(iter(_drafts), None)), sleeping)
     _receivers[model].serve(ticket)
 
@@ -33,6 +35,15 @@ def attach(model: Any, receiver: Receiver, sleeping: Any) -> None:
     """`sleeping` is the module in which this SGLang puts a model to sleep."""
     _receivers[model] = receiver
     _carry_keepsakes_through_sleep(sleeping)
+
+
+def _restore_cache_scales(model: Any) -> None:
+    """A dummy load of an FP8 model makes these random, no sync writes them, and Triton's attention divides by them."""
+    for layer in model.modules():
+        for name in ("k_scale", "v_scale"):
+            scale, meant = getattr(layer, name, None), getattr(layer, f"{name}_float", None)
+            if scale is not None and meant is not None:
+                scale.data.fill_(meant)
 
 
 @cache

@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
-from itertools import groupby
+from functools import partial
+from itertools import groupby, tee
 from queue import Queue
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
 from verl_sglang_fast.layout.learn import LoadTrace, Spec, Weights, trace_load
@@ -35,17 +35,20 @@ class Loader:
         self.model = model if draft is None else nn.ModuleDict({"target": model, "draft": draft})
         """All that a load writes."""
         self._parts = [model] if draft is None else [model, draft]
-        self._by_layer = any(map(_collects, self._parts))
+        self._collects = any(map(_collects, self._parts))
         self._has_loaded = False
 
     def load(self, weights: Weights) -> None:
         self._has_loaded = True
-        self._load(weights)
+        if self._collects:
+            _by_layer(self._load_all, weights)
+        else:
+            self._load_all(weights)
 
     def trace(self, manifest: list[Spec]) -> LoadTrace:
-        trace = trace_load(self.model, manifest, self._in_one_call)
-        if self._by_layer and (problem := self._what_layers_change(manifest, trace)):
-            self._by_layer = False
+        trace = trace_load(self.model, manifest, self._load_in_turn)
+        if self._collects and (problem := self._what_layers_change(manifest, trace)):
+            self._collects = False
             if self._has_loaded:
                 raise SyncError(
                     f"the engine's loader cannot take one layer at a time: {problem}. "
@@ -55,29 +58,28 @@ class Loader:
 
     def _what_layers_change(self, manifest: list[Spec], whole: LoadTrace) -> str | None:
         try:
-            cut = trace_load(self.model, manifest, self._load).wanted
+            cut = trace_load(self.model, manifest, partial(_by_layer, self._load_in_turn)).wanted
         except NotDirect as obstacle:
             return str(obstacle)
         names = sorted(cut.keys() | whole.wanted.keys())
         differing = [name for name in names if set(cut.get(name, ())) != set(whole.wanted.get(name, ()))]
         return f"it would get {name_some(differing)} wrong" if differing else None
 
-    def _load(self, weights: Weights) -> None:
-        if not self._by_layer:
-            self._in_one_call(weights)
-            return
-        for _, layer in groupby(weights, _layer_of):
-            self._in_one_call(layer)
-
-    def _in_one_call(self, weights: Weights) -> None:
+    def _load_all(self, weights: Weights) -> None:
         if len(self._parts) == 1:
             self._parts[0].load_weights(weights)
-        elif is_in_torch_dispatch_mode():  # a dry run, whose tensors take no memory and whose tracer sees one thread
-            weights = list(weights)
-            for part in self._parts:
-                part.load_weights(iter(weights))
         else:
             _feed_both(*(part.load_weights for part in self._parts), weights=weights)
+
+    def _load_in_turn(self, weights: Weights) -> None:
+        """For a dry run, whose tensors take no memory and whose tracer sees only one thread."""
+        for part, own in zip(self._parts, tee(weights) if len(self._parts) > 1 else [weights], strict=True):
+            part.load_weights(own)
+
+
+def _by_layer(load: Load, weights: Weights) -> None:
+    for _, layer in groupby(weights, _layer_of):
+        load(layer)
 
 
 def _layer_of(pair: tuple[str, Tensor]) -> str:

@@ -144,6 +144,7 @@ class Receiver:
             name
             for name, parameter in self._loader.model.named_parameters()
             if parameter.numel() and parameter.untyped_storage() not in written and name not in trace.rebound
+            if not hasattr(parameter, "_skip_weight_check")  # the KV cache's scales, which are not weights
         ]
         problem = None
         if trace.rebound:

@@ -93,15 +93,11 @@ class Sender:
         """Call once, before the engine first sleeps: from then on it saves only what a sync does not overwrite."""
         started = time.perf_counter()
         with self._readable(), self._conversation(flush_cache=False) as link:
-            link.post(say.CheckTargets())  # an engine that cannot be reloaded refuses its first command
+            with self._team.together():
+                link.ask(say.CheckTargets(), say.Checked)  # an engine that cannot be reloaded refuses its first command
             self._learn(link)
         if self._team.rank == 0:
             logger.info(self._summary(time.perf_counter() - started))
-        if self._learnt.unwritten and self._team.rank == 0:
-            logger.warning(
-                "sglang_fast: the trainer has nothing for %s, which keep the values that SGLang started with",
-                name_some(self._learnt.unwritten),
-            )
 
     def sync(self, weights: Weights) -> SyncReport:
         """`weights` is this step's export, which `direct` leaves unread. The engine's weights must be awake."""
@@ -202,6 +198,12 @@ class Sender:
     def _teach(self, link: Link, manifest: list[Spec]) -> dict[str, list[Piece]]:
         with self._team.together():
             learnt = link.ask(say.Learn(manifest), say.Learnt)
+        if learnt.unwritten and learnt.unwritten != self._learnt.unwritten and self._team.rank == 0:
+            logger.warning(
+                "sglang_fast: the trainer has nothing for %s, which keep the values that SGLang started with: "
+                "random ones, under load_format=dummy",
+                name_some(learnt.unwritten),
+            )
         self._taught, self._learnt = manifest, msgspec.structs.replace(learnt, wanted={})
         self._targets = sorted(learnt.wanted)
         return learnt.wanted

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.options import PREFIX, Options
 
 ROLLOUT = "actor_rollout_ref.rollout"
 DEFAULT_FRACTION = 0.5
 """verl's. It cannot be told from a 0.5 that the user wrote, so both mean auto."""
+
+
+def option_faults(rollout: Any) -> Iterator[str]:
+    """What is wrong with our own settings, whatever the job."""
+    for check in (lambda: Options.from_custom(rollout.get("custom")), lambda: users_fraction(rollout)):
+        try:
+            check()
+        except ConfigError as error:
+            yield str(error)
+    if (rollout.get("engine_kwargs") or {}).get(ROLLOUT_NAME):
+        yield (
+            f"verl ignores {ROLLOUT}.engine_kwargs.{ROLLOUT_NAME}. SGLang's arguments stay under "
+            f"{ROLLOUT}.engine_kwargs.sglang, and our options go under {PREFIX}."
+        )
 
 
 def check_sleep(rollout: Any, why_not_drop: str | None) -> None:

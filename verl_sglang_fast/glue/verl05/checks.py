@@ -12,8 +12,8 @@ import torch
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.common.config import ROLLOUT, engine_kwargs, users_fraction
-from verl_sglang_fast.options import PREFIX, Options
+from verl_sglang_fast.glue.common.config import ROLLOUT, engine_kwargs, option_faults
+from verl_sglang_fast.options import PREFIX
 from verl_sglang_fast.transport.shared_memory import cuda_driver
 from verl_sglang_fast.versions import VERL_05, check_versions
 
@@ -50,18 +50,12 @@ def _check_stack() -> None:
 
 
 def _faults(rollout: Any) -> Iterator[str]:
-    for check in (lambda: Options.from_custom(rollout.get("custom")), lambda: users_fraction(rollout)):
-        try:
-            check()
-        except ConfigError as error:
-            yield str(error)
+    yield from option_faults(rollout)
     if rollout.mode == "async" and not rollout.free_cache_engine:
         yield (
             "With mode=async, verl 0.5 syncs weights only when it wakes the engine, so free_cache_engine=False would "
             f"never sync. Set {ROLLOUT}.free_cache_engine=True, and +{PREFIX}.sleep=keep to keep the weights awake."
         )
-    if (rollout.get("engine_kwargs") or {}).get(ROLLOUT_NAME):
-        yield f"{ROLLOUT}.engine_kwargs.{ROLLOUT_NAME} is not read. Use {_ARGUMENTS}, or {PREFIX} for our options."
     given = engine_kwargs(rollout)
     dummy = (given.get("load_format") or rollout.load_format).startswith("dummy")
     if dummy and (given.get("enable_ep_moe") or given.get("enable_deepep_moe")):

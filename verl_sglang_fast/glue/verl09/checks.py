@@ -9,9 +9,8 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.common.config import ROLLOUT, check_sleep, engine_kwargs, users_fraction, why_stream
+from verl_sglang_fast.glue.common.config import ROLLOUT, check_sleep, engine_kwargs, option_faults, why_stream
 from verl_sglang_fast.glue.common.division import indivisible
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.verl09.hand_over import why_handed_over
@@ -51,24 +50,7 @@ def review(job: Any, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
 
 def _faults(job: Any, fields: Mapping[str, Any]) -> Iterator[str]:
     rollout = job.actor_rollout_ref.rollout
-    handed_over = why_handed_over(rollout)
-    try:
-        check_sleep(rollout, handed_over or Setup.of(job).why_not_drop)
-        path = Options.from_custom(rollout.get("custom")).path
-        reasons = {"direct": handed_over or why_stream(rollout, job.actor_rollout_ref.model), "stream": handed_over}
-        if reason := reasons.get(path):
-            yield f"{PREFIX}.path={path} cannot be used, because {reason}. Set path=auto."
-    except ConfigError as error:
-        yield str(error)
-    try:
-        users_fraction(rollout)
-    except ConfigError as error:
-        yield str(error)
-    if (rollout.get("engine_kwargs") or {}).get(ROLLOUT_NAME):
-        yield (
-            f"verl ignores {ROLLOUT}.engine_kwargs.{ROLLOUT_NAME}. SGLang's arguments stay under "
-            f"{ROLLOUT}.engine_kwargs.sglang, and our options go under {PREFIX}."
-        )
+    yield from list(option_faults(rollout)) or _choices_ruled_out(job)
     engine = engine_kwargs(rollout)
     if engine.get("enable_eplb"):
         yield (
@@ -92,3 +74,15 @@ def _faults(job: Any, fields: Mapping[str, Any]) -> Iterator[str]:
         )
     if rollout.pipeline_model_parallel_size != 1:  # verl's own check knows only its own names
         yield f"verl cannot run SGLang as a pipeline. Set {ROLLOUT}.pipeline_model_parallel_size=1."
+
+
+def _choices_ruled_out(job: Any) -> Iterator[str]:
+    setup = Setup.of(job)
+    handed_over, path = why_handed_over(setup.rollout), Options.from_custom(setup.rollout.get("custom")).path
+    reasons = {"direct": handed_over or why_stream(setup.rollout, setup.model), "stream": handed_over}
+    if reason := reasons.get(path):
+        yield f"{PREFIX}.path={path} cannot be used, because {reason}. Set path=auto."
+    try:
+        check_sleep(setup.rollout, handed_over or setup.why_not_drop)
+    except ConfigError as error:
+        yield str(error)
