@@ -17,6 +17,7 @@ from sglang.srt.model_loader.loader import DummyModelLoader
 from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
 from harness.faults import signal_at_second_call, usage
+from harness.oracle import bits, tensors_of
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.glue import sglang_scheduler
 from verl_sglang_fast.glue.sglang_client import with_our_server_args
@@ -24,18 +25,6 @@ from verl_sglang_fast.portable.environment import sglang_arguments
 from verl_sglang_fast.receiver import stream
 from verl_sglang_fast.receiver.direct import Program
 from verl_sglang_fast.transport.shared_memory import shared_memory
-
-
-def tensors_of(model):
-    """Written apart from the package's own walk, so that the oracle does not share its blind spots."""
-    found = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
-    for prefix, module in model.named_modules():
-        found |= {f"{prefix}.{name}": value for name, value in vars(module).items() if torch.is_tensor(value)}
-    return found
-
-
-def bits(tensor):
-    return tensor.detach().reshape(-1).contiguous().view(torch.uint8).cpu().clone()
 
 
 class EngineRank:

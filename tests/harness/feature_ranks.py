@@ -6,8 +6,9 @@ import torch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.server_args import get_global_server_args
 
-from harness.engine_rank import EngineRank, bits, tensors_of
+from harness.engine_rank import EngineRank
 from harness.feature_models import in_fp8
+from harness.oracle import bits, tensors_of
 from harness.published import FP8
 from harness.trainer_rank import FsdpRank, MegatronRank
 from verl_sglang_fast.errors import NotDirect

@@ -9,6 +9,7 @@ from unittest import mock
 import psutil
 import sglang.srt.models.registry  # noqa: F401
 import torch
+from harness.oracle import bits, tensors_of
 from safetensors.torch import load_file
 from sglang.srt.layers import rotary_embedding
 from sglang.srt.managers.scheduler import Scheduler
@@ -28,18 +29,6 @@ def watch(items, desc):
 deepseek_v2.tqdm = watch
 # A failed scheduler signals its parent, which must be the worker that asked for it and not the fork server.
 psutil.Process.parent = lambda process: psutil.Process(multiprocessing.parent_process().pid)
-
-
-def tensors_of(model):
-    """Written apart from the package's own walk, so that the oracle does not share its blind spots."""
-    found = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
-    for prefix, module in model.named_modules():
-        found |= {f"{prefix}.{name}": value for name, value in vars(module).items() if torch.is_tensor(value)}
-    return found
-
-
-def bits(tensor):
-    return tensor.detach().reshape(-1).contiguous().view(torch.uint8)
 
 
 def fresh_model(runner, folder):
