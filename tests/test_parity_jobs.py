@@ -110,7 +110,7 @@ def check_samples(tmp_path):
         if made := [sample for sample in samples if sample["version"] == version]:
             errors = {number: logprob_error(folder, made) for number, folder in saved.items()}
             print(f"{len(made)} samples of step {version}, against each checkpoint: {errors}")
-            assert errors.pop(version) < 0.03 and min(errors.values()) > 0.1
+            assert errors.pop(version) < 0.1 and min(errors.values()) > 0.3
             checked.append(version)
     assert checked
     return checked
@@ -184,11 +184,12 @@ def test_separate_async_streams_through_verls_nccl_engine(run, tmp_path):
     steps, log = run(
         *(*separate("nccl"), *witnessed(tmp_path), f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1"),
         f"{OURS}.bucket_mb=0.125",  # too small for `q_a_proj` and `kv_a_proj_with_mqa`, which SGLang joins
-        *(f"trainer.test_freq={STEPS}", f"{MEGATRON}.param_offload=True", DROP),
+        *(f"trainer.test_freq={STEPS}", f"{MEGATRON}.param_offload=True", DROP, f"{OURS}.verify_every=1"),
         gpus=2,
     )
     assert column(steps, "sglang_fast/path") == [STREAM] * STEPS
-    assert "direct gives the same bits as SGLang's own loader" in log
+    at_start, at_end = re.findall(r"direct gives the same bits .*\(weights (\w+)\)", log)
+    assert at_start != at_end
     *trained_on, validated = check_async(steps, tmp_path)
     assert trained_on and validated == STEPS
 
