@@ -95,7 +95,7 @@ def _sequences(setup: Setup, running: int, caches: int) -> int:
     if setup.rollout.multi_turn.enable or setup.rollout.agent.default_agent_loop != "single_turn_agent":
         return max(running, -(-batch // caches))  # a conversation keeps its prefix while it waits for a tool
     validates = job.trainer.val_before_train or job.trainer.test_freq > 0
-    overlaps_steps = job.trainer.v1.trainer_mode != "sync"
+    overlaps_steps = job.trainer.v1.trainer_mode != "sync" or "async_training" in job
     return running if validates or overlaps_steps else min(running, batch)
 
 
