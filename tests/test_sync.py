@@ -175,7 +175,7 @@ def accumulating(model, weights):
         (accumulating, None, "w is loaded through aten.add_"),
         (rebinding, None, "binds new tensors to derived"),
         (peeking, None, "depend on the values of the weights"),
-        (None, lambda source: (("w", w + 1) for w in [source.w]), "exported through aten.add"),
+        (None, lambda source: (("w", w + w) for w in [source.w]), "exported through aten.add"),
         (
             None,
             lambda source: [("w", torch.ones(ROWS, 64))],

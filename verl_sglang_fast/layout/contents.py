@@ -9,24 +9,29 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from verl_sglang_fast.layout.moves import Move, join, overlap, subtract
+from verl_sglang_fast.layout.steps import Steps
 
 
 class Ref(Struct, frozen=True, array_like=True, tag=True):
-    """Elements of a named tensor, cast through `dtypes` in order."""
+    """Elements of a named tensor, after `steps`."""
 
     tensor: str
-    dtypes: tuple[str, ...]
+    steps: Steps
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return tuple(step for step in self.steps if isinstance(step, str))
 
 
 class Fill(Struct, frozen=True, array_like=True, tag=True):
-    """A constant, cast through `dtypes` in order."""
+    """A constant, after `steps`."""
 
     value: float
-    dtypes: tuple[str, ...]
+    steps: Steps
 
 
 class Opaque(Struct, frozen=True, array_like=True, tag=True):
-    """The result of something other than a move or a cast."""
+    """The result of something other than moves and `Steps`."""
 
     reason: str
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import groupby
 from typing import NamedTuple
 
 from verl_sglang_fast.errors import NotDirect
@@ -11,6 +13,7 @@ from verl_sglang_fast.layout.contents import Fill, Opaque, Piece, Ref
 from verl_sglang_fast.layout.directory import Directory
 from verl_sglang_fast.layout.dtypes import cast_route, dtype_named
 from verl_sglang_fast.layout.moves import Move, join, overlap
+from verl_sglang_fast.layout.steps import Steps, split_steps
 
 
 class Copy(NamedTuple):
@@ -31,6 +34,14 @@ class Copy(NamedTuple):
         return self.move.numel * self.wire_itemsize
 
 
+class Rework(NamedTuple):
+    """Steps to take in place, on the elements of tensor number `target` that are the move's "here"."""
+
+    target: int
+    move: Move
+    steps: Steps
+
+
 @dataclass
 class Pulls:
     """All that one engine rank needs."""
@@ -42,6 +53,8 @@ class Pulls:
     fills: list[Copy] = field(default_factory=list)
     """Copies whose source is one of `constants`."""
     constants: list[Fill] = field(default_factory=list)
+    reworks: list[Rework] = field(default_factory=list)
+    """Arithmetic on what the copies and the fills wrote. The echoes read its results."""
 
     @property
     def received_bytes(self) -> int:
@@ -72,13 +85,13 @@ class _Planner:
         if isinstance(exported, Opaque):
             raise NotDirect(f"is loaded through {exported.reason}")
         if isinstance(exported, Fill):
-            self._fill(target, exported, wanted, exported.dtypes)
+            self._fill(target, exported, wanted, exported.steps)
             return
         region = wanted.flipped()
         for earlier_target, earlier in self._pulled[exported]:
             if overlap(region, earlier) == region.numel:
-                same = _route(exported.dtypes[-1:])
-                self.pulls.echoes += [Copy(target, earlier_target, move, same) for move in join(region, earlier)]
+                for move in join(region, earlier):
+                    self.pulls.echoes.append(self._copy(target, earlier_target, move, exported.steps[-1:]))
                 return
         self._pull(target, exported, region)
         self._pulled[exported].append((target, region))
@@ -90,21 +103,32 @@ class _Planner:
                 found += move.numel
                 if isinstance(origin, Opaque):
                     raise NotDirect(f"needs {exported.tensor}, which is exported through {origin.reason}")
-                chain = origin.dtypes + exported.dtypes
+                steps = origin.steps + exported.steps
                 if isinstance(origin, Fill):
-                    self._fill(target, origin, move, chain)
+                    self._fill(target, origin, move, steps)
                 else:
-                    self.pulls.copies[holder].append(Copy(target, source, move, _route(chain)))
+                    self.pulls.copies[holder].append(self._copy(target, source, move, steps))
         if found != region.numel:
             raise NotDirect(f"needs {region.numel} elements of {exported.tensor}, and the trainer ranks hold {found}")
 
-    def _fill(self, target: int, fill: Fill, move: Move, chain: tuple[str, ...]) -> None:
-        self.pulls.fills.append(Copy(target, len(self.pulls.constants), move.footprint(), _route(chain)))
+    def _fill(self, target: int, fill: Fill, move: Move, steps: Steps) -> None:
+        self.pulls.fills.append(self._copy(target, len(self.pulls.constants), move.footprint(), steps))
         self.pulls.constants.append(fill)
 
+    def _copy(self, target: int, source: int, move: Move, steps: Steps) -> Copy:
+        """The copy that takes the first of the steps. Any others become a rework."""
+        route, rest = _route(steps)
+        if rest:
+            self.pulls.reworks.append(Rework(target, move.footprint(), rest))
+        return Copy(target, source, move, route)
 
-def _route(chain: tuple[str, ...]) -> tuple[str, str, str]:
-    route = cast_route(chain)
-    if route is None:
-        raise NotDirect(f"goes through casts that the copy kernel cannot replay: {' to '.join(chain)}")
-    return route
+
+@cache
+def _route(steps: Steps) -> tuple[tuple[str, str, str], Steps]:
+    if (split := split_steps(steps)) is None:
+        chain = ", ".join(str(step) for step, _ in groupby(steps))
+        raise NotDirect(f"goes through arithmetic on values that its data type would round: {chain}")
+    casts, rest = split
+    if (route := cast_route(casts)) is None:
+        raise NotDirect(f"goes through casts that the copy kernel cannot replay: {' to '.join(casts)}")
+    return route, rest

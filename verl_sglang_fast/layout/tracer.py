@@ -16,10 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from verl_sglang_fast.layout.contents import Contents, Fill, Opaque, Origin, Piece
-from verl_sglang_fast.layout.dtypes import dtype_name
+from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_name
 from verl_sglang_fast.layout.moves import Move, make_move, row_major
+from verl_sglang_fast.layout.steps import Arithmetic, addition
 
 aten, functional = torch.ops.aten, torch.ops._c10d_functional
+_ARITHMETIC = {getattr(aten, name + suffix): name for name in ("add", "sub", "exp", "neg") for suffix in ("", "_")}
 
 
 @dataclass
@@ -95,6 +97,8 @@ class Tracer(TorchDispatchMode):
             return self._collective(op, args, kwargs, inputs)
         if not any(map(self.tracks, inputs)):
             return op(*args, **kwargs)
+        if "out" not in kwargs and (step := self._as_step(op, args, kwargs)):
+            return self._compute(step, args[0] if op._schema.is_mutable else self._clone(args[0]))
         rule = self._rules.get(op.overloadpacket)
         result = NotImplemented if rule is None or "out" in kwargs else rule(*args, **kwargs)
         return self._opaque(op, args, kwargs, inputs) if result is NotImplemented else result
@@ -141,7 +145,7 @@ class Tracer(TorchDispatchMode):
             source = source.expand(target.shape)
         pieces = self._read(source, int(target.storage_offset()), target.stride())
         if source.dtype != target.dtype:
-            pieces = [Piece(_cast(origin, target.dtype), move) for origin, move in pieces]
+            pieces = [Piece(_after(origin, dtype_name(target.dtype)), move) for origin, move in pieces]
         self._write(target, pieces)
         return target
 
@@ -187,6 +191,29 @@ class Tracer(TorchDispatchMode):
         result = self._fill(self._new(shape, tensor.dtype), value)
         self._copy(result[tuple(inside)], tensor)
         return result
+
+    def _as_step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Arithmetic | None:
+        """The operation as arithmetic that the engine can repeat bit for bit, if it is that."""
+        name = _ARITHMETIC.get(op.overloadpacket)
+        if name is None or len(args) > 2 or kwargs.get("alpha", 1) != 1:
+            return None
+        tensor, in_trainer = args[0], self._gaps_are_remote
+        if not isinstance(tensor, Tensor) or dtype_name(tensor.dtype) not in CASTABLE:
+            return None
+        if in_trainer and op._schema.is_mutable and not tensor.is_meta:
+            return None  # it may change the trainer's own weights, which no replay would
+        if name == "exp":
+            return None if in_trainer else Arithmetic("exp")  # its last bit differs between devices
+        if name == "neg":
+            return Arithmetic("neg")
+        if isinstance(args[1], Tensor):
+            return None
+        return addition(args[1] if name == "add" else -args[1], tensor.dtype)
+
+    def _compute(self, step: Arithmetic, tensor: Tensor) -> Tensor:
+        pieces = self._read(tensor, int(tensor.storage_offset()), tensor.stride())
+        self._write(tensor, [Piece(_after(origin, step, dtype_name(tensor.dtype)), move) for origin, move in pieces])
+        return tensor
 
     def _gathered(self, shard: Tensor, group_size: int, group_name: Any) -> Tensor:
         """DTensor's all-gather. The other ranks' shards are gaps."""
@@ -250,8 +277,8 @@ def _region(tensor: Tensor, strides: Iterable[int], offset: int = 0) -> Move:
     return make_move(int(tensor.storage_offset()), offset, zip(tensor.shape, tensor.stride(), strides, strict=True))
 
 
-def _cast(origin: Origin, dtype: torch.dtype) -> Origin:
-    return origin if isinstance(origin, Opaque) else replace(origin, dtypes=(*origin.dtypes, dtype_name(dtype)))
+def _after(origin: Origin, *steps: str | Arithmetic) -> Origin:
+    return origin if isinstance(origin, Opaque) else replace(origin, steps=(*origin.steps, *steps))
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.learn import LoadTrace
+from verl_sglang_fast.layout.planner import Rework
 from verl_sglang_fast.layout.state import ModelState, geometry
+from verl_sglang_fast.layout.steps import apply_steps
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.device import synchronize
 from verl_sglang_fast.transport.messages import CopyInPlace, Install
-from verl_sglang_fast.transport.shared_memory import Block
+from verl_sglang_fast.transport.shared_memory import Block, bytes_at
 from verl_sglang_fast.transport.table import load_table
 
 
@@ -58,8 +60,9 @@ class Program:
         self._rounds = [Copier(load_table(data), device) for data in tables.rounds]
         self._fills = Copier(load_table(tables.fills), device)
         self._echoes = Copier(load_table(tables.echoes), device)
+        self._reworks = [(rework.steps, _elements_of(rework, targets, device)) for rework in tables.reworks]
         self._constants = [
-            torch.tensor(fill.value, dtype=dtype_named(fill.dtypes[0]), device=device) for fill in tables.constants
+            torch.tensor(fill.value, dtype=dtype_named(str(fill.steps[0])), device=device) for fill in tables.constants
         ]
         self._constant_places = Places.of(self._constants, device)
         self._lent: tuple[CopyInPlace, list[Block], Places] | None = None
@@ -75,7 +78,19 @@ class Program:
 
     def complete(self) -> None:
         self._fills.run(self._constant_places, self._targets)
+        for steps, elements in self._reworks:
+            apply_steps(steps, elements)
         self._echoes.run(self._targets, self._targets)
+
+
+def _elements_of(rework: Rework, targets: Places, device: torch.device) -> Tensor:
+    number, move, steps = rework
+    dtype, shape, strides = dtype_named(str(steps[-1])), [n for n, _, _ in move.dims], [a for _, a, _ in move.dims]
+    sane = 0 <= number < len(targets.sizes) and move.here >= 0 and all(size > 0 for size in shape + strides)
+    if not sane or move.end * dtype.itemsize > int(targets.sizes[number]):
+        raise SyncError("planned arithmetic would write outside its tensor")
+    memory = bytes_at(int(targets.addresses[number]), move.end * dtype.itemsize, device)
+    return memory.view(dtype).as_strided(shape, strides, move.here)
 
 
 def _places_in(blocks: list[Block], command: CopyInPlace, device: torch.device) -> Places:

@@ -48,7 +48,8 @@ class DirectPlan:
             pulls = plan_pulls(team.rank, wanted, directory)
         del directory
         self.received_bytes = pulls.received_bytes
-        self._last_tables = make_table(pulls.fills).tobytes(), pulls.constants, make_table(pulls.echoes).tobytes()
+        fills, echoes = make_table(pulls.fills).tobytes(), make_table(pulls.echoes).tobytes()
+        self._last_tables = fills, pulls.constants, echoes, pulls.reworks
 
         # An offloaded rank sends to itself through the exchange too, so that each byte leaves the host once.
         self._local = [] if offloads and team.size > 1 else pulls.copies.pop(team.rank, [])

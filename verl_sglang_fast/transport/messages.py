@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from verl_sglang_fast.layout.contents import Fill, Piece
 from verl_sglang_fast.layout.learn import Spec
+from verl_sglang_fast.layout.planner import Rework
 
 
 class Endpoint(Struct, frozen=True):
@@ -81,6 +82,7 @@ class Install(_Message):
     fills: bytes
     constants: list[Fill]
     echoes: bytes
+    reworks: list[Rework] = []
 
 
 class CopyInPlace(_Message):
@@ -106,7 +108,7 @@ class Scatter(_Message):
 
 
 class Complete(_Message):
-    """Start the fills and the echoes."""
+    """Start the fills, the reworks and the echoes. All copies must have run afresh since the last `Complete`."""
 
 
 class StartStream(_Message):
