@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel.layers import ColumnParallelLinear
+from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -23,30 +23,50 @@ def _parameter(config: Any, shape: list[int], initialize: Any, **marks: Any) -> 
 
 
 def _norm_weight(config: Any, size: int) -> nn.Parameter:
-    return _parameter(config, [size], nn.init.ones_, sequence_parallel=config.sequence_parallel)
+    initialize = nn.init.zeros_ if config.layernorm_zero_centered_gamma else nn.init.ones_
+    return _parameter(config, [size], initialize, sequence_parallel=config.sequence_parallel)
+
+
+def _norm_bias(config: Any, size: int) -> nn.Parameter | None:
+    if config.normalization == "RMSNorm":
+        return None
+    return _parameter(config, [size], nn.init.zeros_, sequence_parallel=config.sequence_parallel)
+
+
+def _normalize(config: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    scale = weight + 1 if config.layernorm_zero_centered_gamma else weight
+    if bias is None:
+        return functional.rms_norm(hidden, scale.shape, scale, eps)
+    return functional.layer_norm(hidden, scale.shape, scale, bias, eps)
 
 
 class TENorm(nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
         super().__init__()
-        if config.normalization != "RMSNorm":
-            raise NotImplementedError("without Transformer Engine, only models with RMSNorm can be built")
-        self.weight = _norm_weight(config, hidden_size)
-        self.eps = eps
+        self.weight, self.bias = _norm_weight(config, hidden_size), _norm_bias(config, hidden_size)
+        self._config, self.eps = config, eps
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return functional.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        return _normalize(self._config, hidden, self.weight, self.bias, self.eps)
+
+
+class TEColumnParallelLinear(ColumnParallelLinear):
+    pass
+
+
+class TERowParallelLinear(RowParallelLinear):
+    pass
 
 
 class TELayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
         super().__init__(input_size, output_size, config=config, **kwargs)
-        self.layer_norm_weight = _norm_weight(config, input_size)
+        self.layer_norm_weight, self.layer_norm_bias = _norm_weight(config, input_size), _norm_bias(config, input_size)
         self._parameters["weight"] = self._parameters.pop("weight")  # the norm comes first in an export
 
     def forward(self, hidden: Tensor, **kwargs: Any) -> Any:
-        norm = self.layer_norm_weight
-        return super().forward(functional.rms_norm(hidden, norm.shape, norm, self.config.layernorm_epsilon), **kwargs)
+        norm = self.layer_norm_weight, self.layer_norm_bias, self.config.layernorm_epsilon
+        return super().forward(_normalize(self.config, hidden, *norm), **kwargs)
 
 
 class TELinear(nn.Module):
@@ -73,8 +93,7 @@ class _GroupedLinear(nn.Module):
         self, experts: int, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **_: Any
     ) -> None:
         super().__init__()
-        if bias:
-            raise NotImplementedError("without Transformer Engine, experts cannot have biases")
+        self._biased = bias
         shape = [outputs, inputs]
         shape[self.sharded_axis] //= config.expert_tensor_parallel_size
         marks = {
@@ -85,8 +104,13 @@ class _GroupedLinear(nn.Module):
         }
         for expert in range(experts):
             self.register_parameter(f"weight{expert}", _parameter(config, shape, init_method, **marks))
+        bias_marks = marks if self.sharded_axis == 0 else {"allreduce": marks["allreduce"]}
+        for expert in range(experts if bias else 0):
+            self.register_parameter(f"bias{expert}", _parameter(config, shape[:1], nn.init.zeros_, **bias_marks))
 
     def forward(self, hidden: Tensor, tokens_per_expert: list[int]) -> tuple[Tensor, None]:
+        if self._biased:
+            raise NotImplementedError("without Transformer Engine, experts with biases cannot run")
         return torch.cat(list(map(functional.linear, hidden.split(tokens_per_expert), self.parameters()))), None
 
 
@@ -105,12 +129,17 @@ class TEDotProductAttention(nn.Module):
         super().__init__()
         self._config = config
         self._scale = softmax_scale
+        if getattr(config, "softmax_type", None) == "learnable":  # megatron-core 0.12 has no such setting
+            heads = config.num_attention_heads // config.tensor_model_parallel_size
+            self.softmax_offset = _parameter(config, [heads], nn.init.zeros_)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Any, packed_seq_params: Any = None, **_: Any
     ) -> Tensor:
         if self._config.context_parallel_size > 1:
             raise NotImplementedError("without Transformer Engine, context-parallel attention cannot run")
+        if hasattr(self, "softmax_offset"):
+            raise NotImplementedError("without Transformer Engine, attention with sinks cannot run")
         if packed_seq_params is None:
             return self._attend(query, key, value)
         bounds = packed_seq_params.cu_seqlens_q_padded

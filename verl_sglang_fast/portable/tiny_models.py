@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -90,7 +93,7 @@ def tiny_config(architecture: str, **changes: Any) -> dict[str, Any]:
 def make_checkpoint(folder: Path, architecture: str, seed: int = 0, **changes: Any) -> None:
     """Write a Hugging Face folder, with a tokenizer of single bytes."""
     config = AutoConfig.for_model(**tiny_config(architecture, **changes))
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), _without_hub_kernels():
         torch.manual_seed(seed)
         model = _random_model(config)
         # Norms and biases start as constants, which would hide a swap of two of them.
@@ -104,6 +107,15 @@ def make_checkpoint(folder: Path, architecture: str, seed: int = 0, **changes: A
     with safe_open(folder / "model.safetensors", "pt") as weights:  # mbridge needs an index even for one file
         index = {"metadata": {}, "weight_map": dict.fromkeys(weights.keys(), "model.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Transformers would download kernels as it builds a Mamba layer, whatever USE_HUB_KERNELS says."""
+    from transformers.integrations import hub_kernels
+
+    with mock.patch.object(hub_kernels, "_kernels_available", False, create=True):
+        yield
 
 
 def _random_model(config: Any) -> Any:

@@ -16,22 +16,53 @@ from verl_sglang_fast.import_hooks import after_import, before_import
 
 @after_import("megatron.core")
 def _stand_in_layers(_: Any) -> None:
-    from megatron.core.models.gpt import gpt_layer_specs
+    from megatron.core.extensions import transformer_engine
+    from megatron.core.models.gpt import experimental_attention_variant_module_specs, gpt_layer_specs, moe_module_specs
+    from megatron.core.models.gpt.heterogeneous import heterogeneous_layer_specs
     from megatron.core.transformer import multi_latent_attention, transformer_block
 
     from verl_sglang_fast.portable import te_layers, te_spec
 
-    gpt_layer_specs.TESpecProvider = te_spec.SpecProvider
+    # Some models take their layers from these two, and not from a spec provider.
+    for module in (transformer_engine, heterogeneous_layer_specs):
+        vars(module).update({name: layer for name, layer in vars(te_layers).items() if name.startswith("TE")})
+    for specs in (experimental_attention_variant_module_specs, gpt_layer_specs, moe_module_specs):
+        specs.TESpecProvider = te_spec.SpecProvider
     gpt_layer_specs.TENorm = transformer_block.LayerNormImpl = te_layers.TENorm
     multi_latent_attention.TELinear = te_layers.TELinear
 
 
-_ASK_FOR_TE = ("deepseek.deepseek_v2", "deepseek.deepseek_v3", "glm.glm45", "glm.glm47_flash")
+_ASK_FOR_TE = (
+    "bailing.bailing_moe2_bridge",
+    "deepseek.deepseek_v2_bridge",
+    "deepseek.deepseek_v3_bridge",
+    "glm.glm45_bridge",
+    "glm.glm47_flash_bridge",
+)
 
 
-@after_import(*(f"megatron.bridge.models.{name}_bridge" for name in _ASK_FOR_TE))
+@after_import(*(f"megatron.bridge.models.{name}" for name in _ASK_FOR_TE))
 def _use_the_te_spec(module: Any) -> None:
     module.HAVE_TE = True
+
+
+@after_import("megatron.core.ssm.gated_delta_net")
+def _builds_without_linear_attention_kernels(module: Any) -> None:
+    """Only the forward calls them."""
+    module.HAVE_FLA = True
+
+
+@after_import("megatron.core.ssm.mamba_mixer")
+def _builds_without_mamba_kernels(module: Any) -> None:
+    """Only the forward calls them, but their package also has the class of one norm."""
+    if not module.HAVE_MAMBA_SSM:
+        from torch import nn
+
+        class ExtendedRMSNorm(nn.RMSNorm):
+            def __init__(self, size: int, eps: float, device: Any, dtype: Any, **_: Any) -> None:
+                super().__init__(size, eps, device=device, dtype=dtype)
+
+        module.HAVE_MAMBA_SSM, module.ExtendedRMSNorm = True, ExtendedRMSNorm
 
 
 class _Placeholder(ModuleType):
@@ -45,6 +76,7 @@ class _Placeholder(ModuleType):
 
 @before_import(
     "megatron.bridge.models.gpt_full_te_layer_autocast_spec",
+    "megatron.bridge.models.sarvam.sarvam_provider",
     "megatron.bridge.peft.lora",
     "megatron.bridge.peft.lora_layers",
 )

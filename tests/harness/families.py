@@ -1,0 +1,281 @@
+"""A tiny checkpoint, and unlike layouts, for each text architecture of both Megatron-Bridge and SGLang."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from harness.cluster import Serve, Train
+from verl_sglang_fast.portable.tiny_models import make_checkpoint
+
+TRAIN, SERVE = Train(tp=2, pp=2, kind="family_ranks.Megatron"), Serve(tp=4, kind="family_ranks.Engine")
+DENSE, MOE = (replace(TRAIN, etp=2), SERVE), (replace(TRAIN, ep=2), replace(SERVE, ep=2))
+
+
+@dataclass
+class Family:
+    base: str
+    """The tiny model to start from."""
+    layouts: tuple
+    changes: dict = field(default_factory=dict)
+    """With a `model_type`, transformers builds that relative, since it lacks the family itself."""
+    published: dict = field(default_factory=dict)
+    """Fields of config.json that transformers does not write."""
+    convert: Callable = dict
+    """From the relative's tensors to the family's."""
+
+
+def make_family(folder, name, seed):
+    family = FAMILIES[name]
+    make_checkpoint(folder, family.base, seed, **{"model_type": name, **family.changes})
+    torch.manual_seed(seed)
+    weights = {name: tensor.clone() for name, tensor in family.convert(load_file(folder / "model.safetensors")).items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": name} | family.published))
+    return folder
+
+
+def named(architecture, **fields):
+    """Both libraries pick their code by these two fields, and neither imports the module."""
+    return {"architectures": [architecture], "auto_map": {"AutoModelForCausalLM": f"absent.{architecture}"}, **fields}
+
+
+def renamed(weights, renames):
+    for old, new in renames.items():
+        weights = {name.replace(old, new): tensor for name, tensor in weights.items()}
+    return weights
+
+
+def noise(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def as_bailing(weights):
+    for query in [name for name in weights if ".q_proj." in name]:
+        parts = [weights.pop(query.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        weights[query.replace("q_proj", "query_key_value")] = torch.cat(parts)
+    renames = {"self_attn": "attention", "o_proj": "dense", "q_norm": "query_layernorm", "k_norm": "key_layernorm"}
+    return renamed(weights, {**renames, "embed_tokens": "word_embeddings", "e_score_correction": "expert"})
+
+
+def as_mimo_v2(weights):
+    for name in [name for name in weights if ".o_proj." in name]:
+        if ".1." in name or ".3." in name:
+            weights[name.replace("o_proj.weight", "attention_sink_bias")] = noise(4)
+    return {name: tensor for name, tensor in weights.items() if "shared_experts" not in name}
+
+
+def as_step3p5(weights):
+    for first in [name for name in weights if ".experts.0." in name]:
+        experts = [weights.pop(first.replace(".experts.0.", f".experts.{number}.")) for number in range(8)]
+        weights[first.replace("mlp.experts.0", "moe")] = torch.stack(experts)
+    for name in [name for name in weights if ".q_proj." in name]:
+        weights[name.replace("q_proj", "g_proj")] = noise(4, 128)
+    renames = {"mlp.gate.e_score_correction": "moe.router", "mlp.gate.": "moe.gate."}
+    return renamed(weights, {**renames, "mlp.shared_experts": "share_expert"})
+
+
+TIED = {"tie_word_embeddings": True}
+GEMMA = {**TIED, "query_pre_attn_scalar": 32}
+GLM = {
+    "model_type": "glm4_moe",
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 0,
+    "use_qk_norm": True,
+}
+LING = {
+    "rope_theta": 1e4,
+    "num_experts": 8,
+    "num_shared_experts": 1,
+    "score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "use_qkv_bias": False,
+    "use_bias": False,
+    "embedding_dropout": 0.0,
+}
+ALTERNATING = ["full_attention", "sliding_attention"] * 2
+
+FAMILIES = {
+    "bailing_moe_v2": Family("qwen3", MOE, GLM, named("BailingMoeV2ForCausalLM", **LING), as_bailing),
+    "deepseek_v2": Family(
+        "deepseek-v3", MOE, {"topk_method": "greedy", "scoring_func": "softmax", "norm_topk_prob": False}
+    ),
+    "deepseek_v3": Family("deepseek-v3", MOE),
+    "ernie4_5_moe": Family("qwen3", MOE, {"moe_intermediate_size": 64, "moe_k": 2, "moe_num_experts": 8}),
+    "falcon_h1": Family(
+        "qwen3",
+        DENSE,
+        {
+            "mamba_d_ssm": 256,
+            "mamba_n_heads": 16,
+            "mamba_n_groups": 4,
+            "mamba_d_state": 32,
+            "mamba_rms_norm": True,
+            "mamba_norm_before_gate": False,
+        },
+    ),
+    "gemma": Family("qwen3", DENSE, TIED),
+    "gemma2": Family("qwen3", DENSE, GEMMA, {"hidden_act": "gelu_pytorch_tanh"}),
+    "gemma3_text": Family("qwen3", DENSE, {**GEMMA, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma4_text": Family(
+        "qwen3",
+        MOE,
+        {
+            **TIED,
+            "global_head_dim": 32,
+            "num_global_key_value_heads": 2,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 64,
+            "layer_types": ALTERNATING[::-1],
+        },
+    ),
+    "glm4_moe": Family("qwen3", MOE, {**GLM, "attention_bias": True}),
+    "glm4_moe_lite": Family("deepseek-v3", MOE),
+    "glm_moe_dsa": Family(
+        "deepseek-v3", MOE, {"index_n_heads": 4, "index_topk": 64, "mlp_layer_types": ["dense", *["sparse"] * 3]}
+    ),
+    "gpt_oss": Family(
+        "qwen3",
+        (MOE[0], replace(SERVE, extra={"attention_backend": "triton"})),  # its bf16 loader fails under EP
+        {"num_local_experts": 8, "num_experts_per_tok": 2, "swiglu_limit": 7.0},
+    ),
+    "llama": Family("qwen3", DENSE),
+    "mimo": Family("qwen3", DENSE, {"model_type": "qwen2"}, named("MiMoForCausalLM", model_type="qwen2")),
+    "mimo_v2_flash": Family(
+        "qwen3",
+        MOE,
+        {**GLM, "use_qk_norm": False},
+        named(
+            "MiMoV2FlashForCausalLM",
+            hybrid_layer_pattern=[0, 1, 0, 1],
+            moe_layer_freq=[0, 1, 1, 1],
+            n_shared_experts=0,
+            topk_method="noaux_tc",
+            scoring_func="sigmoid",
+            layernorm_epsilon=1e-5,
+            attention_value_scale=0.707,
+            add_swa_attention_sink_bias=True,
+            sliding_window_size=128,
+            rope_theta=5e6,
+            swa_rope_theta=1e4,
+            v_head_dim=32,
+            swa_head_dim=32,
+            swa_v_head_dim=32,
+            swa_num_attention_heads=4,
+            swa_num_key_value_heads=2,
+        ),
+        as_mimo_v2,
+    ),
+    "minimax_m2": Family(
+        "qwen3",
+        MOE,
+        {
+            "num_experts_per_tok": 2,
+            "num_local_experts": 8,
+            "rotary_dim": 16,
+            "use_routing_bias": True,
+            "scoring_func": "sigmoid",
+            "use_qk_norm": True,
+        },
+    ),
+    "mistral": Family("qwen3", DENSE),
+    "nemotron-nas": Family(
+        "qwen3",
+        (replace(DENSE[0], transformer={"pipeline_dtype": torch.bfloat16}), SERVE),  # its bridge sets none
+        {"model_type": "llama"},
+        named(
+            "DeciLMForCausalLM",
+            block_configs=[
+                {
+                    "attention": {"n_heads_in_group": 2, "no_op": False, "replace_with_linear": False},
+                    "ffn": {"ffn_mult": 3.0, "no_op": False, "replace_with_linear": False},
+                }
+            ]
+            * 4,
+        ),
+    ),
+    "nemotron_h": Family(
+        "qwen3",
+        DENSE,
+        {
+            "hybrid_override_pattern": "M*M-",
+            "mamba_num_heads": 16,
+            "mamba_head_dim": 16,
+            "n_groups": 4,
+            "ssm_state_size": 32,
+        },
+        {"hybrid_override_pattern": "M*M-", "num_hidden_layers": 4, "mtp_layers_block_type": []},
+        lambda weights: renamed(weights, {"embedding.": "embeddings."}),
+    ),
+    "olmoe": Family("qwen3-moe", MOE, {"num_key_value_heads": 4}),
+    "qwen2": Family("qwen3", DENSE),
+    "qwen3": Family("qwen3", DENSE),
+    "qwen3_moe": Family("qwen3-moe", MOE),
+    "qwen3_next": Family(
+        "qwen3-moe",
+        MOE,
+        {
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 32,
+            "linear_num_key_heads": 4,
+            "linear_num_value_heads": 8,
+            "shared_expert_intermediate_size": 96,
+            "full_attention_interval": 2,
+        },
+        # Only on a CPU does SGLang read the last two.
+        {"full_attention_interval": 2, "linear_num_key_heads_cpu": 4, "linear_num_value_heads_cpu": 8},
+    ),
+    "sarvam_mla": Family(
+        "moonlight", MOE, {"model_type": "deepseek_v3", "n_shared_experts": 1}, named("SarvamMLAForCausalLM", **LING)
+    ),
+    "sarvam_moe": Family("qwen3", MOE, GLM, named("SarvamMoEForCausalLM", **LING), as_bailing),
+    "step3p5": Family(
+        "qwen3",
+        MOE,
+        GLM,
+        named(
+            "Step3p5ForCausalLM",
+            num_attention_groups=2,
+            moe_num_experts=8,
+            moe_top_k=2,
+            moe_layers_enum="1,2,3",
+            share_expert_dim=64,
+            share_expert_dims=64,
+            layer_types=ALTERNATING,
+            sliding_window=128,
+            rope_theta=[1e4] * 4,
+            rope_parameters=None,
+            partial_rotary_factors=[0.5, 1.0] * 2,
+            attention_other_setting={
+                "attention_type": "sliding_attention",
+                "num_attention_heads": 4,
+                "num_attention_groups": 2,
+                "head_dim": 32,
+                "true_head_dim": 32,
+            },
+            use_head_wise_attn_gate=True,
+            attention_output_gate=True,
+            use_moe_router_bias=True,
+            moe_router_activation="sigmoid",
+            moe_router_scaling_factor=3.0,
+            need_fp32_gate=True,
+            swiglu_limits=[0.0] * 4,
+            swiglu_limits_shared=[0.0] * 4,
+            yarn_only_types=["full_attention"],
+        ),
+        as_step3p5,
+    ),
+}

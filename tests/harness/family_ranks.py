@@ -1,0 +1,53 @@
+"""Ranks that also know the families whose config classes come only with their published folders."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from safetensors.torch import save_file
+from sglang.srt.layers.moe.fused_moe_triton import layer as fused_moe
+from transformers import AutoConfig, PretrainedConfig
+
+from harness import engine_rank, trainer_rank
+
+
+class Block(dict):
+    """One layer's entry in a DeciLM config, which is read by attribute and written as JSON."""
+
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return SimpleNamespace(**self[name])
+
+
+class DeciLMConfig(PretrainedConfig):
+    model_type = "nemotron-nas"
+
+    def __init__(self, block_configs=(), **fields):
+        super().__init__(block_configs=list(map(Block, block_configs)), **fields)
+
+
+AutoConfig.register("nemotron-nas", DeciLMConfig)
+for model_type in ("mimo_v2_flash", "sarvam_mla", "sarvam_moe"):
+    AutoConfig.register(model_type, type("PlainConfig", (PretrainedConfig,), {"model_type": model_type}))
+
+
+class EngineRank(engine_rank.EngineRank):
+    def __init__(self, *args):
+        fused_moe._is_cpu = False  # the loader's branch for CPUs cannot take experts' biases
+        # For sparse attention, SGLang asks the GPU which kernels to pick.
+        with mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)):
+            super().__init__(*args)
+
+    def _build(self):
+        model = super()._build()
+        if type(model).__name__ == "SarvamMLAForCausalLM":
+            model.load_weights([])  # only a load makes its `w_kc`, so it cannot start from dummy weights
+        return model
+
+
+class MegatronRank(trainer_rank.MegatronRank):
+    def save_export(self, folder):
+        weights = {name: tensor.detach().contiguous().clone() for name, tensor in self.engine.get_per_tensor_param()[0]}
+        if torch.distributed.get_rank() == 0:
+            save_file(weights, folder / "model.safetensors")
