@@ -13,6 +13,8 @@ WARNINGS = {
     "falcon_h1": ("direct", "nothing for model.layers.0.q_norm.weight"),  # SGLang builds these and never runs them
     "gemma2": ("stream", NEW_NORMS),
     "gemma4_text": ("stream", "depend on the values of the weights"),
+    "qwen3_5": ("stream", NEW_NORMS),
+    "qwen3_5_moe": ("stream", NEW_NORMS),
     "qwen3_next": ("stream", NEW_NORMS),
     "sarvam_moe": ("stream", NEW_ALIASES),
     "step3p5": ("stream", NEW_NORMS),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessor
 
 from harness.cluster import Serve, Train
 from verl_sglang_fast.portable.tiny_models import make_checkpoint
@@ -25,12 +26,16 @@ class Family:
     """Fields of config.json that transformers does not write."""
     convert: Callable = dict
     """From the relative's tensors to the family's."""
+    tower: bool = False
+    """SGLang serves the family only with its vision tower."""
 
 
 def make_family(folder, name, seed):
     family = FAMILIES[name]
     make_checkpoint(folder, family.base, seed, **{"model_type": name, **family.changes})
     torch.manual_seed(seed)
+    if family.tower:
+        add_tower(folder, name)
     weights = {name: tensor.clone() for name, tensor in family.convert(load_file(folder / "model.safetensors")).items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "model.safetensors")}
@@ -38,6 +43,19 @@ def make_family(folder, name, seed):
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": name} | family.published))
     return folder
+
+
+def add_tower(folder, model_type):
+    tower = {"depth": 2, "hidden_size": 64, "intermediate_size": 96, "num_heads": 4, "out_hidden_size": 128}
+    text = json.loads((folder / "config.json").read_text())
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config={**tower, "deepstack_visual_indexes": []})
+    model = AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    model.config.text_config.full_attention_interval = 2  # transformers drops it, and SGLang needs it
+    for parameter in model.parameters():
+        # Megatron keeps some norms less 1, which is exact only near 1.
+        parameter.data.copy_(noise(*parameter.shape) / 10 + (parameter.dim() == 1))
+    model.save_pretrained(folder, save_original_format=False)  # with experts stacked, as published
+    Qwen2VLImageProcessor().save_pretrained(folder)
 
 
 def named(architecture, **fields):
@@ -102,6 +120,17 @@ LING = {
     "use_bias": False,
     "embedding_dropout": 0.0,
 }
+LINEAR = {
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "full_attention_interval": 2,
+    # Only on a CPU does SGLang read these.
+    "linear_num_key_heads_cpu": 4,
+    "linear_num_value_heads_cpu": 8,
+}
+LINEAR_MOE = {**LINEAR, "shared_expert_intermediate_size": 96}
 ALTERNATING = ["full_attention", "sliding_attention"] * 2
 
 FAMILIES = {
@@ -209,35 +238,26 @@ FAMILIES = {
     ),
     "nemotron_h": Family(
         "qwen3",
-        DENSE,
+        MOE,
         {
-            "hybrid_override_pattern": "M*M-",
+            "moe_intermediate_size": 64,
+            "moe_shared_expert_intermediate_size": 96,
+            "hybrid_override_pattern": "M*E-",
             "mamba_num_heads": 16,
             "mamba_head_dim": 16,
             "n_groups": 4,
             "ssm_state_size": 32,
         },
-        {"hybrid_override_pattern": "M*M-", "num_hidden_layers": 4, "mtp_layers_block_type": []},
+        {"hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "mtp_layers_block_type": []},
         lambda weights: renamed(weights, {"embedding.": "embeddings."}),
     ),
     "olmoe": Family("qwen3-moe", MOE, {"num_key_value_heads": 4}),
     "qwen2": Family("qwen3", DENSE),
     "qwen3": Family("qwen3", DENSE),
+    "qwen3_5": Family("qwen3", DENSE, {**LINEAR, "model_type": "qwen3_5_text"}, tower=True),
+    "qwen3_5_moe": Family("qwen3-moe", MOE, {**LINEAR_MOE, "model_type": "qwen3_5_moe_text"}, tower=True),
     "qwen3_moe": Family("qwen3-moe", MOE),
-    "qwen3_next": Family(
-        "qwen3-moe",
-        MOE,
-        {
-            "linear_key_head_dim": 16,
-            "linear_value_head_dim": 32,
-            "linear_num_key_heads": 4,
-            "linear_num_value_heads": 8,
-            "shared_expert_intermediate_size": 96,
-            "full_attention_interval": 2,
-        },
-        # Only on a CPU does SGLang read the last two.
-        {"full_attention_interval": 2, "linear_num_key_heads_cpu": 4, "linear_num_value_heads_cpu": 8},
-    ),
+    "qwen3_next": Family("qwen3-moe", MOE, LINEAR_MOE, {"full_attention_interval": 2}),
     "sarvam_mla": Family(
         "moonlight", MOE, {"model_type": "deepseek_v3", "n_shared_experts": 1}, named("SarvamMLAForCausalLM", **LING)
     ),

@@ -19,12 +19,13 @@ def _stand_in_layers(_: Any) -> None:
     from megatron.core.extensions import transformer_engine
     from megatron.core.models.gpt import experimental_attention_variant_module_specs, gpt_layer_specs, moe_module_specs
     from megatron.core.models.gpt.heterogeneous import heterogeneous_layer_specs
+    from megatron.core.models.vision import vit_layer_specs
     from megatron.core.transformer import multi_latent_attention, transformer_block
 
     from verl_sglang_fast.portable import te_layers, te_spec
 
-    # Some models take their layers from these two, and not from a spec provider.
-    for module in (transformer_engine, heterogeneous_layer_specs):
+    # Some models take their layers from these, and not from a spec provider.
+    for module in (transformer_engine, heterogeneous_layer_specs, vit_layer_specs):
         vars(module).update({name: layer for name, layer in vars(te_layers).items() if name.startswith("TE")})
     for specs in (experimental_attention_variant_module_specs, gpt_layer_specs, moe_module_specs):
         specs.TESpecProvider = te_spec.SpecProvider
