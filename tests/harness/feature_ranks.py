@@ -6,8 +6,9 @@ import torch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.server_args import get_global_server_args
 
-from harness.engine_rank import EngineRank, bits, tensors_of
+from harness.engine_rank import EngineRank
 from harness.feature_models import in_fp8
+from harness.oracle import bits, tensors_of
 from harness.published import FP8
 from harness.trainer_rank import FsdpRank, MegatronRank
 from verl_sglang_fast.errors import NotDirect
@@ -33,6 +34,13 @@ class Fp8TrainerRank(MegatronRank):
 class Fp8EngineRank(EngineRank):
     def _weights_in(self, folder):
         return in_fp8(super()._weights_in(folder))
+
+    def learn_answer(self, folder):
+        """A real load leaves the KV cache's scales at 1, and a dummy one does not."""
+        super().learn_answer(folder)
+        scales = [name for name in self.expected[folder] if name.endswith(("k_scale", "v_scale"))]
+        assert scales
+        self.expected[folder] |= dict.fromkeys(scales, bits(torch.ones(())))
 
 
 class DraftingEngineRank(EngineRank):
