@@ -161,3 +161,15 @@ def test_arithmetic_outside_its_tensor_is_refused(target, move):
     tensor, steps = torch.zeros(4), ("float32", Arithmetic("neg"), "float32")
     with pytest.raises(SyncError, match="outside its tensor"):
         Program(Install(b"", [], b"", [], b"", [Rework(target, move, steps)]), Places.of([tensor], CPU), CPU)
+
+
+def test_a_loader_that_rebinds_a_derived_tensor_and_makes_an_alias_goes_direct():
+    def loader(model, weights):
+        for _, tensor in weights:
+            model.w.data.copy_(tensor)
+            model.shifted, model.alias = torch.nn.Parameter(model.w.data + 1, False), model.w.data[3]
+
+    pair = Pair(Holder({"w": values(0)}), Holder({"w": values(0), "shifted": values(0)}, loader))
+    address = pair.engine.shifted.data_ptr()
+    assert paths_of_exact_syncs(pair) == {"direct"}
+    assert pair.engine.shifted.data_ptr() == address and pair.engine.alias.data_ptr() == pair.engine.w[3].data_ptr()

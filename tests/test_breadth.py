@@ -7,17 +7,9 @@ from harness.processes import call_all
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
-NEW_NORMS, NEW_ALIASES = "binds new tensors to model.layers.0.", "binds new tensors to routed_experts_weights_of_layer"
 WARNINGS = {
-    "bailing_moe_v2": ("stream", NEW_ALIASES),
     "falcon_h1": ("direct", "nothing for model.layers.0.q_norm.weight"),  # SGLang builds these and never runs them
-    "gemma2": ("stream", NEW_NORMS),
     "gemma4_text": ("stream", "depend on the values of the weights"),
-    "qwen3_5": ("stream", NEW_NORMS),
-    "qwen3_5_moe": ("stream", NEW_NORMS),
-    "qwen3_next": ("stream", NEW_NORMS),
-    "sarvam_moe": ("stream", NEW_ALIASES),
-    "step3p5": ("stream", NEW_NORMS),
 }
 """The path and the one warning. All other families take `direct` and have none."""
 

@@ -23,7 +23,7 @@ class Holder(nn.Module):
         self.real_loads = 0
 
     def load_weights(self, weights):
-        self.real_loads += not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+        self.real_loads += torch.utils._python_dispatch._get_current_dispatch_mode() is None
         self.loader(self, weights)
 
 

@@ -18,7 +18,7 @@ from verl_sglang_fast.errors import NotDirect, describe
 from verl_sglang_fast.layout.contents import Piece, Ref
 from verl_sglang_fast.layout.directory import Held
 from verl_sglang_fast.layout.dtypes import dtype_name, dtype_named
-from verl_sglang_fast.layout.state import ModelState, bindings, same_memory
+from verl_sglang_fast.layout.state import ModelState, bindings, keeping_addresses, same_memory
 from verl_sglang_fast.layout.tracer import Tracer
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -57,6 +57,8 @@ class LoadTrace:
     """The targets of which a load replaces every byte without looking at the old ones."""
     rebound: list[str]
     """Attributes that the loader points at new tensors, which no copy can replay."""
+    copied_back: list[str]
+    """Those whose new tensor is like the old one, which then takes its values. They count as written."""
 
 
 def trace_export(models: Iterable[nn.Module], export: Callable[[], Weights]) -> ExportTrace:
@@ -93,7 +95,8 @@ def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], objec
                 tracer.declare(tensor, Ref(name, (dtype,)))
             yield name, tensor
 
-    with _undoing_rebinds(model) as rebound, _following("the engine's load_weights", tracer), tracer:
+    following = _following("the engine's load_weights", tracer)
+    with _undoing_rebinds(model) as rebound, following, tracer, keeping_addresses(model) as copied_back:
         (load or model.load_weights)(weights())
 
     wanted = {name: pieces for name, buffer in buffers.items() if (pieces := list(buffer.contents))}
@@ -102,7 +105,7 @@ def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], objec
         for name, pieces in wanted.items()
         if not buffers[name].old_values_used and sum(piece.move.numel for piece in pieces) == storages[name].numel()
     ]
-    return LoadTrace({name: storages[name] for name in wanted}, wanted, overwritten, rebound)
+    return LoadTrace({name: storages[name] for name in wanted}, wanted, overwritten, rebound, copied_back)
 
 
 def flat_storages(model: nn.Module) -> dict[str, Tensor]:
@@ -153,7 +156,10 @@ def _undoing_rebinds(model: nn.Module) -> Iterator[list[str]]:
     try:
         yield rebound
     finally:
-        rebound += [name for name, _, _ in bindings(model) if name not in before]
+        # A new name for old memory needs no copy. The proof's real load makes it.
+        old = {data.untyped_storage() for *_, data in before.values()}
+        added = ((name, owner[key]) for name, owner, key in bindings(model) if name not in before)
+        rebound += [name for name, tensor in added if tensor.untyped_storage() not in old]
         for name, (owner, key, tensor, data) in before.items():
             if not same_memory(owner[key], data):
                 rebound.append(name)

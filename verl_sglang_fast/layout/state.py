@@ -68,14 +68,15 @@ def same_memory(value: Any, tensor: Tensor) -> bool:
 
 
 @contextmanager
-def keeping_addresses(model: nn.Module) -> Iterator[None]:
+def keeping_addresses(model: nn.Module) -> Iterator[list[str]]:
     """Where the block binds a new tensor in place of a like one, the old one gets its values and its place back.
 
-    CUDA graphs go on reading the old memory, and only that memory sleeps.
+    CUDA graphs go on reading the old memory, and only that memory sleeps. Afterwards the list names them.
     """
-    before = [(owner, key, owner[key], owner[key].data) for _, owner, key in bindings(model)]
-    yield
-    for owner, key, tensor, data in before:
+    before = [(name, owner, key, owner[key], owner[key].data) for name, owner, key in bindings(model)]
+    kept: list[str] = []
+    yield kept
+    for name, owner, key, tensor, data in before:
         new = owner[key]
         if (
             isinstance(new, Tensor)
@@ -85,6 +86,7 @@ def keeping_addresses(model: nn.Module) -> Iterator[None]:
             tensor.data = data.copy_(new.clone())  # the new one may be a view of the old
             if new is not tensor:
                 owner[key] = tensor
+            kept.append(name)
 
 
 def bindings(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:

@@ -134,7 +134,7 @@ class Receiver:
             self.keepsakes = self._list_keepsakes(self._model, self._device)
             return say.Learnt({}, str(obstacle), [], self.keepsakes.nbytes)
         check_precision(trace)
-        self._may_rebind = bool(trace.rebound)
+        self._may_rebind = bool(trace.rebound or trace.copied_back)
         self.keepsakes = self._list_keepsakes(
             self._model, self._device, [trace.targets[name] for name in trace.overwritten]
         )
