@@ -9,9 +9,9 @@ pytestmark = [pytest.mark.stack, pytest.mark.long]
 
 WARNINGS = {
     "falcon_h1": ("direct", "nothing for model.layers.0.q_norm.weight"),  # SGLang builds these and never runs them
-    "gemma4_text": ("stream", "depend on the values of the weights"),
+    "gemma4_text": ("stream", "nothing for model.layers.0.", "depend on the values of the weights"),
 }
-"""The path and the one warning. All other families take `direct` and have none."""
+"""The path and the warnings. All other families take `direct` and have none."""
 
 
 def sync_expecting_the_export(ranks, folder, scratch):
@@ -21,10 +21,13 @@ def sync_expecting_the_export(ranks, folder, scratch):
     return ranks.sync_expecting(scratch)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_is_exact_on_its_path(tmp_path, family):
+WITH_ARITHMETIC = [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("gemma2", "nemotron_h")]
+
+
+@pytest.mark.parametrize(("family", "device"), [*((family, "cpu") for family in FAMILIES), *WITH_ARITHMETIC])
+def test_a_family_is_exact_on_its_path(tmp_path, family, device):
     a, b = (make_family(tmp_path / name, family, seed) for seed, name in enumerate("AB"))
-    with cluster([a, b], 4, *FAMILIES[family].layouts) as ranks:
+    with cluster([a, b], 4, *FAMILIES[family].layouts, device) as ranks:
         ranks.connect(bucket_mb=SMALL_BUCKET_MB)
         if family == "gemma4_text":  # Megatron-Bridge does not export what it loaded
             reports = [sync_expecting_the_export(ranks, folder, tmp_path) for folder in (a, b, a)]

@@ -187,8 +187,8 @@ def test_what_is_not_a_move_falls_back_with_its_reason(caplog, loader, export, r
     pair = Pair(Holder(matrices("w")), Holder(matrices("w"), loader), export)
     assert not hasattr(pair.engine, "derived")  # the dry run left no trace
     assert oracle(pair) == ["stream"] * 3
-    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    assert "falling back from direct to stream" in warning and reason in warning
+    (warning,) = [message for message in caplog.messages if "falling back from direct to stream" in message]
+    assert reason in warning
     with pytest.raises(SyncError, match=f"direct cannot be used.*{reason}.*path=auto"):
         Pair(Holder(matrices("w")), Holder(matrices("w"), loader), export, path="direct")
 

@@ -61,10 +61,18 @@ class LoadTrace:
     """Those whose new tensor is like the old one, which then takes its values. They count as written."""
 
 
+class Unsure(NotDirect):
+    """The loader's dry run ended, but a real one may differ from it. Its trace is good only for a warning."""
+
+    def __init__(self, reason: str, trace: LoadTrace) -> None:
+        super().__init__(reason)
+        self.trace = trace
+
+
 def trace_export(models: Iterable[nn.Module], export: Callable[[], Weights]) -> ExportTrace:
     """Dry-run the export. Call it on all trainer ranks together."""
     tracer = Tracer(gaps_are_remote=True)
-    with _following("the trainer's export", tracer):
+    with _following("the trainer's export"):
         # First and for real: the trainer keeps what it sets up here, and FSDP puts its shards back in place.
         weights = export()
         state = ModelState(models)
@@ -78,6 +86,8 @@ def trace_export(models: Iterable[nn.Module], export: Callable[[], Weights]) -> 
                 with _disable_current_modes():
                     trace.manifest.append(Spec.of(name, tensor))
                     trace.held[name] = tracer.read(_plain(tensor))
+    if tracer.blind_spot:
+        raise NotDirect(f"in the trainer's export, {tracer.blind_spot}")
     trace.held = {name: pieces for name, pieces in trace.held.items() if pieces}
     return trace
 
@@ -95,7 +105,7 @@ def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], objec
                 tracer.declare(tensor, Ref(name, (dtype,)))
             yield name, tensor
 
-    following = _following("the engine's load_weights", tracer)
+    following = _following("the engine's load_weights")
     with _undoing_rebinds(model) as rebound, following, tracer, keeping_addresses(model) as copied_back:
         (load or model.load_weights)(weights())
 
@@ -105,7 +115,10 @@ def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], objec
         for name, pieces in wanted.items()
         if not buffers[name].old_values_used and sum(piece.move.numel for piece in pieces) == storages[name].numel()
     ]
-    return LoadTrace({name: storages[name] for name in wanted}, wanted, overwritten, rebound, copied_back)
+    trace = LoadTrace({name: storages[name] for name in wanted}, wanted, overwritten, rebound, copied_back)
+    if tracer.blind_spot:
+        raise Unsure(f"in the engine's load_weights, {tracer.blind_spot}", trace)
+    return trace
 
 
 def flat_storages(model: nn.Module) -> dict[str, Tensor]:
@@ -133,14 +146,12 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def _following(what: str, tracer: Tracer) -> Iterator[None]:
+def _following(what: str) -> Iterator[None]:
     try:
         with torch.no_grad():
             yield
     except Exception as error:
         raise NotDirect(f"a dry run of {what} failed: {describe(error)}") from error
-    if tracer.blind_spot:
-        raise NotDirect(f"in {what}, {tracer.blind_spot}")
 
 
 @contextmanager

@@ -67,6 +67,17 @@ def check_precision(trace: LoadTrace) -> None:
         )
 
 
+def unwritten(model: nn.Module, trace: LoadTrace) -> list[str]:
+    """The parameters that a load leaves as they were."""
+    written = {flat.untyped_storage() for flat in trace.targets.values()}
+    return [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.numel() and parameter.untyped_storage() not in written and name not in trace.rebound
+        if not hasattr(parameter, "_skip_weight_check")  # the KV cache's scales, which are not weights
+    ]
+
+
 def _after_loading(model: nn.Module) -> None:
     for layer in model.modules():
         # Attention has such a step too, which only looks at the KV cache's scales.

@@ -11,11 +11,11 @@ import msgspec
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
-from verl_sglang_fast.layout.learn import Spec, flat_storages
+from verl_sglang_fast.layout.learn import Spec, Unsure, flat_storages
 from verl_sglang_fast.layout.state import keeping_addresses
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.receiver.direct import Program, Targets
-from verl_sglang_fast.receiver.guards import Interlock, check_precision, check_reloadable
+from verl_sglang_fast.receiver.guards import Interlock, check_precision, check_reloadable, unwritten
 from verl_sglang_fast.receiver.loading import Loader
 from verl_sglang_fast.receiver.sleep import Keepsakes
 from verl_sglang_fast.receiver.stream import load_stream
@@ -132,26 +132,20 @@ class Receiver:
             trace = self._loader.trace(manifest)
         except NotDirect as obstacle:
             self.keepsakes = self._list_keepsakes(self._model, self._device)
-            return say.Learnt({}, str(obstacle), [], self.keepsakes.nbytes)
+            missed = unwritten(self._loader.model, obstacle.trace) if isinstance(obstacle, Unsure) else []
+            return say.Learnt({}, str(obstacle), missed, self.keepsakes.nbytes)
         check_precision(trace)
         self._may_rebind = bool(trace.rebound or trace.copied_back)
         self.keepsakes = self._list_keepsakes(
             self._model, self._device, [trace.targets[name] for name in trace.overwritten]
         )
         self._targets = Targets(self._loader.model, trace, self._device)
-        written = {flat.untyped_storage() for flat in trace.targets.values()}
-        unwritten = [
-            name
-            for name, parameter in self._loader.model.named_parameters()
-            if parameter.numel() and parameter.untyped_storage() not in written and name not in trace.rebound
-            if not hasattr(parameter, "_skip_weight_check")  # the KV cache's scales, which are not weights
-        ]
         problem = None
         if trace.rebound:
             problem = f"the engine's loader binds new tensors to {name_some(trace.rebound)}"
         elif elsewhere := [name for name, flat in trace.targets.items() if flat.device != self._device]:
             problem = f"the engine keeps {name_some(elsewhere)} off {self._device}"
-        return say.Learnt(trace.wanted, problem, unwritten, self.keepsakes.nbytes)
+        return say.Learnt(trace.wanted, problem, unwritten(self._loader.model, trace), self.keepsakes.nbytes)
 
     def _map_only(self, wanted: list[tuple[bytes, int]]) -> list[Block]:
         """Mapping a whole model takes milliseconds, so a resident trainer's memory stays mapped between syncs."""

@@ -200,8 +200,8 @@ class Sender:
             learnt = link.ask(say.Learn(manifest), say.Learnt)
         if learnt.unwritten and learnt.unwritten != self._learnt.unwritten and self._team.rank == 0:
             logger.warning(
-                "sglang_fast: the trainer has nothing for %s, which keep the values that SGLang started with: "
-                "random ones, under load_format=dummy",
+                "sglang_fast: by a dry run, the trainer has nothing for %s, which keep the values that SGLang "
+                "started with: random ones, under load_format=dummy",
                 name_some(learnt.unwritten),
             )
         self._taught, self._learnt = manifest, msgspec.structs.replace(learnt, wanted={})

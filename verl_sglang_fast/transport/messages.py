@@ -61,8 +61,6 @@ class Learnt(_Message):
     """Parameters that no sync writes."""
     kept_bytes: int
     """What sleep copies to the host."""
-    narrowed: list[str] = []
-    """Exported tensors that the loader would round to FP8 with no scale."""
 
 
 class CheckTargets(_Message):
