@@ -202,7 +202,7 @@ def test_the_fully_asynchronous_entry_point_streams(tmp_path):
         *("rollout.n_gpus_per_node=1", f"rollout.total_rollout_steps={8 * STEPS}", f"{OURS}.bucket_mb=0.125"),
         *("async_training.trigger_parameter_sync_step=1", "async_training.staleness_threshold=0.5"),
         f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1",
-        "++ray_kwargs.ray_init.num_cpus=40",  # two of its actors ask for ten each
+        "++ray_kwargs.ray_init.num_cpus=34",  # two of its actors ask for ten each
     ]
     module, log = "verl.experimental.fully_async_policy.fully_async_main", tmp_path / "log"
     with scratch_folder() as folder:
