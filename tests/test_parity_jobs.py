@@ -203,6 +203,7 @@ def test_the_fully_asynchronous_entry_point_streams(tmp_path):
         *("async_training.trigger_parameter_sync_step=1", "async_training.staleness_threshold=0.5"),
         f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1",
         "++ray_kwargs.ray_init.num_cpus=34",  # two of its actors ask for ten each
+        f"{ROLLOUT}.multi_turn.enable=True",  # or it would use its own agent loop
         f"{ACTOR}.optim.total_training_steps={STEPS}",  # it sets this only after Megatron has needed it
     ]
     module, log = "verl.experimental.fully_async_policy.fully_async_main", tmp_path / "log"
