@@ -238,7 +238,7 @@ FAMILIES = {
     ),
     "nemotron_h": Family(
         "qwen3",
-        MOE,
+        (MOE[0], replace(MOE[1], extra={"attention_backend": "torch_native"})),  # it refuses Triton's
         {
             "moe_intermediate_size": 64,
             "moe_shared_expert_intermediate_size": 96,

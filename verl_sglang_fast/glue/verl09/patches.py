@@ -258,6 +258,9 @@ def export_without_reload(module: Any, engine: Any, readable: Callable[[], Abstr
     def get_per_tensor_param(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         with mock.patch.object(module, "load_megatron_model_to_gpu", lambda *args, **kwargs: None):
             weights, peft_config = verls_export(*args, **kwargs)
-        return unpadded(weights), peft_config
+        if kwargs.get("base_sync_done"):
+            return unpadded(weights), peft_config
+        # For a checkpoint engine, whose libraries may not take host memory that poses as the GPU's.
+        return ((name, tensor.clone()) for name, tensor in unpadded(weights)), peft_config
 
     engine.get_per_tensor_param = get_per_tensor_param
