@@ -6,6 +6,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from torch import Tensor
+
 from verl_sglang_fast.receiver.receiver import Receiver
 
 _receivers: dict[Any, Receiver] = {}
@@ -42,7 +44,7 @@ def _restore_cache_scales(model: Any) -> None:
     for layer in model.modules():
         for name in ("k_scale", "v_scale"):
             scale, meant = getattr(layer, name, None), getattr(layer, f"{name}_float", None)
-            if scale is not None and meant is not None:
+            if isinstance(scale, Tensor) and meant is not None:
                 scale.data.fill_(meant)
 
 

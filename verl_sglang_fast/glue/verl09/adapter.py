@@ -88,16 +88,15 @@ class FastServerAdapter(ServerAdapter):
         started = time.perf_counter()
         if self._fast is None:
             await super().update_weights(weights, global_steps=global_steps, **kwargs)
+        elif kwargs.get("peft_config") and kwargs.get("base_sync_done"):
+            self._report = None
+            await self._swap_adapter(kwargs["peft_config"], weights)
+        elif hasattr(weights, "__aiter__"):
+            self._report = await relay(weights, self._sync)
         else:
-            if kwargs.get("peft_config") and kwargs.get("base_sync_done"):
-                self._report = None
-                await self._swap_adapter(kwargs["peft_config"], weights)
-            else:
-                self._report = (
-                    await relay(weights, self._sync) if hasattr(weights, "__aiter__") else self._sync(weights)
-                )
-            if self.rollout_rank == 0 and global_steps is not None:
-                await self._server.set_global_steps.remote(global_steps)
+            self._report = self._sync(weights)
+        if self._fast is not None and self.rollout_rank == 0 and global_steps is not None:
+            await self._server.set_global_steps.remote(global_steps)
         self._sync_s = time.perf_counter() - started
 
     def _sync(self, weights: Weights) -> SyncReport:
