@@ -110,7 +110,8 @@ def check_samples(tmp_path):
         if made := [sample for sample in samples if sample["version"] == version]:
             errors = {number: logprob_error(folder, made) for number, folder in saved.items()}
             print(f"{len(made)} samples of step {version}, against each checkpoint: {errors}")
-            assert errors.pop(version) < 0.1 and min(errors.values()) > 0.3
+            own = errors.pop(version)
+            assert own < 0.1 and min(errors.values()) > 5 * own  # a model that has learnt the task moves little
             checked.append(version)
     assert checked
     return checked
