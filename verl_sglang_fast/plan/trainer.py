@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from verl_sglang_fast.errors import ConfigError, NotDirect, describe, name_some
-from verl_sglang_fast.glue.common.config import serves_adapter, why_stream
+from verl_sglang_fast.glue.common.config import has_lora, serves_adapter, why_stream
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.common.trainer_memory import Role
 from verl_sglang_fast.layout.contents import Opaque, Piece, Ref
@@ -52,7 +52,7 @@ def actor_shares(actor: Role, folder: Path) -> list[Share]:
                     shares += [Share.of(trainer.models, stage)] * (actor.ranks // layout.pp)
             except Exception as error:
                 raise ConfigError(f"Megatron cannot build this model in this layout: {describe(error)}") from error
-    if _has_lora(actor):  # the adapters themselves are too small to count
+    if has_lora(actor.job.actor_rollout_ref.model):  # the adapters themselves are too small to count
         shares = [replace(share, dense=0, expert=0, frozen=share.dense + share.expert) for share in shares]
     return shares
 
@@ -137,8 +137,3 @@ def _parameter_count(actor: Role, folder: Path) -> int:
 
 def _trusts(actor: Role) -> bool:
     return bool(actor.job.actor_rollout_ref.model.trust_remote_code)
-
-
-def _has_lora(actor: Role) -> bool:
-    model = actor.job.actor_rollout_ref.model
-    return bool(model.lora_rank or model.lora.get("rank"))

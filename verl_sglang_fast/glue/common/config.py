@@ -59,9 +59,12 @@ def users_fraction(rollout: Any) -> float | None:
     return float(value)
 
 
+def has_lora(model: Any) -> bool:
+    return bool(model.get("lora_rank") or (model.get("lora") or {}).get("rank"))
+
+
 def serves_adapter(model: Any) -> bool:
-    lora = model.get("lora") or {}
-    return bool(model.get("lora_rank") or lora.get("rank")) and not lora.get("merge")
+    return has_lora(model) and not (model.get("lora") or {}).get("merge")
 
 
 def has_draft(rollout: Any) -> bool:
@@ -86,7 +89,7 @@ def why_stream(rollout: Any, model: Any) -> str | None:
     """The reason, if the settings alone give one, why whole weights cannot take `direct`."""
     if serves_adapter(model):
         return "LoRA is served as an adapter, so the base weights go at most once"
-    if model.get("lora_rank") or (model.get("lora") or {}).get("rank"):
+    if has_lora(model):
         return "merging LoRA into the weights is arithmetic"
     if rollout.get("quantization"):
         return "quantising to FP8 is arithmetic"
