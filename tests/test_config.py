@@ -66,6 +66,12 @@ def test_a_choice_that_a_feature_rules_out_is_refused(override, refused, reason)
         check_config(verl_config(override, f"{OURS}.{refused}"))
 
 
+def test_a_bad_fraction_does_not_hide_a_choice_that_is_ruled_out():
+    job = verl_config("rollout.gpu_memory_utilization=most", "rollout.quantization=fp8", f"{OURS}.path=direct")
+    with pytest.raises(ConfigError, match=r"(?s)Use a fraction.*path=direct cannot be used"):
+        check_config(job)
+
+
 def test_quantising_after_the_load_is_refused(tmp_path):
     job = verl_config(f"model.path={tmp_path}", "rollout.engine_kwargs.sglang.quantization=fp8")
     (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')

@@ -50,7 +50,9 @@ def review(job: Any, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
 
 def _faults(job: Any, fields: Mapping[str, Any]) -> Iterator[str]:
     rollout = job.actor_rollout_ref.rollout
-    yield from list(option_faults(rollout)) or _choices_ruled_out(job)
+    yield from option_faults(rollout)
+    with suppress(ConfigError):  # bad options, which have just been named
+        yield from _choices_ruled_out(job)
     engine = engine_kwargs(rollout)
     if engine.get("enable_eplb"):
         yield (
