@@ -248,7 +248,8 @@ FAMILIES = {
             "n_groups": 4,
             "ssm_state_size": 32,
         },
-        {"hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "mtp_layers_block_type": []},
+        # SGLang's mixer reads the number of groups under another name than transformers writes.
+        {"hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "mtp_layers_block_type": [], "mamba_n_groups": 4},
         lambda weights: renamed(weights, {"embedding.": "embeddings."}),
     ),
     "olmoe": Family("qwen3-moe", MOE, {"num_key_value_heads": 4}),

@@ -5,7 +5,6 @@ from unittest import mock
 
 import torch
 from safetensors.torch import save_file
-from sglang.srt.layers.moe.fused_moe_triton import layer as fused_moe
 from transformers import AutoConfig, PretrainedConfig
 
 from harness import engine_rank, trainer_rank
@@ -34,7 +33,6 @@ for model_type in ("mimo_v2_flash", "sarvam_mla", "sarvam_moe"):
 
 class EngineRank(engine_rank.EngineRank):
     def __init__(self, *args):
-        fused_moe._is_cpu = False  # the loader's branch for CPUs cannot take experts' biases
         # For sparse attention, SGLang asks the GPU which kernels to pick.
         with mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)):
             super().__init__(*args)

@@ -40,6 +40,12 @@ def _fp8_weights_as_on_a_gpu(module: Any) -> None:
     module._is_cpu = False
 
 
+@after_import("sglang.srt.layers.linear", "sglang.srt.layers.parameter", "sglang.srt.layers.moe.fused_moe_triton.layer")
+def _load_as_on_a_gpu(module: Any) -> None:
+    """The loaders' branches for CPUs pad a tensor of the wrong shape, where those for GPUs refuse it."""
+    module._is_cpu = False
+
+
 @after_import("sglang.srt.configs.update_config")
 def _no_padding(module: Any) -> None:
     """Only on the CPU does SGLang pad heads and MLP widths."""
