@@ -25,6 +25,7 @@ from verl_sglang_fast.transport.messages import (
     Hello,
     Install,
     Message,
+    Run,
     Ticket,
 )
 
@@ -72,7 +73,7 @@ def received(data):
         return channel.receive()
 
 
-VALID = [Hello("t", "cpu"), Bucket(0, 8, ["w"], [(2,)], ["float32"], [0]), Install(b"a", [b"b"], b"", [], b"")]
+VALID = [Hello("t", "cpu"), Bucket(0, 8, ["w"], [Run((2,), "float32", 0, 2, 1)]), Install(b"a", [b"b"], b"", [], b"")]
 
 
 @given(st.sampled_from([*VALID, Checksums({"w": b"1"})]), st.data())

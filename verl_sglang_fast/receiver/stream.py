@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
@@ -14,7 +15,7 @@ from verl_sglang_fast.layout.moves import row_major
 from verl_sglang_fast.receiver.loading import Load
 from verl_sglang_fast.transport.channel import Channel
 from verl_sglang_fast.transport.device import mark, release_cached_memory, synchronize
-from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream
+from verl_sglang_fast.transport.messages import Bucket, Chunk, Done, EndStream, Run
 
 _TENSORS_BETWEEN_LOOKS = 8
 
@@ -53,11 +54,16 @@ class _Reader:
         self.finished = True
 
     def _unpack(self, bucket: Bucket) -> Iterator[tuple[str, Tensor]]:
+        counts = [run.count for run in bucket.runs]
+        if min(counts, default=0) < 1 or sum(counts) != len(bucket.names):
+            raise SyncError("the trainer sent a bucket whose names do not match its tensors")
         # The loader's loop variable holds the last tensor while the next bucket is copied. With memory
         # of its own, that tensor does not keep a whole bucket alive.
-        slot, split = self._slots[bucket.slot], bucket.offsets[-1] * dtype_named(bucket.dtypes[-1]).itemsize
-        tensors = _views(slot[:split].clone(), bucket.shapes[:-1], bucket.dtypes, bucket.offsets)
-        tensors += _views(slot[split : bucket.nbytes].clone(), bucket.shapes[-1:], bucket.dtypes[-1:], [0])
+        *runs, last = bucket.runs
+        slot = self._slots[bucket.slot]
+        split = (last.offset + (last.count - 1) * last.pitch) * dtype_named(last.dtype).itemsize
+        tensors = _views(slot[:split].clone(), [*runs, replace(last, count=last.count - 1)])
+        tensors += _views(slot[split : bucket.nbytes].clone(), [replace(last, offset=0, count=1)])
         copied, rest = mark(self._device), zip(bucket.names, tensors, strict=True)
         # Load rather than wait: the copy cannot run until the trainer's time slice on the GPU ends.
         while not copied.query() and (some := list(islice(rest, _TENSORS_BETWEEN_LOOKS))):
@@ -82,7 +88,11 @@ class _Reader:
             chunk = following
 
 
-def _views(memory: Tensor, shapes: list[tuple[int, ...]], dtypes: list[str], offsets: list[int]) -> list[Tensor]:
-    """One for each shape. The loader sets the pace of a stream, so this adds no Python loop to its work."""
-    typed = {dtype: memory.view(dtype_named(dtype)) for dtype in set(dtypes)}
-    return list(map(Tensor.as_strided, map(typed.__getitem__, dtypes), shapes, map(row_major, shapes), offsets))
+def _views(memory: Tensor, runs: list[Run]) -> list[Tensor]:
+    """The loader sets the pace of a stream, and making its tensors one by one would add 4% to its time."""
+    typed = {dtype: memory.view(dtype_named(dtype)) for dtype in {run.dtype for run in runs}}
+    tensors: list[Tensor] = []
+    for run in runs:
+        shape, strides = (run.count, *run.shape), (run.pitch, *row_major(run.shape))
+        tensors += typed[run.dtype].as_strided(shape, strides, run.offset).unbind()
+    return tensors

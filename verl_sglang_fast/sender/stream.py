@@ -10,7 +10,7 @@ from verl_sglang_fast.layout.learn import Spec, Weights
 from verl_sglang_fast.layout.moves import row_major
 from verl_sglang_fast.transport.device import synchronize
 from verl_sglang_fast.transport.link import Link
-from verl_sglang_fast.transport.messages import Bucket, Chunk, EndStream, StartStream
+from verl_sglang_fast.transport.messages import Bucket, Chunk, EndStream, Run, StartStream
 from verl_sglang_fast.transport.ring import Ring, open_ring
 
 _ALIGNMENT = 256
@@ -61,10 +61,12 @@ class _Packer:
         offset = (bucket.slot * self._capacity + bucket.nbytes) // dtype.itemsize  # from the start of the ring
         self._typed[dtype].as_strided(spec.shape, row_major(spec.shape), offset).copy_(tensor)
         bucket.names.append(spec.name)
-        bucket.shapes.append(spec.shape)
-        bucket.dtypes.append(spec.dtype)
-        bucket.offsets.append(bucket.nbytes // dtype.itemsize)
-        bucket.nbytes += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        runs, pitch = bucket.runs, -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        if runs and runs[-1].shape == spec.shape and runs[-1].dtype == spec.dtype:
+            runs[-1].count += 1
+        else:
+            runs.append(Run(spec.shape, spec.dtype, bucket.nbytes // dtype.itemsize, pitch // dtype.itemsize, 1))
+        bucket.nbytes += pitch
 
     def flush(self) -> None:
         if self._bucket is not None:

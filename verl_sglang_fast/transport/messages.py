@@ -113,16 +113,23 @@ class StartStream(_Message):
     """Enter `load_weights`. `Bucket` and `Chunk` messages follow, and then `EndStream`."""
 
 
+class Run(Struct, array_like=True):
+    """Consecutive tensors that are alike, as experts are. Places are in elements, from the start of the slot."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    offset: int
+    pitch: int
+    count: int
+
+
 class Bucket(_Message):
-    """Whole tensors, described in columns, which the engine reads fastest. `Done` frees the slot."""
+    """Whole tensors, one for each name. `Done` frees the slot."""
 
     slot: int
     nbytes: int = 0
     names: list[str] = []
-    shapes: list[tuple[int, ...]] = []
-    dtypes: list[str] = []
-    offsets: list[int] = []
-    """From the start of the slot, each in elements of its tensor's dtype."""
+    runs: list[Run] = []
 
 
 class Chunk(_Message):
