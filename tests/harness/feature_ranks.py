@@ -27,8 +27,12 @@ class Fp8TrainerRank(MegatronRank):
     def sync(self):
         return self.sender.sync(self.quantise(self.engine.get_per_tensor_param(base_sync_done=True)[0]))
 
-    def choose_as_verl_does(self):
-        self.quantise._takes = lambda name, tensor: self.quantise._verls.should_quantize_param(name)
+    def choose_as_verl_does(self, part):
+        """For the tensors that have `part` in their names."""
+        ours = Quantiser(FP8, torch.bfloat16)
+        self.quantise._takes = lambda name, tensor: (
+            ours._verls.should_quantize_param(name) if part in name else ours._takes(name, tensor)
+        )
 
 
 class Fp8EngineRank(EngineRank):
