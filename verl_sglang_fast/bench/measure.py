@@ -63,8 +63,8 @@ def main(name: str, device: torch.device) -> SyncResults:
     exports: list[float] = []
     loads: list[float] = []
     time_ours("direct", "direct", Trainer(trainer.models, trainer.export), runs=21)
-    # All three are bound by Python and drift with the host's load, so they take turns.
-    time_ours("stream", "stream", Trainer(trainer.models, trainer.export), after_each=time_halves, runs=21)
+    # All three are bound by Python and drift with the host's load, so they take turns, and many.
+    time_ours("stream", "stream", Trainer(trainer.models, trainer.export), after_each=time_halves, runs=61)
     print(f"{exports=} {loads=}")
     say("Offloading the Megatron model")
     time_ours("direct_offloaded", "direct", trainer.offload())
