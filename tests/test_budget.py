@@ -181,6 +181,14 @@ def test_a_cgroup_limit_below_what_offload_needs_is_a_warning_with_both_figures(
     assert "50.0 GiB free under its cgroup limit of 64.0 GiB" in warning
 
 
+@pytest.mark.parametrize(("sleep", "copies"), [("drop", 1), ("backup", 0), ("keep", 0)])
+def test_the_host_must_hold_an_fp8_engine_through_its_first_sleep(sleep, copies):
+    def needed(*overrides):
+        return fitting(f"{OURS}.sleep={sleep}", *overrides, host=Host(0, None)).budget().short_hosts["node"]
+
+    assert needed(f"+{ROLLOUT}.quantization=fp8") - needed() == copies * 32 * GIB
+
+
 @pytest.mark.parametrize(
     ("line", "folder", "files"),
     [

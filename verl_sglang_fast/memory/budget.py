@@ -76,8 +76,13 @@ def decide(job: Job) -> Budget:
     bucket = _bucket(job)
     crowded = _short_hosts(job, range(len(job.gpus)))
     decisions = [_decide(job, range(start, start + size), bucket, crowded) for start in range(0, len(job.gpus), size)]
-    backed_up = {rank for decision in decisions if decision.sleep == "backup" for rank in decision.ranks}
-    return Budget(job, decisions, bucket, _short_hosts(job, backed_up))
+    return Budget(job, decisions, bucket, _short_hosts(job, backed_up_ranks(job, decisions)))
+
+
+def backed_up_ranks(job: Job, decisions: list[Decision]) -> set[int]:
+    """Those whose weights are on the host in some sleep."""
+    saving = ("backup", "drop") if job.first_drop_saves else ("backup",)
+    return {rank for decision in decisions if decision.sleep in saving for rank in decision.ranks}
 
 
 def _decide(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> Decision:

@@ -119,6 +119,8 @@ class Job:
     """One of keep, drop and backup, where the budget has no choice."""
     why_sleep: str = "as configured"
     why_not_drop: str | None = None
+    first_drop_saves: bool = False
+    """Only the first sync shows which weights it overwrites, so the sleep before it saves them all."""
     cache_sleeps: bool = True
     training_is_known: bool = True
     """Otherwise the models' sizes are a rough guide, on which no job is refused and no weights are kept."""

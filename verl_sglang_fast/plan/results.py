@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_sglang_fast.memory import report
-from verl_sglang_fast.memory.budget import Budget
+from verl_sglang_fast.memory.budget import Budget, backed_up_ranks
 from verl_sglang_fast.memory.host import host_parts
 from verl_sglang_fast.memory.job import GIB, MIB, Part
 from verl_sglang_fast.text_table import text_table
@@ -96,7 +96,7 @@ def plan_of(
 
 def _fullest_host(budget: Budget) -> list[Part]:
     gpus = budget.job.gpus
-    backed_up = [gpus[rank].host for d in budget.decisions if d.sleep == "backup" for rank in d.ranks]
+    backed_up = [gpus[rank].host for rank in backed_up_ranks(budget.job, budget.decisions)]
     each = (
         host_parts(budget.job, [gpu for gpu in gpus if gpu.host == host], backed_up.count(host))
         for host in {gpu.host for gpu in gpus}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, has_draft, serves_adapter, users_fraction
+from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, has_draft, serves_adapter, users_fraction, why_stream
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.common.trainer_memory import Role, model_of
 from verl_sglang_fast.memory import estimates
@@ -69,6 +69,7 @@ def job_of(setup: Setup, gpus: tuple[Gpu, ...], weighing: Weighing, arguments: d
         sleep=sleep,
         why_sleep=why_sleep,
         why_not_drop=setup.why_not_drop,
+        first_drop_saves=why_stream(rollout, setup.model) is not None,
         cache_sleeps=rollout.free_cache_engine,
         training_is_known=_trains_plainly(setup) and not weighing.multimodal,
     )
