@@ -126,9 +126,6 @@ LINEAR = {
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
     "full_attention_interval": 2,
-    # Only on a CPU does SGLang read these.
-    "linear_num_key_heads_cpu": 4,
-    "linear_num_value_heads_cpu": 8,
 }
 LINEAR_MOE = {**LINEAR, "shared_expert_intermediate_size": 96}
 ALTERNATING = ["full_attention", "sliding_attention"] * 2

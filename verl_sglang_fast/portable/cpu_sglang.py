@@ -40,10 +40,17 @@ def _fp8_weights_as_on_a_gpu(module: Any) -> None:
     module._is_cpu = False
 
 
+@after_import("sglang.srt.models.qwen3_5", "sglang.srt.models.qwen3_next")
 @after_import("sglang.srt.layers.linear", "sglang.srt.layers.parameter", "sglang.srt.layers.moe.fused_moe_triton.layer")
 def _load_as_on_a_gpu(module: Any) -> None:
     """The loaders' branches for CPUs pad a tensor of the wrong shape, where those for GPUs refuse it."""
     module._is_cpu = False
+
+
+@after_import("sglang.srt.layers.attention.mamba.mamba", "sglang.srt.model_loader.weight_utils")
+def _load_mixers_as_on_a_gpu(module: Any) -> None:
+    """These pad too, and ask for the device at each call."""
+    module.is_cpu = lambda: False
 
 
 @after_import("sglang.srt.configs.update_config")
