@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from harness.jobs import ACTOR, OFFLOADED, ROLLOUT
-from harness.processes import Remote
+from harness.processes import started
 
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.demo.run import AGREEMENT, train
@@ -34,12 +34,8 @@ OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|cannot wake|cannot fit|AL
 
 @pytest.mark.parametrize("name", ["Moonlight-16B", "Qwen3-30B-A3B"])
 def test_the_prediction_is_what_sglang_allocates(name, tmp_path):
-    remote = Remote("cuda", "harness.sized_server.SizedServer", name, tmp_path)
-    try:
-        remote.result()
+    with started("cuda", "harness.sized_server.SizedServer", name, tmp_path) as remote:
         predicted, allocated = remote.call("predicted_and_allocated")
-    finally:
-        remote.stop()
     print(f"\n{name}: predicted {predicted}, allocated {allocated}")
     assert predicted == pytest.approx(allocated, rel=0.02)
 

@@ -2,7 +2,7 @@
 
 import pytest
 from harness.jobs import ACTOR, GRPO, OURS, ROLLOUT
-from harness.processes import Remote
+from harness.processes import started
 
 pytestmark = pytest.mark.stack
 
@@ -23,12 +23,8 @@ OTHER_TRAINERS = [
 
 @pytest.fixture(scope="module")
 def verl():
-    remote = Remote("cpu", "harness.verl_config.VerlConfig")
-    try:
-        remote.result()
+    with started("cpu", "harness.verl_config.VerlConfig") as remote:
         yield remote
-    finally:
-        remote.stop()
 
 
 @pytest.mark.parametrize(

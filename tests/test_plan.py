@@ -7,7 +7,7 @@ import sys
 import pytest
 from harness import published
 from harness.jobs import ACTOR, GRPO, MEGATRON, OFFLOADED, OURS, ROLLOUT
-from harness.processes import Remote
+from harness.processes import started
 
 from verl_sglang_fast.cli import main
 
@@ -21,12 +21,8 @@ def plan(tmp_path):
     def run(*overrides, name="Moonlight-16B", gb=80, text=lambda text: text, **changes):
         config = published.config_only(tmp_path / "model", name, **changes) / "config.json"
         config.write_text(text(config.read_text()))
-        remote = Remote("cpu", "harness.verl_config.VerlConfig", env={"HF_MODULES_CACHE": str(tmp_path)})
-        try:
-            remote.result()
+        with started("cpu", "harness.verl_config.VerlConfig", env={"HF_MODULES_CACHE": str(tmp_path)}) as remote:
             return remote.call("plan", gb, [f"{MODEL}={config.parent}", *overrides])
-        finally:
-            remote.stop()
 
     return run
 

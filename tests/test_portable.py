@@ -1,19 +1,15 @@
 """The oracle runs on the portable stack, which therefore must not forgive what a GPU would refuse."""
 
 import pytest
-from harness.processes import Remote, RemoteError
+from harness.processes import RemoteError, started
 
 pytestmark = pytest.mark.stack
 
 
 @pytest.fixture(scope="module")
 def loaders():
-    remote = Remote("cpu", "harness.sglang_loaders.Loaders")
-    try:
-        remote.result()
+    with started("cpu", "harness.sglang_loaders.Loaders") as remote:
         yield remote
-    finally:
-        remote.stop()
 
 
 @pytest.mark.parametrize("kind", ["linear", "convolution", "vector"])

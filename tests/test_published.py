@@ -3,7 +3,7 @@
 import pytest
 from harness import published
 from harness.cluster import Train
-from harness.processes import Remote
+from harness.processes import started
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.stack
@@ -11,16 +11,12 @@ pytestmark = pytest.mark.stack
 
 def test_moonlights_own_tokenizer_runs(tmp_path):
     published.moonlight(tmp_path)
-    remote = Remote("cpu", "harness.verl_config.VerlConfig")
-    try:
-        remote.result()
+    with started("cpu", "harness.verl_config.VerlConfig") as remote:
         assert remote.call("prompt_tokens", tmp_path, False)[:2] == (
             "TokenizersBackend",
             "DeepSeekContinuousTokenBuilder",
         )
         found = remote.call("prompt_tokens", tmp_path, True)
-    finally:
-        remote.stop()
     assert found == ("TikTokenTokenizer", "ContinuousTokenBuilder", [507, ord("a")])
 
 
@@ -31,11 +27,7 @@ def test_a_checkpoint_of_an_fp8_deepseek_is_whole(tmp_path, checkpoints):
 
     published.deepseek_v3(tmp_path / "model")
     rank = "cpu", tmp_path / "model", Train(), 0, 1, tmp_path / "store", []
-    remote = Remote("cpu", "harness.trainer_rank.MegatronRank", *rank, env={"RANK": "0", "WORLD_SIZE": "1"})
-    try:
-        remote.result()
+    with started("cpu", "harness.trainer_rank.MegatronRank", *rank, env={"RANK": "0", "WORLD_SIZE": "1"}) as remote:
         assert saved("stock") == set()
         remote.call("save_what_is_trained")
         assert saved("ours") == load_file(checkpoints("deepseek-v3")[0] / "model.safetensors").keys()
-    finally:
-        remote.stop()

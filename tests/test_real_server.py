@@ -1,7 +1,7 @@
 """A whole SGLang server: its HTTP door, its sleep, its prefix cache and, on a GPU, its CUDA graphs."""
 
 import pytest
-from harness.processes import Remote
+from harness.processes import started
 
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
@@ -20,12 +20,8 @@ def server(folders, tmp_path_factory):
     device = default_device()
     graphs = {"disable_cuda_graph": False, "cuda_graph_max_bs": 1} if device == "cuda" else {}
     scratch = tmp_path_factory.mktemp("server")
-    remote = Remote(device, "harness.real_server.RealServer", device, folders[0], scratch, graphs)
-    try:
-        remote.result()
+    with started(device, "harness.real_server.RealServer", device, folders[0], scratch, graphs) as remote:
         yield remote
-    finally:
-        remote.stop()
 
 
 @pytest.mark.parametrize("path", ["stock", "stream", "direct"])

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 from harness import published
 from harness.jobs import ACTOR, MEGATRON, RECIPES, ROLLOUT
-from harness.processes import Remote
+from harness.processes import started
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
@@ -82,9 +82,7 @@ def test_the_layouts(home, recipe, variables, expected):
 def test_verl_builds_its_dataclasses_and_ignores_no_key(home, checkpoints, recipe):
     line = CommandLine(None, overrides(home, recipe, DIST_CKPT_PATH="/shards", CHECKPOINT_DIR="out"))
     assert review(compose_job(line), line, read_config(home / recipe)) == []
-    remote = Remote("cpu", "harness.verl_config.VerlConfig")
-    try:
-        remote.result()
+    with started("cpu", "harness.verl_config.VerlConfig") as remote:
         tokenizer = f"actor_rollout_ref.model.tokenizer_path={checkpoints('qwen3')[0]}"
         (home / recipe / "configuration_deepseek.py").write_text(
             (published.CODE / "configuration_deepseek.py").read_text()
@@ -93,8 +91,6 @@ def test_verl_builds_its_dataclasses_and_ignores_no_key(home, checkpoints, recip
         assert remote.call("ignored_keys", [*line.overrides, tokenizer, f"+{STAGE}_no_stage=1"]) == [
             f"{STAGE}_no_stage"
         ]
-    finally:
-        remote.stop()
 
 
 def test_arguments_come_last_and_paths_become_absolute(home):

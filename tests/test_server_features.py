@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 from harness import feature_models
-from harness.processes import Remote
+from harness.processes import started
 
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
@@ -27,12 +27,8 @@ EAGLE = {
 def serving(folder, scratch, env=None, **arguments):
     device = default_device()
     scratch.mkdir(exist_ok=True)
-    remote = Remote(device, "harness.real_server.RealServer", device, folder, scratch, arguments, env=env)
-    try:
-        remote.result()
+    with started(device, "harness.real_server.RealServer", device, folder, scratch, arguments, env=env) as remote:
         yield remote
-    finally:
-        remote.stop()
 
 
 def switch_to(server, folder):

@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -55,6 +56,17 @@ class Remote:
             self.process.kill()
         self.process.join()
         self._pipe.close()
+
+
+@contextmanager
+def started(*args, env=None):
+    """A `Remote` whose constructor has returned."""
+    remote = Remote(*args, env=env)
+    try:
+        remote.result()
+        yield remote
+    finally:
+        remote.stop()
 
 
 def call_all(remotes, method, *args):

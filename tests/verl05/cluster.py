@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
-from harness.processes import Remote, call_all
+from harness.processes import Remote, call_all, started
 
 from verl_sglang_fast.portable.environment import portable_environment
 
@@ -52,12 +52,8 @@ def fork_server():
 @contextmanager
 def in_a_worker_process(kind):
     fork_server()
-    remote = Remote("cpu", kind)
-    try:
-        remote.result()
+    with started("cpu", kind) as remote:
         yield remote
-    finally:
-        remote.stop()
 
 
 @contextmanager
