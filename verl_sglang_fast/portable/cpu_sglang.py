@@ -34,14 +34,14 @@ def _no_cpu_kernels(module: Any) -> None:
     module.cpu_has_amx_support = lambda: False
 
 
-@after_import("sglang.srt.layers.quantization.fp8")
-def _fp8_weights_as_on_a_gpu(module: Any) -> None:
-    """They can then be loaded and compared, though nothing here multiplies by them."""
-    module._is_cpu = False
-
-
-@after_import("sglang.srt.models.qwen3_5", "sglang.srt.models.qwen3_next")
-@after_import("sglang.srt.layers.linear", "sglang.srt.layers.parameter", "sglang.srt.layers.moe.fused_moe_triton.layer")
+@after_import(
+    "sglang.srt.layers.linear",
+    "sglang.srt.layers.moe.fused_moe_triton.layer",
+    "sglang.srt.layers.parameter",
+    "sglang.srt.layers.quantization.fp8",  # so that FP8 weights load at all, though nothing here multiplies by them
+    "sglang.srt.models.qwen3_5",
+    "sglang.srt.models.qwen3_next",
+)
 def _load_as_on_a_gpu(module: Any) -> None:
     """The loaders' branches for CPUs pad a tensor of the wrong shape, where those for GPUs refuse it."""
     module._is_cpu = False
