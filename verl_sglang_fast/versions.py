@@ -27,7 +27,7 @@ VERL_09 = Stack(
         "torch": ("2.11",),
         "megatron-core": ("0.18",),
         "megatron-bridge": ("0.5",),
-        "ray": ("2.61",),
+        "ray": ("2.55", "2.61"),
         "omegaconf": ("2.3",),
     },
 )
