@@ -48,9 +48,9 @@ def versions() -> Finding:
     warnings = logging.handlers.BufferingHandler(100)
     logger.addHandler(warnings)
     try:
-        from verl_sglang_fast.versions import check_versions, installed_stack
+        from verl_sglang_fast.versions import check_versions, imported_stack
 
-        check_versions(stack=installed_stack())
+        check_versions(stack=imported_stack())
     except ImportError as error:
         return Finding(VERSIONS, "failed", installed, f"{error}. Run this with the Python that has verl and SGLang.")
     except ConfigError as error:

@@ -1,0 +1,72 @@
+"""Which copy of a package this process imports, and its version, without importing it.
+
+Installed metadata cannot say: a checkout has none, and it may hide an installed copy of another release.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+_MODULES = {"megatron-core": "megatron.core", "megatron-bridge": "megatron.bridge"}
+_VERSION_LINE = re.compile(r"""^(?:(?:__version__|version) = )+["'](.+?)["']""", re.MULTILINE)
+_MEGATRON_LINE = re.compile(r"""^(MAJOR|MINOR|PATCH|PRE_RELEASE) = ["']?([\w.]*)""", re.MULTILINE)
+
+
+class Package(NamedTuple):
+    name: str
+    version: str | None
+    """None for a copy that does not record it, such as a checkout of SGLang that was never built."""
+    path: Path
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version or 'of unknown version'} at {self.path}"
+
+
+def find_package(name: str) -> Package | None:
+    """`name` is the distribution's, as pip takes it. None if it cannot be imported."""
+    module = _MODULES.get(name, name.replace("-", "_"))
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):  # no parent package, or a mock in sys.modules
+        return None
+    if spec is None or spec.origin is None:  # a mere folder of that name is found as a namespace
+        return None
+    path = Path(spec.origin).absolute().parent
+    return Package(name, _version_in_source(path) or _version_in_metadata(name, path, module), path)
+
+
+def _version_in_source(path: Path) -> str | None:
+    if version := _read(path / "version" / "version").strip():  # verl
+        return version
+    parts = dict(_MEGATRON_LINE.findall(_read(path / "package_info.py")))
+    if {"MAJOR", "MINOR", "PATCH"} <= parts.keys():
+        return f"{parts['MAJOR']}.{parts['MINOR']}.{parts['PATCH']}{parts.get('PRE_RELEASE', '')}"
+    for file in ("_version.py", "version.py"):
+        if line := _VERSION_LINE.search(_read(path / file)):
+            return line[1]
+    return None
+
+
+def _version_in_metadata(name: str, path: Path, module: str) -> str | None:
+    """Only metadata that belongs to this copy: it lies beside it, or it is an editable install of its folder."""
+    root = path.parents[module.count(".")]
+    for distribution in metadata.distributions(name=name, path=[str(root)]):
+        return distribution.version
+    folders = [folder.as_uri() for folder in path.resolve().parents]
+    for distribution in metadata.distributions(name=name):
+        source = json.loads(distribution.read_text("direct_url.json") or "{}")
+        if source.get("dir_info", {}).get("editable") and source["url"] in folders:
+            return distribution.version
+    return None
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
