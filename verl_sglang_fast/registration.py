@@ -26,12 +26,9 @@ def register_on_import() -> None:
         after_import("verl")(lambda verl: register(verl) if _is_old(verl) else None)
         return
     if _is_old(verl):  # so the user asked for us, and this is the first chance to answer
-        from pathlib import Path
-
-        from verl_sglang_fast.packages import Package
         from verl_sglang_fast.versions import verl_refusal
 
-        if refusal := verl_refusal(Package("verl", verl.__version__, Path(verl.__file__).parent)):
+        if refusal := verl_refusal(verl.__version__):
             raise ImportError(refusal)  # Ray could not send an error of ours, from a package that failed to import
     register(verl)
 

@@ -63,9 +63,12 @@ def imported_stack() -> Stack:
     return _stack_of(imported_version("verl")) or VERL_09
 
 
-def verl_refusal(verl: Package) -> str | None:
-    """Why this verl cannot be used, if it cannot."""
-    return None if _stack_of(verl.version) else _refusal({"verl": verl})
+def verl_refusal(version: str) -> str | None:
+    """Why the imported verl, which calls itself `version`, cannot be used, if it cannot."""
+    if _stack_of(version):
+        return None
+    verl = find_package("verl")
+    return _refusal({"verl": verl._replace(version=version) if verl else None})
 
 
 def _refusal(wrong: dict[str, Package | None]) -> str:
