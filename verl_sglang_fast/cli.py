@@ -11,6 +11,7 @@ from pathlib import Path
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.packages import import_as_a_job_would
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,10 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
+    import_as_a_job_would()
     if args.command == "doctor":
         from verl_sglang_fast.doctor.run import run_doctor
 
-        return 0 if run_doctor(args.address, args.json) else 1
+        return 0 if run_doctor(args.address, args.json, args.py_executable) else 1
 
     from verl_sglang_fast.versions import check_versions
 
@@ -105,6 +107,9 @@ def _parser() -> argparse.ArgumentParser:
     summary = "check the versions, the plugin, CUDA IPC and shared memory, here or on every node of a Ray cluster"
     doctor = commands.add_parser("doctor", help=summary, description=summary)
     doctor.add_argument("--address", metavar="HOST:PORT", help="the Ray head's address, or auto")
+    doctor.add_argument(
+        "--py-executable", metavar="COMMAND", help='the Python of Ray\'s workers, as the job gives it: "uv run ..."'
+    )
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     return parser
 

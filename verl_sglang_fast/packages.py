@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import os
 import re
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
 _MODULES = {"megatron-core": "megatron.core", "megatron-bridge": "megatron.bridge"}
+_OFTEN_CHECKOUTS = ("verl", "sglang", "megatron/core", "megatron/bridge")
 _VERSION_LINE = re.compile(r"""^(?:(?:__version__|version) = )+["'](.+?)["']""", re.MULTILINE)
 _MEGATRON_LINE = re.compile(r"""^(MAJOR|MINOR|PATCH|PRE_RELEASE) = ["']?([\w.]*)""", re.MULTILINE)
 
@@ -38,6 +41,19 @@ def find_package(name: str) -> Package | None:
         return None
     path = Path(spec.origin).absolute().parent
     return Package(name, _version_in_source(path) or _version_in_metadata(name, path, module), path)
+
+
+def import_as_a_job_would() -> None:
+    """Have this command and its children, which start in other folders, import what a job started here would.
+
+    A job is `python -m ...`, which puts the current directory first. An installed command does not.
+    """
+    folders = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if any(Path(package, "__init__.py").is_file() for package in _OFTEN_CHECKOUTS):
+        folders.insert(0, os.getcwd())
+        sys.path.insert(0, os.getcwd())
+    if folders:
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(folders))
 
 
 def _version_in_source(path: Path) -> str | None:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging.handlers
+import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -15,13 +19,16 @@ from typing import Literal, NamedTuple
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.log import logger
+from verl_sglang_fast.packages import find_package
 
 VERSIONS = "versions"
 CHECK_TIMEOUT_S = 300
+INSTALL = "Install verl-sglang-fast for this Python, or into the checkout that the job runs from (docs/install.md)."
+CANNOT_START = "The workers' Python must start on this node, in the job's directory or else that of `ray start`."
 _STACK = ("verl-sglang-fast", "verl", "sglang", "torch", "megatron-core", "megatron-bridge", "ray")
 _LEAST_SHARED_GIB = 1
 _FIND_ROLLOUT = f"from verl.workers.rollout.replica import RolloutReplicaRegistry as r; r._registry[{ROLLOUT_NAME!r}]"
-
+_DOCTOR = "import sys; from verl_sglang_fast.cli import main; sys.exit(main(['doctor', '--json']))"
 _HOOK_VERL_05 = (
     "import verl.workers.megatron_workers as w, verl_sglang_fast; w.ActorRolloutRefWorker._build_rollout.__wrapped__"
 )
@@ -35,16 +42,26 @@ class Finding(NamedTuple):
 
 
 def check_node() -> Iterator[Finding]:
+    yield Finding("Python", "ok", f"{platform.python_version()} at {sys.executable}")
+    yield imported_verl()
     yield versions()
     yield plugin()
     yield cuda_ipc()
     yield shared_memory(Path("/dev/shm"))
 
 
+def imported_verl() -> Finding:
+    verl = find_package("verl")
+    if verl is None:
+        remedy = "Run this with the job's Python and from the job's directory. For uv, see --py-executable."
+        return Finding("verl", "failed", "this Python finds none", remedy)
+    return Finding("verl", "ok", f"{verl.version or 'of unknown version'} at {verl.path}")
+
+
 def versions() -> Finding:
-    installed = ", ".join(
-        f"{name} {found.version}" for name in _STACK for found in list(metadata.distributions(name=name))[:1]
-    )
+    """Its detail has no paths, since nodes are compared by it."""
+    packages = filter(None, map(find_package, _STACK))
+    imported = ", ".join(f"{package.name} {package.version or 'of unknown version'}" for package in packages)
     warnings = logging.handlers.BufferingHandler(100)
     logger.addHandler(warnings)
     try:
@@ -52,32 +69,33 @@ def versions() -> Finding:
 
         check_versions(stack=imported_stack())
     except ImportError as error:
-        return Finding(VERSIONS, "failed", installed, f"{error}. Run this with the Python that has verl and SGLang.")
+        return Finding(VERSIONS, "failed", imported, f"{error}. Run this with the Python that has verl and SGLang.")
     except ConfigError as error:
-        return Finding(VERSIONS, "failed", installed, str(error))
+        return Finding(VERSIONS, "failed", imported, str(error))
     finally:
         logger.removeHandler(warnings)
     if untested := "; ".join(record.getMessage() for record in warnings.buffer):
-        return Finding(VERSIONS, "warning", installed, f"{untested}. If anything fails, try the tested releases.")
-    return Finding(VERSIONS, "ok", installed)
+        return Finding(VERSIONS, "warning", imported, f"{untested}. If anything fails, try the tested releases.")
+    return Finding(VERSIONS, "ok", imported)
 
 
 def plugin() -> Finding:
-    if any(found.version.startswith("0.5.") for found in list(metadata.distributions(name="verl"))[:1]):
+    verl = find_package("verl")
+    if verl and (verl.version or "").startswith("0.5."):
         succeeded, said = _python("-c", _HOOK_VERL_05)
         if succeeded:
             return Finding("plugin", "ok", f"verl knows {ROLLOUT_NAME}, given model.external_lib=verl_sglang_fast")
         return Finding("plugin", "failed", f"verl's Megatron worker does not load it: {said}", "Repair that first.")
-    if not any(point.name == ROLLOUT_NAME for point in metadata.entry_points(group="verl.plugins")):
-        remedy = "Install it with pip. A folder on PYTHONPATH or in Ray's working_dir is not enough."
-        return Finding("plugin", "failed", "the package has no entry point here", remedy)
     succeeded, said = _python("-c", _FIND_ROLLOUT)
     if succeeded:
         return Finding("plugin", "ok", f"verl knows the rollout {ROLLOUT_NAME}")
-    if said.startswith("KeyError"):
-        remedy = f"Unset VERL_USE_EXTERNAL_PLUGINS or add {ROLLOUT_NAME} to it, and use a supported verl."
-        return Finding("plugin", "failed", "verl did not load it", remedy)
-    return Finding("plugin", "failed", f"verl does not import: {said}", "Repair verl's installation first.")
+    if not said.startswith("KeyError"):
+        return Finding("plugin", "failed", f"verl does not import: {said}", "Repair verl's installation first.")
+    if not any(point.name == ROLLOUT_NAME for point in metadata.entry_points(group="verl.plugins")):
+        remedy = f"A bare copy of its folder is not enough. {INSTALL}"
+        return Finding("plugin", "failed", "the package has no entry point here", remedy)
+    remedy = f"Unset VERL_USE_EXTERNAL_PLUGINS or add {ROLLOUT_NAME} to it, and use a supported verl."
+    return Finding("plugin", "failed", "verl did not load it", remedy)
 
 
 def cuda_ipc() -> Finding:
@@ -110,14 +128,46 @@ def shared_memory(folder: Path) -> Finding:
     return Finding("shared memory", "ok", detail)
 
 
+def check_python(py_executable: str) -> list[Finding]:
+    """This machine, as another Python sees it. There is no time limit, since uv may first build its environment."""
+    env = {**os.environ, "VERL_USE_UV": "0"}  # the Python is chosen now, so `uv_left_out` has nothing to say
+    done = subprocess.run(as_ray_starts_it(py_executable), input=_DOCTOR, capture_output=True, text=True, env=env)
+    return findings_of(done.stdout, done.stderr)
+
+
+def as_ray_starts_it(py_executable: str) -> list[str]:
+    """A command that runs the script on its standard input. Ray too pastes py_executable into a shell command."""
+    return ["bash", "-c", f"exec {py_executable} -"]
+
+
+def uv_left_out() -> list[Finding]:
+    """For a run that has checked some Python other than uv's."""
+    if not Path("uv.lock").is_file() or os.environ.get("VERL_USE_UV") == "0":
+        return []
+    remedy = 'Give --py-executable the "uv run ..." of your script, or set VERL_USE_UV=0 here and for the job.'
+    return [Finding("uv", "warning", "verl's scripts would start their Python with uv in this directory", remedy)]
+
+
+def findings_of(printed: str, errors: str) -> list[Finding]:
+    """From what `doctor --json` wrote in another process."""
+    try:
+        (findings,) = json.loads(printed[printed.index("{\n") :]).values()  # a wrapper script may print first
+    except ValueError:
+        cause = last_line(errors, "it printed nothing")
+        if re.search("No module named '?verl_sglang_fast", cause):
+            return [Finding("package", "failed", cause, INSTALL)]
+        return [Finding("Python", "failed", cause, CANNOT_START)]
+    return [Finding(**fields) for fields in findings]
+
+
 def _python(*arguments: str) -> tuple[bool, str]:
     """Whether it succeeded, and the last line of its output or of its errors."""
     try:
-        with tempfile.TemporaryDirectory() as empty:  # a checkout of verl in our own directory would be imported
-            done = subprocess.run(
-                [sys.executable, *arguments], capture_output=True, text=True, timeout=CHECK_TIMEOUT_S, cwd=empty
-            )
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=CHECK_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         return False, f"no answer within {CHECK_TIMEOUT_S} s"
-    lines = (done.stderr if done.returncode else done.stdout).strip().splitlines()
-    return not done.returncode, lines[-1] if lines else f"status {done.returncode}"
+    return not done.returncode, last_line(done.stderr if done.returncode else done.stdout, f"status {done.returncode}")
+
+
+def last_line(text: str, otherwise: str) -> str:
+    return text.strip().rpartition("\n")[2] or otherwise

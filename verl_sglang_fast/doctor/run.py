@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections import defaultdict
 
-from verl_sglang_fast.doctor.checks import Finding, check_node
+from verl_sglang_fast.doctor.checks import Finding, check_node, check_python, uv_left_out
 from verl_sglang_fast.doctor.cluster import check_cluster
 
 
-def run_doctor(address: str | None, as_json: bool) -> bool:
+def run_doctor(address: str | None, as_json: bool, py_executable: str | None = None) -> bool:
     """Returns whether no check failed."""
     print("Checking, which takes up to a minute.", file=sys.stderr)
-    nodes = {"this machine": list(check_node())} if address is None else check_cluster(address)
+    if address is not None:
+        nodes = check_cluster(address, py_executable)
+    else:
+        nodes = {"this machine": check_python(py_executable) if py_executable else list(check_node())}
+    checked_uvs = address is None and "UV_RUN_RECURSION_DEPTH" in os.environ  # which `uv run` sets
+    if not py_executable and not checked_uvs:
+        nodes = {name: findings + uv_left_out() for name, findings in nodes.items()}
     if as_json:
         print(json.dumps({name: [found._asdict() for found in findings] for name, findings in nodes.items()}, indent=2))
     else:
