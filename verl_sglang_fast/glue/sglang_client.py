@@ -25,7 +25,10 @@ LOADER_WITH_DRAFT = f"{LOADER}_with_draft"
 def with_our_server_args(given: Mapping[str, Any]) -> dict[str, Any]:
     """The user's SGLang arguments, with our loader and our defaults."""
     args = dict(given)
-    args["custom_weight_loader"] = [*(args.get("custom_weight_loader") or []), LOADER, LOADER_WITH_DRAFT]
+    theirs = args.get("custom_weight_loader") or []
+    if isinstance(theirs, str):
+        theirs = [theirs]
+    args["custom_weight_loader"] = [*theirs, LOADER, LOADER_WITH_DRAFT]
     if args.get("disable_shared_experts_fusion") is None:
         args["disable_shared_experts_fusion"] = not args.get("enforce_shared_experts_fusion")
     return args
@@ -80,6 +83,7 @@ class SGLangClient:
         return self._request("update_weights_from_tensor", body)
 
     def load_adapter(self, name: str, config: Mapping[str, Any], tensors: bytes) -> None:
+        """Every rank unpickles the same `tensors`, so they must hold no handle to shared memory."""
         body = {"lora_name": name, "config_dict": config, "serialized_tensors": base64.b64encode(tensors).decode()}
         self._request("load_lora_adapter_from_tensors", body).finish()
 

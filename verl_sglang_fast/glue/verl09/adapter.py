@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from verl.utils.device import get_device_id, get_torch_device
 from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
-from verl.workers.rollout.sglang_rollout.utils import SGLANG_LORA_NAME
+from verl.workers.rollout.sglang_rollout.utils import SGLANG_LORA_NAME, normalize_peft_config_for_sglang
 
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.common.config import serves_adapter, trains_draft, why_stream
 from verl_sglang_fast.glue.sglang_client import SGLangClient
 from verl_sglang_fast.glue.verl09.fp8 import Quantiser
+from verl_sglang_fast.glue.verl09.lora import pickle_by_value
 from verl_sglang_fast.glue.verl09.relay import relay
 from verl_sglang_fast.layout.learn import Weights
 from verl_sglang_fast.options import Options
@@ -110,12 +112,13 @@ class FastServerAdapter(ServerAdapter):
         assert self._fast is not None and self._team is not None
         client = self._fast[1]
         with self._team.together():
-            weights = list(weights)
+            # On every rank, since the export and `full_tensor` are collectives.
+            tensors = {name: part.full_tensor() if isinstance(part, DTensor) else part for name, part in weights}
             if self.rollout_rank == 0:
                 if self._has_adapter:
                     client.unload_adapter(SGLANG_LORA_NAME)
-                config, serialised = self.wrap_lora_params(peft_config, weights)
-                client.load_adapter(SGLANG_LORA_NAME, config, serialised[0])
+                config = normalize_peft_config_for_sglang(peft_config)
+                client.load_adapter(SGLANG_LORA_NAME, config, pickle_by_value(tensors))
                 self._has_adapter = True
                 await self._server.clear_kv_cache.remote()
 

@@ -1,0 +1,43 @@
+"""A LoRA adapter in a form that any number of SGLang's ranks can read, on any host.
+
+SGLang 0.5.12 takes one payload and unpickles it in every rank. A CUDA IPC handle counts on exactly one reader, on its
+own host, so the payload holds the tensors' values instead. SGLang keeps adapters in host memory in any case.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+
+def pickle_by_value(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    """It unpickles to a dict of host tensors, and names only what SGLang's unpickler allows."""
+    payload = io.BytesIO()
+    _TensorPickler(payload, protocol=5).dump(dict(tensors))
+    return payload.getvalue()
+
+
+class _TensorPickler(pickle.Pickler):
+    """PyTorch's own way goes through a function that Megatron replaces with one of its own, which SGLang refuses."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.reshape, (_Flat(value), tuple(value.shape))
+        return NotImplemented
+
+
+class _Flat:
+    """Unpickles as a tensor's values in one dimension."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data, read = bytearray(self._tensor.nbytes), partial(torch.frombuffer, dtype=self._tensor.dtype)
+        read(data).view(self._tensor.shape).copy_(self._tensor.detach())
+        return read, (data,)
