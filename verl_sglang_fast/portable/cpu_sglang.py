@@ -6,15 +6,22 @@ import os
 from typing import Any
 
 from verl_sglang_fast.import_hooks import after_import, before_import
+from verl_sglang_fast.portable import cpu_matmul
 from verl_sglang_fast.portable.torch_proxy import allocate_on_host
 
-after_import("sglang.srt.layers.logits_processor")(allocate_on_host)
+after_import("sglang.srt.layers.logits_processor", "sglang.srt.state_capturer.base")(allocate_on_host)
 
 
 @after_import("sglang.srt.lora.layers", "sglang.srt.lora.backend.torch_backend")
 def _lora_without_pinned_memory(module: Any) -> None:
     module.torch.Tensor.pin_memory = module.torch.Tensor.clone
     allocate_on_host(module)
+
+
+@after_import("sglang.srt.layers.linear", "megatron.core")
+def _quicker_products(_: Any) -> None:
+    if os.environ.get(cpu_matmul.SWITCH):
+        cpu_matmul.multiply_in_float32()
 
 
 @before_import("sglang")
