@@ -54,7 +54,7 @@ def _run(args: argparse.Namespace) -> int:
         if args.command == "demo":
             from verl_sglang_fast.demo.run import run_demo
 
-            run_demo(args.rollout, args.steps)
+            run_demo(args.rollout, args.steps, args.model)
         else:
             os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns as it is imported
             from verl_sglang_fast.bench.run import run_bench
@@ -70,10 +70,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="verl-sglang-fast", description="Fast, bit-exact weight sync for verl.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    summary = "train a tiny DeepSeek-V3 with GRPO, on a GPU if there is one and else on the CPU"
+    summary = "train a tiny DeepSeek-V3 or your own model with GRPO, on a GPU if there is one and else on the CPU"
     demo = commands.add_parser("demo", help=summary, description=summary)
     demo.add_argument(
         "--rollout", choices=[ROLLOUT_NAME, "sglang"], default=ROLLOUT_NAME, help="sglang runs stock verl, to compare"
+    )
+    demo.add_argument(
+        "--model", metavar="ID_OR_FOLDER", help="a chat model from the Hugging Face hub or a folder, to train instead"
     )
     demo.add_argument("--steps", type=_positive, default=8, help="training steps (default: %(default)s)")
 

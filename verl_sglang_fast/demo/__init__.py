@@ -1,1 +1,1 @@
-"""`verl-sglang-fast demo`: GRPO on a tiny DeepSeek-V3, through the real `verl.trainer.main_ppo`."""
+"""`verl-sglang-fast demo`: GRPO on a tiny DeepSeek-V3 or a pretrained model, through the real `main_ppo`."""

@@ -6,7 +6,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from verl_sglang_fast.demo import task
+from verl_sglang_fast.demo import capitals, fit, task
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, default_device, sglang_arguments
 
 _PROMPTS_PER_STEP = 8
@@ -36,6 +36,23 @@ def overrides(rollout: str, device: str, steps: int, ranks: int = 1) -> list[str
         "trainer.resume_mode": "disable",
     }
     return [f"{name}={value}" for name, value in settings.items()] + shrinking(device, steps) + own_ray(ranks)
+
+
+def for_pretrained(prompt_tokens: int, hidden_size: int) -> list[str]:
+    """Overrides to follow those above, for a pretrained model and its task."""
+    settings = {
+        "data.train_batch_size": len(capitals.CAPITALS),
+        "data.max_prompt_length": prompt_tokens + 8,  # verl may add a few of its own
+        "data.max_response_length": capitals.RESPONSE_TOKENS,
+        "+data.apply_chat_template_kwargs.enable_thinking": False,  # a thought would fill the whole response
+        "reward.custom_reward_function.path": f"pkg://{capitals.__name__}",
+        f"{_ACTOR}.ppo_mini_batch_size": len(capitals.CAPITALS),
+        f"{_ACTOR}.ppo_micro_batch_size_per_gpu": fit.MICRO_BATCH,
+        f"{_ACTOR}.optim.lr": f"{0.03 / hidden_size:.2e}",  # a step of Adam moves a wider layer's output further
+        f"{_ROLLOUT}.n": 4,
+        f"{_ROLLOUT}.log_prob_micro_batch_size_per_gpu": fit.MICRO_BATCH,
+    }
+    return [f"{name}={value}" for name, value in settings.items()]
 
 
 def shrinking(device: str, steps: int) -> list[str]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
 from verl_sglang_fast.demo import job
+from verl_sglang_fast.portable import cpu_matmul
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, scratch_folder, supervised
 from verl_sglang_fast.text_table import text_table
@@ -26,16 +29,33 @@ _STAGES = {
 }
 
 
-def run_demo(rollout: str, steps: int) -> None:
+def run_demo(rollout: str, steps: int, model: str | None = None) -> None:
+    """`model` is a pretrained one's folder or id on the hub."""
     device = default_device()
-    log = new_log("demo")
-    where = "one GPU" if device == "cuda" else "the CPU"
-    print(f"GRPO on a tiny DeepSeek-V3 with rollout.name={rollout}, on {where}. Start-up takes a few minutes.")
-    print(f"Log: {log}", flush=True)
-    metrics = train(job.overrides(rollout, device, steps), device, log)
+    overrides = job.overrides(rollout, device, steps)
+    if model is None:
+        log = _announce("a tiny DeepSeek-V3", rollout, device)
+        metrics = train(overrides, device, log)
+    else:
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns as it is imported
+        from verl_sglang_fast.demo.pretrained import prepare
+
+        found = prepare(model, device)
+        log = _announce(model, rollout, device)
+        overrides += job.for_pretrained(found.prompt_tokens, found.size.hidden)
+        command = [sys.executable, "-m", "verl.trainer.main_ppo", *overrides]
+        metrics = follow(command, device, log, lay_out=found.lay_out, variables={cpu_matmul.SWITCH: "1"})
     if len(metrics) < steps:
         raise Failed(f"The job ended after {len(metrics)} of {steps} steps.", log)
     print("\n" + report(metrics))
+
+
+def _announce(model: str, rollout: str, device: str) -> Path:
+    log = new_log("demo")
+    where = "one GPU" if device == "cuda" else "the CPU"
+    print(f"GRPO on {model} with rollout.name={rollout}, on {where}. Start-up takes a few minutes.")
+    print(f"Log: {log}", flush=True)
+    return log
 
 
 def train(
@@ -44,17 +64,31 @@ def train(
     return follow(job.command(list(overrides), model), device, log, watch)
 
 
-def follow(command: Sequence[str], device: str, log: Path, watch: Callable[[], None] | None = None) -> list[Metrics]:
-    """Run a job to its end, and return what verl logged at each step. `watch` is called as it runs."""
+def follow(
+    command: Sequence[str],
+    device: str,
+    log: Path,
+    watch: Callable[[], None] | None = None,
+    lay_out: Callable[[Path], None] | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> list[Metrics]:
+    """Run a job to its end, and return what verl logged at each step.
+
+    `lay_out` first puts files in its working directory, `variables` join its environment, and `watch` is called as it
+    runs.
+    """
     progress, earlier = Progress(), log.stat().st_size if log.exists() else 0
     progress.say("Making the model and the task")
     with scratch_folder() as folder:
         logged = Path(folder, "metrics.jsonl")
         logged.touch()
+        if lay_out is not None:
+            lay_out(Path(folder))
         env = {
             **portable_environment(device),
             **dict.fromkeys(("TMPDIR", "RAY_TMPDIR", "HF_DATASETS_CACHE"), folder),
             "VERL_FILE_LOGGER_PATH": str(logged),
+            **(variables or {}),
         }
         with supervised(command, env, log, Path(folder)) as process:
             stages, shown = dict(_STAGES), 0
