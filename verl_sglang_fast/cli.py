@@ -90,10 +90,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument(
         "--part",
-        choices=["sync", "grpo", "kernel", "scale"],
+        choices=["sync", "stock", "grpo", "kernel", "fetch", "scale"],
         default="sync",
-        help="sync (the default): as above; grpo: under main_ppo, beside stock; kernel: the copy kernel on "
-        "DeepSeek-V3's moves; scale: plan three full-size models for their real rank counts, with no GPU",
+        help="sync (the default): as above; stock: stock verl alone; grpo: under main_ppo, beside stock; kernel: the "
+        "copy kernel on DeepSeek-V3's moves; fetch: one offloaded rank of eight reading its host copy; "
+        "scale: plan three full-size models for their real rank counts, with no GPU",
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
 
