@@ -1,8 +1,14 @@
-"""Whole runs of `main_ppo` with LoRA, FP8 and an MTP layer."""
+"""Whole runs of `main_ppo` with LoRA, FP8, an MTP layer and router replay."""
+
+import os
+from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from harness import feature_models
-from harness.jobs import ACTOR, OURS, ROLLOUT
+from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT
+from harness.second_opinion import read_lines
 
 from verl_sglang_fast import PATHS_BY_CODE
 from verl_sglang_fast.demo import job
@@ -15,9 +21,9 @@ pytestmark = [pytest.mark.stack, pytest.mark.long]
 MODEL = "actor_rollout_ref.model"
 
 
-def run(folder, log, *overrides, path, agreement=0.97, megatron=True):
+def run(folder, log, *overrides, path, agreement=0.97, megatron=True, ranks=1):
     device = default_device()
-    base = [o for o in job.overrides("sglang_fast", device, steps=3) if megatron or "megatron" not in o]
+    base = [o for o in job.overrides("sglang_fast", device, 3, ranks) if megatron or "megatron" not in o]
     steps = train([*base, f"{MODEL}.path={folder}", *overrides], device, log)
     print([{name: step.get(name) for name in (AGREEMENT, "rollout_corr/k3_kl", "actor/kl_loss")} for step in steps])
     assert [PATHS_BY_CODE[step["sglang_fast/path"]] for step in steps] == [path] * 3
@@ -26,10 +32,10 @@ def run(folder, log, *overrides, path, agreement=0.97, megatron=True):
     return steps
 
 
-def test_lora_as_an_adapter(checkpoints, tmp_path):
+def train_an_adapter(checkpoints, log, ranks):
     steps = run(
         checkpoints("qwen3", num_hidden_layers=2)[0],
-        tmp_path / "log",
+        log,
         *(
             f"{ACTOR}.strategy=fsdp2",
             f"{ACTOR}.use_torch_compile=False",
@@ -42,9 +48,61 @@ def test_lora_as_an_adapter(checkpoints, tmp_path):
         *(f"{ACTOR}.use_kl_loss=True", "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32"),
         path="stock",
         megatron=False,
+        ranks=ranks,
     )
     # The engine is far nearer to the trainer than the base model is, so it has the adapter.
     assert steps[-1]["actor/kl_loss"] > 20 * steps[-1]["rollout_corr/k3_kl"]
+
+
+def test_lora_as_an_adapter(checkpoints, tmp_path):
+    train_an_adapter(checkpoints, tmp_path / "log", ranks=1)
+
+
+@pytest.mark.skipif(default_device() == "cuda", reason="it needs two GPUs, or none")
+def test_an_adapter_reaches_both_ranks_of_an_engine(checkpoints, tmp_path):
+    """Each rank holds half of both layers, so one without the adapter would leave out half of its effect."""
+    train_an_adapter(checkpoints, tmp_path / "log", ranks=2)
+
+
+@torch.no_grad()
+def share_of_routes_as_in_transformers(folder, samples):
+    """For each layer that has experts, by its number."""
+    model, chosen = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), {}
+    for number, layer in enumerate(model.model.layers):
+        if hasattr(layer.mlp, "experts"):
+            found = chosen[number] = []
+            layer.mlp.experts.register_forward_pre_hook(lambda _, inputs, found=found: found.append(inputs[1]))
+    for sample in samples:
+        model(torch.tensor([sample["tokens"][:-1]]))  # the engine never runs the last token
+    routes = torch.cat([torch.tensor(sample["routes"]) for sample in samples]).sort().values
+    return {n: (torch.cat(found).sort().values == routes[:, n]).float().mean().item() for n, found in chosen.items()}
+
+
+@pytest.mark.parametrize(("architecture", "skip_tokenizer_init"), [("deepseek-v3", True), ("moonlight", False)])
+def test_router_replay(checkpoints, tmp_path, monkeypatch, architecture, skip_tokenizer_init):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("WITNESSED", str(tmp_path / "witnessed"))
+    (loops := tmp_path / "loops.yaml").write_text("- {name: ours, _target_: harness.witnesses.WitnessedRoutes}")
+    shapes = {"q_lora_rank": 128} if architecture == "deepseek-v3" else {}
+    folder = checkpoints(architecture, num_hidden_layers=3, **shapes, **REAL_MLA_HEADS)[0]
+    first, falsified, last = run(
+        folder,
+        tmp_path / "log",
+        *(f"{ROLLOUT}.enable_rollout_routing_replay=True", f"{MEGATRON}.router_replay.mode=R3"),
+        *(f"{ROLLOUT}.agent.agent_loop_config_path='{loops}'", f"{ROLLOUT}.agent.default_agent_loop=ours"),
+        *(f"++{ROLLOUT}.skip_tokenizer_init={skip_tokenizer_init}", f"{OURS}.sleep=drop", f"{ACTOR}.optim.lr=1e-3"),
+        path="direct",
+        agreement=-1,  # checked below, step by step
+    )
+    untrained = [sample for sample in read_lines(tmp_path / "witnessed") if sample["version"] == 0]
+    shares = share_of_routes_as_in_transformers(folder, untrained)
+    print(shares)
+    assert len(untrained) == 64 and list(shares) == [1, 2]  # the first layer is dense
+    assert min(shares.values()) > 0.9  # rounding sends the odd token to another expert
+    for step in first, last:
+        assert step[AGREEMENT] > 0.99 and step["actor/grad_norm"] > 0
+        # The trainer follows the routes that it is given: false ones take it far from the engine.
+        assert falsified["rollout_corr/k3_kl"] > 20 * step["rollout_corr/k3_kl"]
 
 
 @pytest.mark.gpu

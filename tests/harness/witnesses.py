@@ -26,6 +26,18 @@ class WitnessedTurn(SingleTurnAgentLoop):
         return output
 
 
+class WitnessedRoutes(SingleTurnAgentLoop):
+    """Notes each sample's routes. In the second step it then gives the trainer false ones."""
+
+    async def run(self, sampling_params, **sample):
+        output = await super().run(sampling_params, **sample)
+        version, routes = output.extra_fields["max_global_steps"], output.routed_experts
+        _write_down(version=version, tokens=output.prompt_ids + output.response_ids, routes=routes.tolist())
+        if version == 1:
+            output.routed_experts = routes ^ 1
+        return output
+
+
 class Judge(NaiveRewardManager):
     """Has the reward model continue each response. verl's own managers need fields that a colocated one lacks."""
 

@@ -7,10 +7,11 @@ from typing import Any
 from unittest import mock
 
 from sglang.srt.entrypoints.http_server import Engine
-from verl.workers.rollout.replica import RolloutMode
+from verl.workers.rollout.replica import RolloutMode, TokenOutput
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
 
 from verl_sglang_fast.glue.sglang_client import with_our_server_args
+from verl_sglang_fast.glue.verl09.routes import with_decoded_routes
 from verl_sglang_fast.memory.job import GIB
 
 LAUNCH_KEY = "_sglang_fast_launch"
@@ -37,6 +38,10 @@ class FastHttpServer(SGLangHttpServer):
 
         with mock.patch.object(Engine, "_launch_subprocesses", with_our_backup):
             await super().launch_server(master_address, master_port)
+
+    async def generate(self, *args: Any, **kwargs: Any) -> TokenOutput:
+        server = with_decoded_routes(self) if self.config.enable_rollout_routing_replay else self
+        return await SGLangHttpServer.generate(server, *args, **kwargs)
 
     async def sleep(self) -> None:
         await (self.release_kv_cache() if self._keeps_weights else super().sleep())
