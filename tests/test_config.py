@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from verl_sglang_fast import versions
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.common.config import trains_draft
@@ -105,20 +104,6 @@ def test_server_arguments_keep_what_the_user_chose():
         "custom_weight_loader": ["theirs", *ours],
         "disable_shared_experts_fusion": False,
     }
-
-
-def test_versions(monkeypatch, caplog):
-    versions.check_versions()
-    assert not caplog.records
-    installed = {"verl": "0.9.1", "sglang": "0.5.12.post1+cu130", "ray": "2.50.0"}
-    monkeypatch.setattr(versions, "_installed", installed.get)
-    versions.check_versions()
-    assert "tested with ray 2.61, and 2.50.0 is installed" in caplog.text
-    installed.update(verl="0.9.10", sglang=None)
-    with pytest.raises(
-        ConfigError, match=r"verl 0.9.1 and sglang 0.5.12, but verl 0.9.10 is installed and sglang is not"
-    ):
-        check_config(verl_config())
 
 
 def test_installing_us_moves_no_other_package():

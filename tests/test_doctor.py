@@ -1,17 +1,19 @@
 """`verl-sglang-fast doctor`."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
 import torch
+from harness import checkouts
 
-from verl_sglang_fast import versions
 from verl_sglang_fast.cli import main
-from verl_sglang_fast.doctor import checks
+from verl_sglang_fast.doctor import checks, run
 from verl_sglang_fast.doctor.cluster import with_odd_versions
 from verl_sglang_fast.doctor.ipc import lend_and_read
 from verl_sglang_fast.doctor.run import report
@@ -29,6 +31,7 @@ def test_every_node_of_a_cluster_is_checked(tmp_path):
         with supervised([*head, *DOCTOR, "--address"], env, log, tmp_path) as process:
             assert process.wait() == 1, log.read_text()
     said = log.read_text()
+    assert "ok      verl on all 2 nodes: 0.9.1 at /" in said, said
     assert "ok      versions on all 2 nodes: verl-sglang-fast" in said, said
     assert said.count("ok      plugin on 127.0.0.1") == said.count("failed  plugin on 127.0.0.1") == 1
     assert "Unset VERL_USE_EXTERNAL_PLUGINS" in said and "CUDA IPC on all 2 nodes" in said
@@ -49,11 +52,41 @@ def test_the_second_process_really_reads_the_first_ones_memory(monkeypatch):
         lend_and_read([torch.device("cpu")])
 
 
-def test_wrong_versions_get_a_remedy(monkeypatch):
-    assert checks.versions().status == "ok"
-    monkeypatch.setattr(versions, "_installed", {"verl": "0.7.0", "sglang": "0.5.12"}.get)
-    found = checks.versions()
-    assert found.status == "failed" and "0.9.1" in found.remedy
+def findings(*command, cwd, **variables):
+    done = subprocess.run([*command, "--json"], capture_output=True, text=True, cwd=cwd, env=os.environ | variables)
+    return done.returncode, {found.pop("check"): found for found in json.loads(done.stdout)["this machine"]}
+
+
+@pytest.mark.parametrize("how", ["current directory", "PYTHONPATH"])
+def test_a_checkout_over_the_installed_verl_is_the_one_that_is_checked(tmp_path, how):
+    checkout = tmp_path / "my checkout"
+    checkouts.write(checkout, "verl", "0.10.0.dev")
+    place = {"cwd": checkout} if how == "current directory" else {"cwd": tmp_path, "PYTHONPATH": checkout.name}
+    status, found = findings(Path(sys.executable).with_name("verl-sglang-fast"), "doctor", **place)
+    assert status == 1 and found["verl"]["detail"] == f"0.10.0.dev at {checkout / 'verl'}"
+    assert found["versions"]["status"] == "failed" and "verl 0.10.0.dev," in found["versions"]["detail"]
+    assert "0.9.1" in found["versions"]["remedy"] and str(checkout) in found["versions"]["remedy"]
+    assert "No module named 'verl.workers'" in found["plugin"]["detail"]  # the installed one has it
+
+
+def test_a_py_executable_that_cannot_serve_gets_its_cause(tmp_path):
+    venv.create(tmp_path / "bare env")
+    status, found = findings(*DOCTOR, "--py-executable", "'bare env/bin/python' -u", cwd=tmp_path)
+    assert status == 1 and list(found) == ["package"] and "Install verl-sglang-fast" in found["package"]["remedy"]
+    status, found = findings(*DOCTOR, "--py-executable", "no-such-uv run", cwd=tmp_path)
+    assert status == 1 and "no-such-uv: not found" in found["Python"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "warns"), [({}, True), ({"VERL_USE_UV": "0"}, False), ({"UV_RUN_RECURSION_DEPTH": "1"}, False)]
+)
+def test_checking_another_python_than_uvs_is_a_warning(tmp_path, monkeypatch, capsys, variables, warns):
+    (tmp_path / "uv.lock").touch()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(run, "check_node", lambda: [checks.versions()])
+    assert main(["doctor"]) == 0
+    assert ("warning uv: " in capsys.readouterr().out) == warns
 
 
 def test_too_little_shared_memory_gets_a_remedy(tmp_path, monkeypatch):

@@ -2,18 +2,19 @@
 
 import subprocess
 import sys
-from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
+from harness import checkouts
 from harness.processes import RemoteError
 
 from verl05.cluster import in_a_worker_process
 from verl05.jobs import FAST, OURS, ROLLOUT, SGLANG
+from verl_sglang_fast.versions import imported_version
 
 pytestmark = pytest.mark.stack
 
-OLDEST = metadata.version("sglang") == "0.4.6.post5"
+OLDEST = imported_version("sglang") == "0.4.6.post5"
 
 
 @pytest.fixture(scope="module")
@@ -63,29 +64,27 @@ def test_the_budget_follows_this_sglangs_order_of_waking(verl, tmp_path):
     assert parts["sync"]["trainer tensors"] == 0  # stock would bring the parameters and their gradients back
 
 
-def python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-
-
 @pytest.mark.parametrize("version", ["0.4.1", "0.5.0.dev", "0.6.1", "0.7.0", "0.8.0"])
-def test_an_unsupported_verl_gets_one_message(version):
-    done = python(f"import sys; sys.modules['verl'] = sys; sys.__version__ = '{version}'; import verl_sglang_fast")
+def test_an_unsupported_verl_gets_one_message(tmp_path, version):
+    checkouts.write(tmp_path, "verl", version)
+    command = [sys.executable, "-c", "import verl, verl_sglang_fast"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.stderr.count("Error") == 2  # the line that raises it, and the message
     assert done.stderr.splitlines()[-1].startswith(
         "ImportError: verl-sglang-fast works with verl 0.5.0 and sglang 0.4.6.post5 or 0.4.8.post1, "
-        f"and with verl 0.9.1 and sglang 0.5.12, but verl {version} is installed."
+        f"and with verl 0.9.1 and sglang 0.5.12, but Python imports verl {version} at {tmp_path / 'verl'}."
     )
 
 
-def test_other_sglangs_and_the_commands_that_need_verl_09(monkeypatch, capsys):
+def test_other_sglangs_and_the_commands_that_need_verl_09(tmp_path, monkeypatch, capsys):
     from verl_sglang_fast import versions
     from verl_sglang_fast.cli import main
     from verl_sglang_fast.errors import ConfigError
 
-    assert main(["plan"]) == 2 and "needs verl 0.9.1, and verl 0.5.0 is installed" in capsys.readouterr().err
+    assert main(["plan"]) == 2 and "needs verl 0.9.1, and Python imports verl 0.5.0 at" in capsys.readouterr().err
     for sglang in ("0.4.6.post4", "0.4.9", "0.5.12"):
-        monkeypatch.setattr(versions, "_installed", {"verl": "0.5.0", "sglang": sglang}.get)
-        with pytest.raises(ConfigError, match=f"but sglang {sglang} is installed"):
+        checkouts.put_first(monkeypatch, tmp_path / sglang, {"sglang": sglang})
+        with pytest.raises(ConfigError, match=f"but Python imports sglang {sglang} at"):
             versions.check_versions(stack=versions.VERL_05)
 
 
