@@ -1,4 +1,4 @@
-"""Settings from verl 0.4's time that verl 0.9 refuses late, or silently ignores."""
+"""Settings that verl 0.9 refuses late, or silently ignores. Most are from verl 0.4's time."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ from omegaconf import OmegaConf
 
 from verl_sglang_fast.glue.common.config import ROLLOUT
 from verl_sglang_fast.glue.common.trainer_memory import ROLES
+from verl_sglang_fast.glue.verl09.unread import unread_keys
 
 _GONE = re.compile(r"(?P<engine>[\w.]+\.(megatron|fsdp_config))\.grad_offload")
 _OLD_CONFIG = "ppo_megatron_trainer"
+_EXTRAS = {f"{role}.megatron.extra": role for role in ROLES.values()}
+_EXTRAS["actor_rollout_ref.megatron.extra"] = ROLES["actor"]
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,14 @@ def stale_settings(job: Any, line: CommandLine) -> Iterator[Stale]:
         yield Stale(f"{gone[0]} no longer exists. Remove it: gradients follow {gone['engine']}.param_offload.", True)
     if rollout.mode == "sync":
         yield Stale(f"{ROLLOUT}.mode=sync no longer exists. Remove it, or write {ROLLOUT}.mode=async.", True)
-    for role in ROLES.values():
-        for name, value in (OmegaConf.select(job, f"{role}.megatron.extra") or {}).items():
+    for extra, role in _EXTRAS.items():
+        settings = OmegaConf.select(job, extra)
+        for name, value in settings.items() if OmegaConf.is_dict(settings) else ():
             today = f"{role}.megatron.override_transformer_config.{name}"
-            yield Stale(f"{role}.megatron.extra.{name} is ignored. Write +{today}={value}.", meant={today: value})
+            yield Stale(f"{extra}.{name} is ignored. Write +{today}={value}.", meant={today: value})
+    for unread in unread_keys(job, line.overrides):
+        if unread.key.rpartition(".")[0] not in _EXTRAS:
+            yield Stale(unread.message)
     for model, role in (("actor_rollout_ref.model", ROLES["actor"]), ("critic.model", ROLES["critic"])):
         if megatron and (key := f"{model}.enable_gradient_checkpointing") in keys:
             recompute = f"{role}.megatron.override_transformer_config.recompute"
