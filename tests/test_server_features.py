@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 from harness import feature_models
+from harness.feature_models import EAGLE
 from harness.processes import started
+from harness.savers import SAVERS, using_saver
 
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
@@ -14,13 +16,6 @@ from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
 GRAPHS = {"disable_cuda_graph": False, "cuda_graph_max_bs": 1}
-EAGLE = {
-    "speculative_algorithm": "EAGLE",
-    "speculative_num_steps": 2,
-    "speculative_eagle_topk": 1,
-    "speculative_num_draft_tokens": 3,
-    "enable_draft_weights_cpu_backup": True,
-}
 
 
 @contextmanager
@@ -89,9 +84,10 @@ def test_a_sync_that_takes_over_a_minute_is_applied_once(checkpoints, tmp_path):
 
 
 @pytest.mark.gpu
-def test_soak_with_the_real_memory_saver(checkpoints, tmp_path):
+@pytest.mark.parametrize("saver", SAVERS)
+def test_soak_with_the_real_memory_saver(checkpoints, tmp_path, saver):
     a, b = checkpoints("deepseek-v3", q_lora_rank=128, **REAL_MLA_HEADS)
-    with serving(a, tmp_path) as server:
+    with using_saver(saver), serving(a, tmp_path) as server:
         server.call("use", "direct", 1)
         server.call("timed_switches", 20)
         before = server.call("holdings")

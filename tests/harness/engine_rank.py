@@ -119,6 +119,11 @@ class EngineRank:
 
         shared_memory(next(self.model.parameters()).device).open = deny
 
+    def hide_the_sleep_hook(self, hidden):
+        """As a release would that has moved it. Our patch is applied once a process, so this must come first."""
+        names = "_export_static_state", "_hidden"
+        setattr(sleeping, names[hidden], vars(sleeping).pop(names[not hidden]))
+
     def permute_experts_after_loading(self):
         def permute(layer):
             layer.w2_weight.data.copy_(layer.w2_weight.data.flip(0))

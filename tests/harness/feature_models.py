@@ -11,6 +11,13 @@ from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoin
 FP8_SHAPES = {**REAL_MLA_HEADS, "num_hidden_layers": 2, "q_lora_rank": 128, "moe_intermediate_size": 256}
 """Every shard of two is whole blocks of 128."""
 FP8_ENGINE = {"quantization": "fp8", "json_model_override_args": json.dumps({"quantization_config": FP8})}
+EAGLE = {
+    "speculative_algorithm": "EAGLE",
+    "speculative_num_steps": 2,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 3,
+    "enable_draft_weights_cpu_backup": True,
+}
 
 
 def rewrite(folder, change, **fields):

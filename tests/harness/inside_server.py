@@ -1,5 +1,6 @@
 """A `custom_weight_loader` through which tests reach each model of a real server. SGLang calls it for a draft too."""
 
+import gc
 import json
 import time
 
@@ -7,9 +8,11 @@ import torch
 from safetensors.torch import load_file
 
 from harness.faults import usage
+from verl_sglang_fast.glue import sglang_scheduler
 from verl_sglang_fast.layout.learn import flat_storages
 from verl_sglang_fast.receiver.receiver import Receiver
 from verl_sglang_fast.transport.checksum import checksums
+from verl_sglang_fast.versions import imported_version
 
 LOADER = f"{__name__}.load"
 _served = []
@@ -27,6 +30,21 @@ def digests(model):
 
 def load_in_one_call(model, file):
     model.load_weights(load_file(file, device=next(model.parameters()).device.type).items())
+
+
+def memory_saver(model):
+    return imported_version("torch-memory-saver")
+
+
+def saved_in_sleep(model):
+    receiver = sglang_scheduler._receivers.get(model)
+    return receiver and receiver.keepsakes.nbytes
+
+
+def piecewise_graphs(model):
+    """How many have been captured."""
+    backends = [item for item in gc.get_objects() if type(item).__name__ == "CUDAPiecewiseBackend"]
+    return sum(entry.cudagraph is not None for backend in backends for entry in backend.concrete_size_entries.values())
 
 
 def holdings(model):

@@ -68,6 +68,10 @@ class RealServer:
         if sleep:
             self.run(self.adapter.resume(tags=["kv_cache"]))
 
+    def switch(self, keep_weights):
+        self.adapter.sleep_level = 1 if keep_weights else 2
+        self.sync(sleep=True)
+
     def timed_switches(self, count):
         times = []
         for _ in range(count):

@@ -99,4 +99,10 @@ if __name__ == "__main__":
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import ServerArgs
 
-    launch_server(ServerArgs(**json.loads(sys.argv[1])))
+    from verl_sglang_fast.glue.sglang_scheduler import run_scheduler_process
+
+    server_args = ServerArgs(**json.loads(sys.argv[1]))
+    if server_args.enable_weights_cpu_backup:  # it stands for stock verl's server
+        launch_server(server_args)
+    else:
+        launch_server(server_args, run_scheduler_process_func=run_scheduler_process)

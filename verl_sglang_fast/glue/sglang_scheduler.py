@@ -1,4 +1,4 @@
-"""Our entries in `custom_weight_loader`, and the patches of SGLang. All run in each scheduler process."""
+"""The scheduler's entry point, our entries in `custom_weight_loader`, and the patches of SGLang's sleep."""
 
 from __future__ import annotations
 
@@ -8,20 +8,32 @@ from typing import Any
 
 from torch import Tensor
 
-from verl_sglang_fast.receiver.receiver import Receiver
+from verl_sglang_fast.glue.memory_saver import use_a_pool_for_each_tag
+from verl_sglang_fast.receiver.receiver import Receiver, refuse
+from verl_sglang_fast.transport.device import synchronize_all_streams
 
 _receivers: dict[Any, Receiver] = {}
 _drafts: list[Any] = []
+
+
+def run_scheduler_process(server_args: Any, *args: Any, **kwargs: Any) -> None:
+    """Stands in for SGLang's function of this name, since the pools must exist before the model is loaded."""
+    from sglang.srt.entrypoints import engine
+
+    if server_args.enable_memory_saver:
+        use_a_pool_for_each_tag()
+    engine.run_scheduler_process(server_args, *args, **kwargs)
 
 
 def load(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
     """The request holds one pair, whose name is the ticket."""
     ((ticket, _),) = named_tensors
     if model not in _receivers:
-        sleeping = import_module("sglang.srt.managers.scheduler_update_weights_mixin")
-        for each in (model, *_drafts):
-            _restore_cache_scales(each)
-        attach(model, Receiver(model, draft=next(iter(_drafts), None)), sleeping)
+        try:
+            _set_up(model)
+        except Exception as error:  # it would kill the scheduler
+            refuse(ticket, model, error)
+            return
     _receivers[model].serve(ticket)
 
 
@@ -35,8 +47,15 @@ def load_with_draft(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
 
 def attach(model: Any, receiver: Receiver, sleeping: Any) -> None:
     """`sleeping` is the module in which this SGLang puts a model to sleep."""
+    _carry_keepsakes_through_sleep(sleeping)  # first: without it, the receiver must not serve
     _receivers[model] = receiver
-    _carry_keepsakes_through_sleep(sleeping)
+
+
+def _set_up(model: Any) -> None:
+    sleeping = import_module("sglang.srt.managers.scheduler_update_weights_mixin")
+    for each in (model, *_drafts):
+        _restore_cache_scales(each)
+    attach(model, Receiver(model, draft=next(iter(_drafts), None)), sleeping)
 
 
 def _restore_cache_scales(model: Any) -> None:
@@ -58,7 +77,10 @@ def _carry_keepsakes_through_sleep(sleeping: Any) -> None:
 
     def before_sleep(model: Any) -> Any:
         _receivers[model].keepsakes.save()
-        return export_state(model)
+        state = export_state(model)
+        # SGLang's copies of the buffers are only queued, and without a host backup the saver unmaps at once.
+        synchronize_all_streams(next(model.parameters()).device)
+        return state
 
     def after_waking(model: Any, state: Any) -> None:
         _receivers[model].keepsakes.restore()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -53,15 +53,10 @@ class Receiver:
 
     def serve(self, ticket_json: str) -> None:
         """Never raises, since that would kill SGLang's scheduler. Errors go to the trainer, which raises them."""
-        try:
-            ticket = msgspec.json.decode(ticket_json, type=say.Ticket)
-            endpoint = pick_endpoint(ticket, host_id(), device_id(self._device))
-            channel = Channel.connect(endpoint.address, ticket.timeout_s)
-        except Exception:
-            logger.exception("sglang_fast: this engine rank could not reach its trainer rank")
+        channel = _connect(ticket_json, self._model)
+        if channel is None:
             return
         try:
-            channel.send(say.Hello(endpoint.token, device_id(self._device)))
             wrote = False
             while not isinstance(command := channel.receive(), say.Finish):
                 if isinstance(command, _FIRST_WRITES):
@@ -161,6 +156,28 @@ class Receiver:
         ring, self._ring, self._slots, self._slot_places = self._ring, None, [], []
         if ring is not None:
             self._memory.close(ring)
+
+
+def refuse(ticket_json: str, model: Any, error: Exception) -> None:
+    """Tell the trainer why this rank has no receiver. Like `Receiver.serve`, it never raises."""
+    logger.error("sglang_fast: this engine rank could not set up its receiver", exc_info=error)
+    channel = _connect(ticket_json, model)
+    if channel is not None:
+        with closing(channel), suppress(SyncError):
+            channel.send(say.Failure(f"could not set up its receiver: {describe(error)}"))
+
+
+def _connect(ticket_json: str, model: Any) -> Channel | None:
+    try:
+        device = device_id(next(model.parameters()).device)
+        ticket = msgspec.json.decode(ticket_json, type=say.Ticket)
+        endpoint = pick_endpoint(ticket, host_id(), device)
+        channel = Channel.connect(endpoint.address, ticket.timeout_s)
+        channel.send(say.Hello(endpoint.token, device))
+    except Exception:
+        logger.exception("sglang_fast: this engine rank could not reach its trainer rank")
+        return None
+    return channel
 
 
 def pick_endpoint(ticket: say.Ticket, host: str, device: str) -> say.Endpoint:

@@ -22,7 +22,7 @@ from verl_sglang_fast.sender.stream import send_stream
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Listener
-from verl_sglang_fast.transport.device import device_id, host_id
+from verl_sglang_fast.transport.device import device_id, host_id, synchronize_all_streams
 from verl_sglang_fast.transport.fence import wait_for_fence
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.team import Team
@@ -135,8 +135,10 @@ class Sender:
                         if self._tickets:
                             request = self._engine.enter_receivers(self._tickets, flush_cache)
                             stack.callback(request.close)
+                        # While the request is on its way: an optimizer's writes may still be queued, on any stream.
+                        synchronize_all_streams(self._device)
                         if self._plan is not None:
-                            self._plan.get_set()  # while the request is on its way
+                            self._plan.get_set()
                         link = stack.enter_context(closing(self._accept(request)))
                     yield link
                     link.check()

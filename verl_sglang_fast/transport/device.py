@@ -16,6 +16,12 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def synchronize_all_streams(device: torch.device) -> None:
+    """Also wait for work that other code has queued on streams of its own."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def mark(device: torch.device) -> Any:
     """An event for the work queued so far, to `query` or to `synchronize` with."""
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else torch.cpu.Event()

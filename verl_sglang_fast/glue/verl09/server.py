@@ -11,6 +11,7 @@ from verl.workers.rollout.replica import RolloutMode, TokenOutput
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
 
 from verl_sglang_fast.glue.sglang_client import with_our_server_args
+from verl_sglang_fast.glue.sglang_scheduler import run_scheduler_process
 from verl_sglang_fast.glue.verl09.routes import with_decoded_routes
 from verl_sglang_fast.memory.job import GIB
 
@@ -34,6 +35,7 @@ class FastHttpServer(SGLangHttpServer):
             # verl forces the backup on after it has merged engine_kwargs. A draft model is small, and keeps its own.
             server_args.enable_weights_cpu_backup = launch.options.sleep == "backup"
             server_args.enable_draft_weights_cpu_backup = launch.options.sleep != "keep"
+            kwargs["run_scheduler_process_func"] = run_scheduler_process
             return launch_subprocesses(server_args=server_args, **kwargs)
 
         with mock.patch.object(Engine, "_launch_subprocesses", with_our_backup):
