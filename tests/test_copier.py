@@ -1,6 +1,5 @@
 """The Triton kernel and its plain-PyTorch twin, against `Tensor.copy_`."""
 
-import numpy as np
 import pytest
 import torch
 from harness.strategies import views
@@ -13,7 +12,6 @@ from verl_sglang_fast.layout.moves import make_move
 from verl_sglang_fast.layout.planner import Copy
 from verl_sglang_fast.transport.checksum import checksums
 from verl_sglang_fast.transport.copier import Copier, Places
-from verl_sglang_fast.transport.host_fetch import HostFetch
 from verl_sglang_fast.transport.kernel import prepare_launches
 from verl_sglang_fast.transport.table import load_table, make_table
 
@@ -118,23 +116,3 @@ def test_checksums_see_one_bit_a_swap_and_a_change_of_sign(count, data):
     digests = checksums({"a": tensor, "same": tensor.clone(), "b": flipped, "c": swapped, "d": tensor | -32768})
     assert digests["a"] == digests["same"]
     assert len(set(digests.values())) == 4
-
-
-@pytest.mark.parametrize("device", [CPU, pytest.param(torch.device("cuda:0"), marks=pytest.mark.gpu)], ids=str)
-def test_a_host_fetch_joins_neighbours_and_copies_like_the_kernel(device):
-    host = torch.randn(4000, pin_memory=device.type == "cuda")
-    parts, plain = host.split(1000), ("float32",) * 3
-    whole = [(1000, 1, 1)]
-    copies = [
-        Copy(0, 0, make_move(0, 0, whole), plain),
-        Copy(0, 1, make_move(1000, 0, whole), plain),
-        Copy(0, 2, make_move(2000, 0, [(500, 1, 2)]), plain),
-        Copy(0, 3, make_move(2500, 0, whole), ("float32", "bfloat16", "float32")),
-    ]
-    planned = Places.of(parts, device)
-    fetch = HostFetch(make_table(copies), planned, np.zeros(4, dtype=np.int64), device)
-    assert fetch._runs == [(host.data_ptr(), 0, 8000)]
-    for places, (a, b, c, d) in ((planned, parts), (Places.of(parts[::-1], device), parts[::-1])):
-        target = torch.zeros(3500, device=device)
-        fetch.run(places, Places.of([target], device))
-        assert torch.equal(target.cpu(), torch.cat([a, b, c[::2], d.bfloat16().float()]))

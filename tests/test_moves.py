@@ -90,9 +90,9 @@ def requests(draw):
     return asked
 
 
-@given(requests(), st.integers(16 * 12, 2000))
-def test_rounds_fit_the_bucket_deliver_every_element_and_read_it_once(asked, bucket):
-    streams = streams_for(asked)
+@given(requests(), st.integers(16 * 12, 2000), st.booleans())
+def test_rounds_fit_the_bucket_deliver_every_element_and_read_it_once(asked, bucket, whole_tensors):
+    streams = streams_for(asked, whole_tensors)
     fanned_out = [stream.nbytes for stream in streams for _ in stream.uses]
     count = count_rounds(sum(fanned_out), len(fanned_out), bucket)
     read, delivered, sent = [], [], [0] * count

@@ -112,14 +112,17 @@ def test_sleep_saves_no_weights(checkpoints):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_offloaded_parameters_are_read_once_and_never_reloaded_or_copied_back(checkpoints, device):
-    """Two engines want every byte, so a sender that read it for each would read it twice."""
-    with cluster(checkpoints("deepseek-v3"), 2, Train(pp=2, offload=True), Serve(), device) as ranks:
-        ranks.connect(path="direct", bucket_mb=SMALL_BUCKET_MB)
+@pytest.mark.parametrize("engine_size", [1, 2], ids=["whole tensors", "slices"])
+def test_offloaded_parameters_are_read_once_and_never_reloaded_or_copied_back(checkpoints, device, engine_size):
+    """Two ranks want each tensor or a slice of it, so a sender that read it for each would read it twice."""
+    with cluster(checkpoints("deepseek-v3"), 2, Train(pp=2, offload=True), Serve(engine_size), device) as ranks:
+        ranks.connect(path="direct", bucket_mb=1 / 4)
         proving = call_all(ranks.trainers, "watched_sync")
         steady = call_all(ranks.trainers, "watched_sync")
         for seen in proving + steady:
-            assert seen["stayed freed"] and not seen["copied back"] and seen["read"] == seen["held"]
+            assert seen["stayed freed"] and not seen["copied back"]
+            assert seen["held"] <= seen["read by the kernel"] + seen["read by the copy engine"] < 1.01 * seen["held"]
+            assert seen["read by the copy engine"] > 0.9 * seen["held"]
         ranks.sync_a_b_a()
 
 

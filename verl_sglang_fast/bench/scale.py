@@ -17,7 +17,7 @@ import msgspec
 from verl_sglang_fast.bench import scale_steps as steps
 from verl_sglang_fast.bench.model_config import write_config
 from verl_sglang_fast.bench.results import Cost, ScaleJob, ScaleResults, say
-from verl_sglang_fast.options import Options
+from verl_sglang_fast.layout.learn import Spec
 from verl_sglang_fast.portable.meta_trainer import Layout
 from verl_sglang_fast.portable.published_models import PUBLISHED
 
@@ -41,7 +41,17 @@ JOBS = {
 }
 
 
-def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
+@dataclass(frozen=True)
+class TracedJob:
+    manifest: list[Spec]
+    export_cost: Cost
+    held: list[bytes]
+    watched: list[int]
+    """One sender of each pipeline stage."""
+    places: list[steps.Receivers]
+
+
+def trace_job(name: str, job: Job, folder: Path) -> TracedJob:
     write_config(name, PUBLISHED[name], folder)
     per_stage = job.ranks // job.layout.pp
 
@@ -53,16 +63,31 @@ def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
     held = [data for _, data, _ in _each(trace, range(job.ranks))]
 
     say(f"{name}: planning and checking {job.ranks} engine ranks")
-    watched = list(range(0, job.ranks, per_stage))  # one sender of each stage
+    watched = list(range(0, job.ranks, per_stage))
     places = _each(
         partial(steps.plan_receivers, folder, manifest, held, job.engine_size, watched), range(job.engine_size)
     )
-    pulled = {rank: senders for place in places for rank, senders in place.pulled.items()}
-    received = [sum(senders.values()) for senders in pulled.values()]
-    sent = sum(map(Counter, pulled.values()), Counter())
+    return TracedJob(manifest, export_cost, held, watched, places)
+
+
+def traffic(places: list[steps.Receivers]) -> tuple[list[int], Counter[int]]:
+    """The bytes that each rank receives, and that each sends."""
+    pulled = [senders for place in places for senders in place.pulled.values()]
+    return [sum(senders.values()) for senders in pulled], sum(map(Counter, pulled), Counter())
+
+
+def count_job_rounds(places: list[steps.Receivers]) -> int:
+    received, sent = traffic(places)
+    return -(-max(*received, *sent.values()) // steps.ROUND_BYTES)
+
+
+def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
+    traced = trace_job(name, job, folder)
+    held, watched, places = traced.held, traced.watched, traced.places
+    received, sent = traffic(places)
 
     say(f"{name}: cutting rounds")
-    rounds = -(-max(*received, *sent.values()) // Options().bucket_bytes)
+    rounds = count_job_rounds(places)
     requests = {
         sender: {rank: data for place in places for rank, data in place.requests.get(sender, {}).items()}
         for sender in watched
@@ -79,11 +104,11 @@ def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
         most_received_bytes=max(received),
         mean_received_bytes=sum(received) // len(received),
         most_sent_bytes=max(sent.values()),
-        stock_received_bytes=sum(spec.nbytes for spec in manifest),
+        stock_received_bytes=sum(spec.nbytes for spec in traced.manifest),
         rounds=rounds,
         stages_in_every_round=sum(min(by_round) > 0 for by_round, _ in schedule(1, watched)),
         stages=job.layout.pp,
-        export_trace=export_cost,
+        export_trace=traced.export_cost,
         load_trace=max((place.cost for place in places), key=lambda cost: cost.cpu_s),
         planning={job.ranks * replicas: schedule(replicas, [busiest])[0][1] for replicas in job.replicas},
         faults=sorted({fault for place in places for fault in place.faults}),

@@ -18,13 +18,15 @@ from verl_sglang_fast.bench.results import Cost
 from verl_sglang_fast.glue.sglang_meta import meta_engine
 from verl_sglang_fast.layout.directory import Directory, Held, Holders
 from verl_sglang_fast.layout.learn import Spec, trace_export, trace_load
-from verl_sglang_fast.layout.planner import plan_pulls
+from verl_sglang_fast.layout.planner import Copy, plan_pulls
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.portable.meta_trainer import Layout, meta_trainer
-from verl_sglang_fast.sender.schedule import exchange_rounds
+from verl_sglang_fast.sender.exchange import round_bytes
+from verl_sglang_fast.sender.schedule import ExchangeRound, exchange_rounds
 from verl_sglang_fast.transport.team import Team
 
 GPUS_PER_HOST = 8
+ROUND_BYTES = round_bytes(Options().bucket_bytes, offloads=True)
 encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 
 
@@ -87,10 +89,17 @@ def schedule_one_rank(
             groups.append(Holders(alike, decode(data, type=Held)))
         pulls = plan_pulls(0, decode(wanted, type=Held), Directory(groups, _hosts(ranks)))
         del groups
-        team = _LoneRank(ranks, {rank * replicas: data for rank, data in requests.items()}, rounds)
-        return [sum(step.sent) for step in exchange_rounds(cast(Team, team), pulls.copies, Options().bucket_bytes)]
+        asked = {rank * replicas: data for rank, data in requests.items()}
+        return [sum(step.sent) for step in cut_rounds(ranks, pulls.copies, asked, rounds)]
 
     return _costed(work)
+
+
+def cut_rounds(
+    ranks: int, pulls: dict[int, list[Copy]], requests: dict[int, bytes], rounds: int
+) -> list[ExchangeRound]:
+    """Those of an offloaded sender that gets these requests."""
+    return exchange_rounds(cast(Team, _LoneRank(ranks, requests, rounds)), pulls, ROUND_BYTES, whole_tensors=True)
 
 
 class _LoneRank:

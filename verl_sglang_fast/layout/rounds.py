@@ -50,18 +50,27 @@ class Share:
     slices: list[Slice] = field(default_factory=list)
 
 
-def streams_for(requests: Mapping[int, list[Copy]]) -> list[Stream]:
-    """Group what each rank asks for by who else wants it. Engine replicas want the same regions."""
-    wanted_by: dict[object, dict[int, list[Copy]]] = defaultdict(lambda: defaultdict(list))
+def streams_for(requests: Mapping[int, list[Copy]], whole_tensors: bool = False) -> list[Stream]:
+    """Group what each rank asks for by who else wants it. Engine replicas want the same regions.
+
+    With `whole_tensors`, tensors that are split among different ranks go into different streams. The streams that
+    share a tensor then run in step, and its slices fall into the same round.
+    """
+    wanted_by: dict[tuple[int, tuple[str, ...], Move], dict[int, list[Copy]]] = defaultdict(lambda: defaultdict(list))
     for rank, copies in sorted(requests.items()):
         for copy in copies:
             wanted_by[copy.source, copy.dtypes[:2], copy.move.flipped().footprint()][rank].append(copy)
+    takers: dict[int, set[tuple[int, ...]]] = defaultdict(set)
+    if whole_tensors:
+        for (source, _, _), region in wanted_by.items():
+            takers[source].add(tuple(region))
     by_ranks = defaultdict(list)
-    for region in wanted_by.values():
-        by_ranks[tuple(region)].append(region)
+    for key in sorted(wanted_by):
+        region = wanted_by[key]
+        by_ranks[tuple(region), frozenset(takers[key[0]])].append(region)
     return [
         Stream({rank: tuple(tuple(region[rank]) for region in regions) for rank in ranks})
-        for ranks, regions in by_ranks.items()
+        for (ranks, _), regions in by_ranks.items()
     ]
 
 

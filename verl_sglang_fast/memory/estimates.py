@@ -19,6 +19,8 @@ SHORTEST_LIKELY = 1 / 4
 """A job that trains only while its sequences average less than this share of their limit does not fit."""
 
 _COMMUNICATOR = 640 * MIB
+_EXCHANGE = 8 * 7 * 12 * MIB
+"""Its channels, times the peers in a host of eight GPUs, times NCCL's buffers for each."""
 _FRAGMENTATION = 1.5
 
 
@@ -43,7 +45,8 @@ def usable_bytes(advertised_gb: float) -> int:
 
 
 def trainer_process(ranks: int) -> int:
-    return CUDA_CONTEXT + _COMMUNICATOR * (ranks > 1)
+    """With verl's communicator over all ranks, and that of our exchange. A launch measures this instead."""
+    return CUDA_CONTEXT + (_COMMUNICATOR + _EXCHANGE) * (ranks > 1)
 
 
 def trainer_growth(parallel_kinds: int) -> int:

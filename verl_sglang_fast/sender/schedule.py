@@ -74,10 +74,12 @@ def local_rounds(copies: list[Copy], bucket_bytes: int) -> list[LocalRound]:
     return rounds
 
 
-def exchange_rounds(team: Team, pulls: dict[int, list[Copy]], bucket_bytes: int) -> list[ExchangeRound]:
+def exchange_rounds(
+    team: Team, pulls: dict[int, list[Copy]], bucket_bytes: int, whole_tensors: bool
+) -> list[ExchangeRound]:
     """A collective. Only a sender knows who else wants a region, so it makes the cuts for its receivers too."""
     requests = _trade(team, pulls, list[Copy])
-    streams = streams_for(requests)
+    streams = streams_for(requests, whole_tensors)
     del requests
     count = _agree_on_rounds(team, streams, bucket_bytes)
     if count == 0:

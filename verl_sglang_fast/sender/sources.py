@@ -14,6 +14,7 @@ from torch import Tensor
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.layout.state import ModelState, geometry, has_geometry
 from verl_sglang_fast.transport.copier import Places
+from verl_sglang_fast.transport.host_fetch import HostLayout
 from verl_sglang_fast.transport.messages import CopyInPlace
 from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
@@ -34,7 +35,7 @@ class Loan:
 
 class Sources:
     places: Places
-    allocations: NDArray[np.int64]
+    layout: HostLayout
     loan: Loan
 
     def __init__(self, state: ModelState, lendable: Collection[int], device: torch.device) -> None:
@@ -55,7 +56,8 @@ class Sources:
             storages = list(map(Tensor.untyped_storage, tensors))
             self._check_readable(tensors, storages)
             self.places = Places(addresses, self._sizes, self._device)
-            self.allocations = np.array(list(map(torch.UntypedStorage.data_ptr, storages)), dtype=np.int64)
+            starts = np.array(list(map(torch.UntypedStorage.data_ptr, storages)), dtype=np.int64)
+            self.layout = HostLayout.of(self.places.addresses, starts)
             self.loan = self._lend(storages)
             self._addresses = addresses
         return True

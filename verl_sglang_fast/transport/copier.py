@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
@@ -46,20 +46,21 @@ class Copier:
             self._launches = prepare_launches(table, device)
 
     def run(self, sources: Places, targets: Places) -> None:
-        self.check_bounds(sources, targets)
+        if self._checked != (sources, targets):
+            check_reach("read", self._source_reach, sources)
+            check_reach("write", self._target_reach, targets)
+            self._checked = sources, targets
         if self._launches is None:
             _copy_rows(self._table, sources, targets)
         else:
             for launch in self._launches:
                 launch.run(sources.on_device, targets.on_device)
 
-    def check_bounds(self, sources: Places, targets: Places) -> None:
-        # Neither implementation checks its bounds, and a stray write would corrupt weights silently.
-        if self._checked != (sources, targets):
-            for verb, needed, places in (("read", self._source_reach, sources), ("write", self._target_reach, targets)):
-                if len(needed) > len(places.sizes) or (needed > places.sizes[: len(needed)]).any():
-                    raise SyncError(f"a planned copy would {verb} outside its tensor")
-            self._checked = sources, targets
+
+def check_reach(verb: str, needed: NDArray[np.int64], places: Places) -> None:
+    """No way of copying checks its bounds, and a stray write would corrupt weights silently."""
+    if len(needed) > len(places.sizes) or (needed > places.sizes[: len(needed)]).any():
+        raise SyncError(f"a planned copy would {verb} outside its tensor")
 
 
 def _copy_rows(table: Table, sources: Places, targets: Places) -> None:

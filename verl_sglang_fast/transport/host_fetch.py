@@ -1,56 +1,153 @@
-"""Fetch from pinned host memory: long runs by the GPU's copy engine, and the rest by the kernel.
+"""Fetch rounds from pinned host memory: whole spans by the GPU's copy engine, and then their parts by the kernel.
 
-The kernel's reads across PCIe depend on latency, and stop whenever the engine's process has the GPU.
-The copy engine has neither fault, but costs a call for each run.
+The kernel's own reads across PCIe depend on latency, and stop whenever the engine's process has the GPU. The copy
+engine has neither fault, but costs a call for each run of bytes. So it brings a tensor over whole, even where ranks
+want its columns, and works two rounds ahead.
 """
 
 from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from verl_sglang_fast.transport import table as columns
-from verl_sglang_fast.transport.copier import Copier, Places
-from verl_sglang_fast.transport.shared_memory import bytes_at
-from verl_sglang_fast.transport.table import Table
+from verl_sglang_fast.transport.copier import Copier, Places, check_reach
+from verl_sglang_fast.transport.copy_stream import CopyStream
+from verl_sglang_fast.transport.table import SOURCE, SOURCE_OFFSET, Table
 
-_MOST_RUNS = 8
+Integers = NDArray[np.int64]
+
+STAGING_BUFFERS = 2
+_LEAST_DENSITY = 0.9
+"""Of a span, the share that a round must want. The kernel reads sparser ones where they lie."""
+_SHORTEST_RUN = 256 << 10
 _SHORTEST_RUN_SHARE = 1 / 64
-"""Of the table's bytes."""
+"""A run is worth its call if it has that many bytes, or this share of its round's."""
+_LONGEST_GAP = 256
+"""Megatron pads its parameters apart."""
+_ALIGNMENT = 16
+"""A run keeps its offset modulo this, so that the kernel can still read it in whole words."""
+
+
+class Run(NamedTuple):
+    """Bytes of one allocation. They are found from a source's address, which each offload may change."""
+
+    source: int
+    offset: int
+    nbytes: int
+    staged_at: int
+
+
+class HostLayout(NamedTuple):
+    """How the sources lie relative to each other."""
+
+    allocations: Integers
+    """For each source, the first source in the same storage."""
+    offsets: Integers
+    """For each source, its bytes from the start of that storage."""
+
+    @classmethod
+    def of(cls, addresses: Integers, storage_addresses: Integers) -> HostLayout:
+        _, firsts, inverse = np.unique(storage_addresses, return_index=True, return_inverse=True)
+        return cls(firsts[inverse], addresses - storage_addresses)
+
+    def matches(self, other: HostLayout) -> bool:
+        return np.array_equal(self.allocations, other.allocations) and np.array_equal(self.offsets, other.offsets)
+
+
+class _Round(NamedTuple):
+    runs: list[Run]
+    from_staging: Copier
+    from_sources: Copier
 
 
 class HostFetch:
-    """Like a `Copier` with one target. Rows that are neighbours at both ends form a run."""
+    """Runs tables whose one target is an inbox, for sources that lie as in `layout`."""
 
-    def __init__(self, table: Table, sources: Places, allocations: NDArray[np.int64], device: torch.device) -> None:
-        """`allocations` is equal for the sources that are views of one storage."""
+    def __init__(self, tables: Sequence[Table], layout: HostLayout, most_staged: int, device: torch.device) -> None:
+        """`most_staged` bounds the bytes of each staging buffer."""
+        self.layout = layout
         self._device = device
-        self._planned_for = sources
-        self._whole = Copier(table, device)
-        starts = sources.addresses[table[:, columns.SOURCE]] + table[:, columns.SOURCE_OFFSET]
-        offsets, sizes = table[:, columns.TARGET_OFFSET], columns.contiguous_bytes(table)
-        continues = (
-            (sizes[:-1] > 0) & (sizes[1:] > 0) & (np.diff(starts) == sizes[:-1]) & (np.diff(offsets) == sizes[:-1])
-        )
-        continues &= np.diff(allocations[table[:, columns.SOURCE]]) == 0  # one call cannot span two
-        run_of_row = np.concatenate([[0], np.cumsum(~continues)])[: len(table)]
-        run_sizes = np.bincount(run_of_row, sizes).astype(np.int64)
-        longest = [
-            run for run in np.argsort(-run_sizes)[:_MOST_RUNS] if run_sizes[run] > sizes.sum() * _SHORTEST_RUN_SHARE
-        ]
-        firsts = np.searchsorted(run_of_row, longest)
-        self._runs = list(
-            zip(starts[firsts].tolist(), offsets[firsts].tolist(), run_sizes[longest].tolist(), strict=True)
-        )
-        self._rest = Copier(table[~np.isin(run_of_row, longest)], device)
+        self._stream = CopyStream(device)
+        self._reach = columns.reach(np.concatenate(tables), SOURCE)
+        self._rounds = []
+        for table in tables:
+            runs, from_staging, from_sources = split_table(table, layout, most_staged)
+            self._rounds.append(_Round(runs, Copier(from_staging, device), Copier(from_sources, device)))
+        ends = [run.staged_at + run.nbytes for step in self._rounds for run in step.runs]
+        self.staging_bytes = _aligned(max(ends, default=0))
 
-    def run(self, sources: Places, target: Places) -> None:
-        if sources is not self._planned_for:  # the tensors have moved, and may no longer be neighbours
-            self._whole.run(sources, target)
-            return
-        self._whole.check_bounds(sources, target)
-        for address, offset, nbytes in self._runs:
-            into = bytes_at(int(target.addresses[0]) + offset, nbytes, self._device)
-            into.copy_(bytes_at(address, nbytes, self._device))
-        self._rest.run(sources, target)
+    def rounds(self, sources: Places, inbox: Places, staging: Sequence[torch.Tensor]) -> Generator[None, None, None]:
+        """Each step queues the next round's copies into the inbox, on the current stream. Close it afterwards."""
+        check_reach("read", self._reach, sources)
+        buffers = [Places.of([buffer], self._device) for buffer in staging]
+        addresses = sources.addresses.tolist()
+
+        def stage(number: int) -> object:
+            start = int(buffers[number % STAGING_BUFFERS].addresses[0])
+            copies = [
+                (start + run.staged_at, addresses[run.source] + run.offset, run.nbytes)
+                for run in self._rounds[number].runs
+            ]
+            return self._stream.copy(copies)
+
+        try:
+            staged = [stage(number) for number in range(min(STAGING_BUFFERS, len(self._rounds)))]
+            for number, step in enumerate(self._rounds):
+                step.from_sources.run(sources, inbox)
+                self._stream.wait_for(staged[number])
+                step.from_staging.run(buffers[number % STAGING_BUFFERS], inbox)
+                if number + STAGING_BUFFERS < len(self._rounds):
+                    staged.append(stage(number + STAGING_BUFFERS))
+                yield
+        finally:
+            self._stream.synchronize()  # the caller is about to free the buffers
+
+
+def split_table(table: Table, layout: HostLayout, most_staged: int) -> tuple[list[Run], Table, Table]:
+    """The runs to stage, the rows that then read the staging buffer, and the rows that still read the sources."""
+    sources = table[:, SOURCE]
+    allocations, starts = layout.allocations[sources], layout.offsets[sources] + table[:, SOURCE_OFFSET]
+    ends, nbytes = starts + columns.span_bytes(table, SOURCE), columns.source_bytes(table)
+
+    # Overlapping spans are the interleaved slices of one tensor.
+    rows = np.lexsort((starts, allocations))
+    firsts, lengths = _join(allocations[rows], starts[rows], ends[rows], -1)
+    dense = np.add.reduceat(nbytes[rows], firsts) >= _LEAST_DENSITY * lengths
+    rows = rows[np.repeat(dense, np.diff(firsts, append=len(rows)))]
+
+    firsts, lengths = _join(allocations[rows], starts[rows], ends[rows], _LONGEST_GAP)
+    stops = np.append(firsts[1:], len(rows))
+    shortest = min(_SHORTEST_RUN, nbytes.sum() * _SHORTEST_RUN_SHARE)
+    runs, used = [], 0
+    staged, is_staged = table.copy(), np.zeros(len(table), dtype=bool)
+    for number in np.argsort(-lengths, kind="stable"):
+        members, length = rows[firsts[number] : stops[number]], int(lengths[number])
+        if length < shortest:
+            break
+        first, start = members[0], int(starts[members[0]])
+        at = _aligned(used) + start % _ALIGNMENT
+        if _aligned(at + length) > most_staged:
+            continue
+        runs.append(Run(int(sources[first]), int(table[first, SOURCE_OFFSET]), length, at))
+        staged[members, SOURCE], staged[members, SOURCE_OFFSET] = 0, starts[members] - start + at
+        is_staged[members] = True
+        used = at + length
+    return runs, staged[is_staged], table[~is_staged]
+
+
+def _join(allocations: Integers, starts: Integers, ends: Integers, gap: int) -> tuple[Integers, Integers]:
+    """Join sorted spans that are at most `gap` bytes apart. Returns each group's first span, and its length."""
+    # One copy cannot span two allocations, so each is moved far from the last.
+    apart = np.cumsum(np.diff(allocations, prepend=-1) != 0) * (ends.max(initial=0) + _LONGEST_GAP + 1)
+    furthest = np.maximum.accumulate(ends + apart)
+    (firsts,) = (starts + apart > np.append(0, furthest)[:-1] + gap).nonzero()
+    return firsts, np.maximum.reduceat(ends, firsts) - starts[firsts]
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -12,7 +12,7 @@ from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import CloseRing, Message, OpenRing
 from verl_sglang_fast.transport.shared_memory import Block, bytes_at, shared_memory
 
-_SLOTS = 2
+SLOTS = 2
 
 
 class Ring:
@@ -39,10 +39,10 @@ class Ring:
 def open_ring(link: Link, slot_bytes: int, device: torch.device) -> Iterator[Ring]:
     """A ring for one sync. Its memory goes back to the device afterwards, where the KV cache needs it."""
     memory = shared_memory(device)
-    block = memory.allocate(_SLOTS * slot_bytes)
+    block = memory.allocate(SLOTS * slot_bytes)
     try:
         assert block.handle is not None
-        link.post(OpenRing(block.handle, _SLOTS, slot_bytes))
+        link.post(OpenRing(block.handle, SLOTS, slot_bytes))
         yield Ring(link, slots_of(block, slot_bytes, device))
         link.wait(link.post(CloseRing()))
     finally:

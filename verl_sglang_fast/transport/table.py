@@ -87,20 +87,22 @@ def element_counts(table: Table) -> NDArray[np.int64]:
     return table[:, COUNTS : COUNTS + 3].prod(axis=1)
 
 
-def contiguous_bytes(table: Table) -> NDArray[np.int64]:
-    """The size of each row that is one run of bytes at both ends, with no cast; zero for the others."""
-    itemsizes, counts = _ITEMSIZES[table[:, DTYPES]], table[:, COUNTS + 2]
-    packed = (table[:, SOURCE_STRIDES + 2] == itemsizes) & (table[:, TARGET_STRIDES + 2] == itemsizes)
-    uncast = (np.diff(table[:, DTYPES:]) == 0).all(axis=1)
-    return np.where(packed & uncast & (element_counts(table) == counts), counts * itemsizes, 0)
+def source_bytes(table: Table) -> NDArray[np.int64]:
+    """What each row reads."""
+    return element_counts(table) * _ITEMSIZES[table[:, DTYPES]]
+
+
+def span_bytes(table: Table, side: int) -> NDArray[np.int64]:
+    """From each row's first byte on one side (SOURCE or TARGET) to the end of its last element there."""
+    strides, dtype = (SOURCE_STRIDES, DTYPES) if side == SOURCE else (TARGET_STRIDES, DTYPES + 2)
+    last = ((table[:, COUNTS : COUNTS + 3] - 1) * table[:, strides : strides + 3]).sum(axis=1)
+    return last + _ITEMSIZES[table[:, dtype]]
 
 
 def reach(table: Table, side: int) -> NDArray[np.int64]:
-    """For each tensor number on one side (SOURCE or TARGET), how many of its bytes the table needs to exist."""
-    strides, dtype = (SOURCE_STRIDES, DTYPES) if side == SOURCE else (TARGET_STRIDES, DTYPES + 2)
-    last = ((table[:, COUNTS : COUNTS + 3] - 1) * table[:, strides : strides + 3]).sum(axis=1)
+    """For each tensor number on one side, how many of its bytes the table needs to exist."""
     needed = np.zeros(table[:, side].max(initial=-1) + 1, dtype=np.int64)
-    np.maximum.at(needed, table[:, side], table[:, side + 1] + last + _ITEMSIZES[table[:, dtype]])
+    np.maximum.at(needed, table[:, side], table[:, side + 1] + span_bytes(table, side))
     return needed
 
 

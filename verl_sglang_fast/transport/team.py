@@ -14,6 +14,7 @@ from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe
 from verl_sglang_fast.transport.deadline import Progress, collectives_within
+from verl_sglang_fast.transport.exchange_group import exchange_group
 from verl_sglang_fast.transport.roll_call import RollCall
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Team:
         self._talk, self._verdicts = (
             dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None for _ in range(2)
         )
+        self._bulk: dist.ProcessGroup | None = None
         self._agreed: BaseException | None = None
         self._roll = RollCall(self.rank, self.size) if self.size > 1 else None
 
@@ -72,14 +74,25 @@ class Team:
                 told.append(data if size else b"")
         return told
 
+    def open_exchange(self, device: torch.device) -> None:
+        """Call it before `exchange`."""
+        if self.size > 1:
+            self._bulk = exchange_group(device)
+
     def exchange(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> Any:
         """Start one round of weights, on the device's own back end, after the work queued so far.
 
         Work that is queued after `complete` sees what arrived.
         """
-        return dist.all_to_all_single(incoming[: sum(received)], outgoing[: sum(sent)], received, sent, async_op=True)
+        incoming, outgoing = incoming[: sum(received)], outgoing[: sum(sent)]
+        if self.size == 1:
+            incoming.copy_(outgoing)
+            return None
+        return dist.all_to_all_single(incoming, outgoing, received, sent, group=self._bulk, async_op=True)
 
     def complete(self, exchange: Any, device: torch.device) -> None:
+        if exchange is None:
+            return
         # NCCL's timed wait looks only once a millisecond, which is as long as a round over NVLink takes.
         until = time.monotonic() + _SPIN_S * (device.type == "cuda")
         while time.monotonic() < until and not exchange.is_completed():

@@ -42,9 +42,9 @@ class Role:
 
     @property
     def parallel_kinds(self) -> int:
-        """How many sets of NCCL communicators it will open, counting one for our own exchange."""
+        """How many sets of NCCL communicators it will open in its first step."""
         model_parallel = [self.size(kind) for kind in ("tensor_model", "pipeline_model", "context")]
-        others = self.size("expert_model"), self.size("expert_tensor"), self.data_size, self.ranks
+        others = self.size("expert_model"), self.size("expert_tensor"), self.data_size
         return sum(size > 1 for size in (*model_parallel, *others))
 
     @property

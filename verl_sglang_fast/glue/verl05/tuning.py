@@ -7,14 +7,15 @@ import socket
 from dataclasses import replace
 from typing import Any
 
+import torch
 from megatron.core import parallel_state
 from omegaconf import OmegaConf
 from transformers import PretrainedConfig
-from verl.utils.device import get_torch_device
+from verl.utils.device import get_device_id, get_torch_device
 
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.common.config import ROLLOUT, engine_kwargs
-from verl_sglang_fast.glue.common.launch import Launch, settle
+from verl_sglang_fast.glue.common.launch import Launch, may_exchange, settle
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.common.trainer_memory import ROLES
 from verl_sglang_fast.glue.verl05.features import HAS_MEMORY_TAGS
@@ -53,6 +54,8 @@ def tune(worker: Any, team: Team) -> Launch:
             f"SGLang would hold {worker.local_path} quantised, and round each sync without its scales. "
             "Give the model in bf16, with no quantization_config in its config.json."
         )
+    if may_exchange(setup):
+        team.open_exchange(torch.device(get_device_id()))  # so that the readings include its buffers
     readings = team.gather(_survey({**neighbours, "actor": worker.actor_module}))
     outcome = None
     with team.together():

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.plugin.platform import get_platform
-from verl.utils.device import get_torch_device, get_visible_devices_keyword
+from verl.utils.device import get_device_id, get_torch_device, get_visible_devices_keyword
 from verl.utils.fs import copy_to_local
 
-from verl_sglang_fast.glue.common.launch import Launch, Outcome, settle
+from verl_sglang_fast.glue.common.launch import Launch, Outcome, may_exchange, settle
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.verl09.workers import training_engines
 from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.survey import Reading, Share, Weighing
+from verl_sglang_fast.transport.exchange_group import exchange_group
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Tuning:
 
 async def tune(setup: Setup, workers: list[Any]) -> Tuning:
     """It has one launch for each run of `engine_size` workers."""
-    surveys = await asyncio.gather(*(worker.__ray_call__.remote(_survey, bool(setup.job)) for worker in workers))
+    details = bool(setup.job), len(workers) > 1 and may_exchange(setup)
+    surveys = await asyncio.gather(*(worker.__ray_call__.remote(_survey, *details) for worker in workers))
     readings, places = zip(*surveys, strict=True)
     node, devices = places[0]
     variables = {**dict.fromkeys(get_platform().ray_noset_envvars(), "1"), get_visible_devices_keyword(): devices}
@@ -49,8 +52,10 @@ async def tune(setup: Setup, workers: list[Any]) -> Tuning:
     )
 
 
-def _survey(actor: Any, with_trainer: bool) -> tuple[Reading, tuple[str, str]]:
+def _survey(actor: Any, with_trainer: bool, exchanges: bool) -> tuple[Reading, tuple[str, str]]:
     """Runs in each worker."""
+    if exchanges:
+        exchange_group(torch.device(get_device_id()))  # so that the reading includes its buffers
     shares = {}
     for role, engine in training_engines(actor).items() if with_trainer else ():
         if isinstance(engine.module, list):

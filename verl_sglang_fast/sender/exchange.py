@@ -1,0 +1,95 @@
+"""One trainer rank's rounds of the all-to-all: fetch, fan out, exchange, and hand the result to the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import torch
+from torch import Tensor
+
+from verl_sglang_fast.sender.schedule import ExchangeRound
+from verl_sglang_fast.sender.sources import Sources
+from verl_sglang_fast.transport.copier import Copier, Places
+from verl_sglang_fast.transport.device import release_cached_memory, synchronize
+from verl_sglang_fast.transport.host_fetch import STAGING_BUFFERS, HostFetch
+from verl_sglang_fast.transport.messages import Scatter
+from verl_sglang_fast.transport.ring import SLOTS, Ring
+from verl_sglang_fast.transport.team import Team
+
+_BUCKETS = 4
+"""What a sync may hold: the ring's two slots, the inbox and the outbox."""
+_OFFLOADED_SHARE = 5 / 8
+"""An offloaded rank has two staging buffers too, each a little larger than a round."""
+
+
+def round_bytes(bucket_bytes: int, offloads: bool) -> int:
+    """The most that a rank may send or receive in one round."""
+    return int(bucket_bytes * _OFFLOADED_SHARE) if offloads else bucket_bytes
+
+
+class Exchange:
+    def __init__(
+        self, team: Team, rounds: list[ExchangeRound], offloads: bool, bucket_bytes: int, device: torch.device
+    ) -> None:
+        self.rounds = rounds
+        self.slot_bytes = max((sum(step.received) for step in rounds), default=0)
+        self._team = team
+        self._offloads = offloads
+        self._device = device
+        self._box_bytes = [
+            max((step.fetched for step in rounds), default=0),
+            max((sum(step.sent) for step in rounds), default=0),
+        ]
+        spare = _BUCKETS * bucket_bytes - SLOTS * self.slot_bytes - sum(self._box_bytes)
+        self._most_staged = spare // STAGING_BUFFERS
+        self._fan_outs = [Copier(step.fan_out, device) for step in rounds]
+        self._fetches = [] if offloads else [Copier(step.fetch, device) for step in rounds]
+        self._host_fetch: HostFetch | None = None
+        if rounds:
+            team.open_exchange(device)
+
+    def run(self, sources: Sources, ring: Ring) -> None:
+        """While one round is on the network, the next is fetched and the engine scatters the last."""
+        if not self.rounds:
+            return
+        host_fetch = self._host_fetch_for(sources)
+        staging_bytes = [host_fetch.staging_bytes] * STAGING_BUFFERS if host_fetch else []
+        with _scratch([*self._box_bytes, *staging_bytes], self._device) as (fetched, outgoing, *staging):
+            inbox, outbox = Places.of([fetched], self._device), Places.of([outgoing], self._device)
+            if host_fetch:
+                fetches = host_fetch.rounds(sources.places, inbox, staging)
+            else:
+                fetches = self._fetch_on_device(sources.places, inbox)
+            with closing(fetches):
+                next(fetches)
+                for number, (step, fan_out) in enumerate(zip(self.rounds, self._fan_outs, strict=True)):
+                    fan_out.run(inbox, outbox)
+                    slot = ring.acquire()
+                    exchange = self._team.exchange(ring.slots[slot], outgoing, step.received, step.sent)
+                    next(fetches, None)
+                    self._team.complete(exchange, self._device)
+                    synchronize(self._device)
+                    ring.hand_over(slot, Scatter(slot, number))
+
+    def _host_fetch_for(self, sources: Sources) -> HostFetch | None:
+        if self._offloads and (self._host_fetch is None or not self._host_fetch.layout.matches(sources.layout)):
+            tables = [step.fetch for step in self.rounds]
+            self._host_fetch = HostFetch(tables, sources.layout, self._most_staged, self._device)
+        return self._host_fetch
+
+    def _fetch_on_device(self, sources: Places, inbox: Places) -> Generator[None, None, None]:
+        for fetch in self._fetches:
+            fetch.run(sources, inbox)
+            yield
+
+
+@contextmanager
+def _scratch(sizes: list[int], device: torch.device) -> Iterator[Sequence[Tensor]]:
+    """Buffers that are back with the device afterwards, whoever still has a view of them."""
+    scratch = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    try:
+        yield scratch.split(sizes)
+    finally:
+        scratch.untyped_storage().resize_(0)
+        release_cached_memory(device)
