@@ -22,6 +22,7 @@ class Train:
     kind: str = "trainer_rank.Megatron"
     transformer: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
+    optimizer: dict = field(default_factory=dict)
     extra: dict = field(default_factory=dict)
 
 

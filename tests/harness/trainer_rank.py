@@ -19,6 +19,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
 from harness.faults import signal_at_second_call, usage
+from verl_sglang_fast.glue.common.param_gather import gather_when_training_ends
 from verl_sglang_fast.glue.verl09 import patches
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
 from verl_sglang_fast.log import logger
@@ -27,6 +28,7 @@ from verl_sglang_fast.sender.sender import Sender
 from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport import table
 from verl_sglang_fast.transport.copier import Copier
+from verl_sglang_fast.transport.copy_stream import CopyStream
 from verl_sglang_fast.transport.ring import Ring
 from verl_sglang_fast.transport.shared_memory import shared_memory
 
@@ -94,6 +96,10 @@ class TrainerRank:
     def offload(self):
         if self.engine.is_param_offload_enabled:
             self.engine.to("cpu", model=True, optimizer=False, grad=False)
+
+    def hear_the_last_answer(self):
+        """After a failed sync. Over HTTP it would go with the connection."""
+        self.doors.finish()
 
     def signal_self_mid_sync(self, number):
         signal_at_second_call(Ring, "hand_over", number)
@@ -168,9 +174,11 @@ class MegatronRank(TrainerRank):
             override_transformer_config={**MEGATRON_WITHOUT_FUSIONS, **layout.transformer},
             **{"vanilla_mbridge": False, **layout.extra},
         )
-        optimizer_config = configs.McoreOptimizerConfig(lr=1e-3, total_training_steps=10)
+        optimizer_config = configs.McoreOptimizerConfig(lr=1e-3, total_training_steps=10, **layout.optimizer)
         contents = CheckpointConfig(save_contents=["model"], load_contents=["model"])
-        return MegatronEngineWithLMHead(model_config, engine_config, optimizer_config, contents)
+        engine = MegatronEngineWithLMHead(model_config, engine_config, optimizer_config, contents)
+        gather_when_training_ends(engine)  # as verl's worker does under our name
+        return engine
 
     def load(self, folder):
         bridge = self.engine.bridge
@@ -199,28 +207,35 @@ class MegatronRank(TrainerRank):
                 buffer.data = buffer.data.to(dtype)
 
     def watched_sync(self):
-        """Whether the buffers stayed freed, whether the host copy was written, and the bytes held and read."""
+        """Whether the buffers stayed freed and the host copy was written, and the bytes held and read each way."""
         chunks = self.engine.module
         flats = [buffer.param_data for chunk in chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
         versions = [flat.cpu_data._version for flat in flats]
-        freed, read, run = [], [], Copier.run
+        freed, read, staged, run, copy = [], [], [], Copier.run, CopyStream.copy
+
+        def on_host(address):
+            return any(0 <= address - flat.cpu_data.data_ptr() < flat.cpu_data.nbytes for flat in flats)
+
+        def watched_copy(stream, copies):
+            staged.extend(nbytes for _, source, nbytes in copies if on_host(source))
+            return copy(stream, copies)
 
         def watched_run(copier, sources, targets):
             freed.append(all(flat.untyped_storage().nbytes() == 0 for flat in flats))
             for row, count in zip(copier._table, table.element_counts(copier._table), strict=True):
-                address = sources.addresses[row[table.SOURCE]]
-                if any(0 <= address - flat.cpu_data.data_ptr() < flat.cpu_data.nbytes for flat in flats):
+                if on_host(sources.addresses[row[table.SOURCE]]):
                     read.append(2 * int(count))
             run(copier, sources, targets)
 
-        Copier.run = watched_run
+        Copier.run, CopyStream.copy = watched_run, watched_copy
         self.sync()
-        Copier.run = run
+        Copier.run, CopyStream.copy = run, copy
         return {
             "stayed freed": all(freed),
             "copied back": versions != [flat.cpu_data._version for flat in flats],
             "held": sum(parameter.nbytes for _, parameter in self.named("parameters")),
-            "read": sum(read),
+            "read by the kernel": sum(read),
+            "read by the copy engine": sum(staged),
         }
 
 

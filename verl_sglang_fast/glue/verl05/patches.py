@@ -57,6 +57,7 @@ def _build_our_manager(module: Any) -> None:
                 rollout, sharding_manager = verls_build(worker, *args, **kwargs)
         finally:
             settings.name = ROLLOUT_NAME
+        _finish_param_gather_after_updates(worker)
         if settings.mode == "sync":
             sharding_manager.prepare_now()
         elif team.rank == 0:
@@ -64,6 +65,20 @@ def _build_our_manager(module: Any) -> None:
         return rollout, sharding_manager
 
     module.ActorRolloutRefWorker._build_rollout = _build_rollout
+
+
+def _finish_param_gather_after_updates(worker: Any) -> None:
+    """verl offloads the parameters as soon as this method returns."""
+    from verl_sglang_fast.glue.common.param_gather import finish_param_gather
+
+    verls_update = worker.actor.update_policy
+
+    def update_policy(*args: Any, **kwargs: Any) -> Any:
+        metrics = verls_update(*args, **kwargs)
+        finish_param_gather(worker.actor_module)
+        return metrics
+
+    worker.actor.update_policy = update_policy
 
 
 @after_import("verl.workers.megatron_workers")

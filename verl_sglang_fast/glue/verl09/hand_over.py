@@ -35,7 +35,7 @@ def hand_over_generation(job: Any) -> None:
 
 def was_asked_of_us(engine: Any) -> bool:
     """Whether the user gave this engine our name, which it may since have lost."""
-    return bool(engine.name == ROLLOUT_NAME or (engine.custom or {}).get(_MARK))
+    return bool(engine.get("name") == ROLLOUT_NAME or (engine.get("custom") or {}).get(_MARK))
 
 
 def why_handed_over(rollout: Any) -> str | None:

@@ -88,6 +88,29 @@ def _prepare(config: Any) -> None:
     _last_prepared[:] = [config]
 
 
+@after_import("verl.workers.engine_workers")
+def _finish_megatrons_param_gather(module: Any) -> None:
+    """In the worker and not the rollout, since a trainer that feeds a checkpoint engine may have no rollout."""
+    worker_class: Any = getattr(module, "ActorRolloutRefWorker", None)
+    if worker_class is None:
+        return
+    verls_init = worker_class.init_model
+
+    @functools.wraps(verls_init)
+    def init_model(worker: Any, *args: Any, **kwargs: Any) -> Any:
+        from verl_sglang_fast.glue.verl09.hand_over import was_asked_of_us
+
+        result = verls_init(worker, *args, **kwargs)
+        config = worker.config
+        if worker.actor is not None and config.actor.strategy == "megatron" and was_asked_of_us(config.rollout):
+            from verl_sglang_fast.glue.common.param_gather import gather_when_training_ends
+
+            gather_when_training_ends(worker.actor.engine)
+        return result
+
+    worker_class.init_model = init_model
+
+
 @after_import("verl.workers.rollout.llm_server")
 def _send_video_as_sglang_takes_it(module: Any) -> None:
     """Under any other name, verl would send raw frames."""
