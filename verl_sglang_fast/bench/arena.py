@@ -40,8 +40,9 @@ class Arena:
         after_each: Callable[[], object] = lambda: None,
         runs: int = SYNCS,
         stock: bool = False,
+        offloaded: bool = False,
     ) -> Contender:
-        """`set_up` is timed with the first sync. All but stock verl get the quicker export."""
+        """`set_up` is timed with the first sync. All but stock verl get the quicker export, and need no reload."""
         verdicts = []
 
         def checked(work: Callable[[], object]) -> float:
@@ -51,7 +52,11 @@ class Arena:
             return seconds
 
         def sync() -> None:
+            if stock and offloaded:
+                self._trainer.reload()
             self._loop.run_until_complete(adapter.update_weights(self._trainer.export(look_for_adapters=stock)))
+            if offloaded:
+                self._trainer.offload()
 
         def switch() -> None:
             self._loop.run_until_complete(adapter.release())
@@ -68,7 +73,7 @@ class Arena:
             syncs.append(checked(sync))
             after_each()
         switches = [checked(switch) for _ in range(_SWITCHES - 1)]
-        # Stock's switch takes half a minute, so one is both timed and watched. Watching can only slow it.
+        # Stock's switch can take half a minute, so one is both timed and watched. Watching can only slow it.
         host_peak = peak(lambda: resident_bytes(processes), lambda: switches.append(checked(switch)), interval_s=0.01)
         found = Contender(median(syncs), all(verdicts), switch_s=median(switches), first_sync_s=first)
         found.sync_runs_s, found.switch_runs_s = syncs, switches

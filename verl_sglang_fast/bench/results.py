@@ -50,21 +50,13 @@ class SyncResults(Struct):
         ]
 
     def as_text(self) -> str:
-        rows = [["", "sync", "whole switch", "first sync", "extra GPU", "left on GPU", "extra host", "result"]]
-        for name, found in self.contenders.items():
-            rows.append(
-                [
-                    name + (" (scaled)" if found.scaled else ""),
-                    *map(_seconds, (found.sync_s, found.switch_s, found.first_sync_s)),
-                    *map(_size, (found.extra_gpu_bytes, found.gpu_bytes_left, found.extra_host_bytes)),
-                    _verdict(found.exact),
-                ]
-            )
         sync = {name: found.sync_s for name, found in self.contenders.items()}
         switch = {name: found.switch_s for name, found in self.contenders.items() if found.switch_s}
         ratios = {
             "direct / device copy": sync["direct"] / sync["device_copy"],
             "offloaded direct / host-to-device copy": sync["direct_offloaded"] / sync["host_to_device_copy"],
+            "offloaded stock / direct, sync": sync["stock_offloaded"] / sync["direct_offloaded"],
+            "offloaded stock / direct, whole switch": switch["stock_offloaded"] / switch["direct_offloaded"],
             "stock / direct, sync": sync["stock"] / sync["direct"],
             "stock / direct, whole switch": switch["stock"] / switch["direct"],
             "stream / the slower of those two": sync["stream"] / max(self.export_alone_s, self.load_weights_alone_s),
@@ -74,8 +66,36 @@ class SyncResults(Struct):
             ["export alone", _seconds(self.export_alone_s)],
             ["load_weights alone", _seconds(self.load_weights_alone_s)],
         ]
-        title = f"{self.model}: {self.tensors:,} tensors, {_size(self.model_bytes)}, on {self.device}. Medians."
-        return "\n\n".join([title, text_table(rows), text_table(figures)])
+        model = f"{self.model}: {self.tensors:,} tensors, {_size(self.model_bytes)}"
+        return "\n\n".join([_contenders_text(model, self), text_table(figures)])
+
+
+class StockResults(Struct):
+    model: str
+    device: str
+    versions: dict[str, str]
+    contenders: dict[str, Contender]
+
+    def wrong(self) -> list[str]:
+        return []
+
+    def as_text(self) -> str:
+        return _contenders_text(self.model, self)
+
+
+def _contenders_text(model: str, results: SyncResults | StockResults) -> str:
+    rows = [["", "sync", "whole switch", "first sync", "extra GPU", "left on GPU", "extra host", "result"]]
+    for name, found in results.contenders.items():
+        rows.append(
+            [
+                name + (" (scaled)" if found.scaled else ""),
+                *map(_seconds, (found.sync_s, found.switch_s, found.first_sync_s)),
+                *map(_size, (found.extra_gpu_bytes, found.gpu_bytes_left, found.extra_host_bytes)),
+                _verdict(found.exact),
+            ]
+        )
+    saver = results.versions["torch-memory-saver"]
+    return f"{model}, on {results.device}, with torch-memory-saver {saver}. Medians.\n\n{text_table(rows)}"
 
 
 class GrpoRun(Struct):
@@ -126,6 +146,31 @@ class KernelResults(Struct):
             for kind, s in self.kinds.items()
         ]
         return f"One TP16 rank of DeepSeek-V3, on {self.device}. Medians.\n\n{text_table(rows)}"
+
+
+class FetchSpeed(Struct):
+    rounds: int
+    nbytes: int
+    fetch_s: float
+    host_to_device_copy_s: float
+    exact: bool
+
+
+class FetchResults(Struct):
+    device: str
+    jobs: dict[str, FetchSpeed]
+
+    def wrong(self) -> list[str]:
+        return [name for name, speed in self.jobs.items() if not speed.exact]
+
+    def as_text(self) -> str:
+        rows = [["", "rounds", "bytes", "fetch", "over a host-to-device copy", "result"]]
+        for name, speed in self.jobs.items():
+            ratio = f"{speed.fetch_s / speed.host_to_device_copy_s:.2f}x"
+            rows.append(
+                [name, str(speed.rounds), _size(speed.nbytes), _seconds(speed.fetch_s), ratio, _verdict(speed.exact)]
+            )
+        return f"One offloaded rank of eight, on {self.device}. Medians.\n\n{text_table(rows)}"
 
 
 class Cost(Struct):

@@ -16,7 +16,16 @@ import torch
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.bench.model_config import write_config
-from verl_sglang_fast.bench.results import PROGRESS_MARK, GrpoResults, GrpoRun, KernelResults, ScaleResults, SyncResults
+from verl_sglang_fast.bench.results import (
+    PROGRESS_MARK,
+    FetchResults,
+    GrpoResults,
+    GrpoRun,
+    KernelResults,
+    ScaleResults,
+    StockResults,
+    SyncResults,
+)
 from verl_sglang_fast.demo import job
 from verl_sglang_fast.demo.run import AGREEMENT, train
 from verl_sglang_fast.errors import ConfigError
@@ -36,21 +45,26 @@ _GRPO_STEPS = 5
 
 def run_bench(part: str, model: Path | None, as_json: bool) -> None:
     device = default_device()
-    if model is not None and part != "sync":
+    if model is not None and part not in ("sync", "stock"):
         raise ConfigError(f"--part {part} has its own model. Leave out --model.")
-    if part in ("grpo", "kernel") and device != "cuda":
+    if part in ("grpo", "kernel", "fetch") and device != "cuda":
         raise ConfigError(f"--part {part} needs a GPU, and PyTorch finds none.")
     with _workspace() as (folder, log):
-        results: SyncResults | GrpoResults | KernelResults | ScaleResults
+        results: SyncResults | StockResults | GrpoResults | KernelResults | FetchResults | ScaleResults
         if part == "sync":
-            results = _sync(model, device, folder, log)
+            results = _sync(SyncResults, part, model, device, folder, log)
+        elif part == "stock":
+            results = _sync(StockResults, part, model, device, folder, log)
+        elif part == "fetch":
+            _run_module(["fetch_rounds"], "cpu", folder, log)
+            results = _results_of(FetchResults, ["fetch_speed"], device, folder, log)
         elif part == "grpo":
             results = _grpo(log)
         elif part == "kernel":
             write_config("DeepSeek-V3", PUBLISHED["DeepSeek-V3"], folder / "model")
-            results = _run_module(KernelResults, ["kernel_speed"], device, folder, log)
+            results = _results_of(KernelResults, ["kernel_speed"], device, folder, log)
         else:
-            results = _run_module(ScaleResults, ["scale"], "cpu", folder, log)
+            results = _results_of(ScaleResults, ["scale"], "cpu", folder, log)
     print(msgspec.json.format(msgspec.json.encode(results).decode()) if as_json else results.as_text())
     if wrong := results.wrong():
         raise Failed(f"Wrong results from: {', '.join(wrong)}.", log)
@@ -67,7 +81,7 @@ def _workspace() -> Iterator[tuple[Path, Path]]:
             log.unlink()
 
 
-def _sync(model: Path | None, device: str, folder: Path, log: Path) -> SyncResults:
+def _sync(kind: type[T], part: str, model: Path | None, device: str, folder: Path, log: Path) -> T:
     if model is not None:
         name, fields = model.resolve().name, read_config(model)
     elif device == "cuda":
@@ -75,7 +89,7 @@ def _sync(model: Path | None, device: str, folder: Path, log: Path) -> SyncResul
     else:
         name, fields = "tiny Moonlight", tiny_config("moonlight")
     _check_room(name, write_config(name, fields, folder / "model"), device)
-    return _run_module(SyncResults, ["measure", name, "cuda:0" if device == "cuda" else "cpu"], device, folder, log)
+    return _results_of(kind, ["measure", part, name, "cuda:0" if device == "cuda" else "cpu"], device, folder, log)
 
 
 def _grpo(log: Path) -> GrpoResults:
@@ -94,8 +108,13 @@ def _grpo(log: Path) -> GrpoResults:
     return GrpoResults(torch.cuda.get_device_name(), runs)
 
 
-def _run_module(kind: type[T], words: list[str], device: str, folder: Path, log: Path) -> T:
-    progress, shown = Progress(), 0
+def _results_of(kind: type[T], words: list[str], device: str, folder: Path, log: Path) -> T:
+    _run_module(words, device, folder, log)
+    return msgspec.json.decode((folder / "results.json").read_bytes(), type=kind)
+
+
+def _run_module(words: list[str], device: str, folder: Path, log: Path) -> None:
+    progress, shown = Progress(), len(_progress_lines(log))
     progress.say(f"Log: {log}")
     command = [sys.executable, "-m", f"{__package__}.{words[0]}", *words[1:]]
     env = {**portable_environment(device), "TMPDIR": str(folder)}
@@ -104,14 +123,17 @@ def _run_module(kind: type[T], words: list[str], device: str, folder: Path, log:
     with supervised(command, env, log, folder) as process:
         while process.poll() is None:
             time.sleep(0.5)
-            marked = [line for line in log.read_text(errors="replace").split("\n") if line.startswith(PROGRESS_MARK)]
+            marked = _progress_lines(log)
             for line in marked[shown:]:
                 progress.say(line.removeprefix(PROGRESS_MARK))
             shown = len(marked)
             progress.keep_alive()
     if process.returncode:
         raise Failed(f"The benchmark failed with status {process.returncode}.", log)
-    return msgspec.json.decode((folder / "results.json").read_bytes(), type=kind)
+
+
+def _progress_lines(log: Path) -> list[str]:
+    return [line for line in log.read_text(errors="replace").split("\n") if line.startswith(PROGRESS_MARK)]
 
 
 def _check_room(name: str, model_bytes: int, device: str) -> None:

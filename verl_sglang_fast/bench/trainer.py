@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.bridge import AutoBridge
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel
 from transformers import AutoConfig
+from verl.utils.megatron_utils import load_megatron_model_to_gpu, offload_megatron_model_to_cpu
 
 from verl_sglang_fast.bench.random_weights import random_weight
 from verl_sglang_fast.glue.common.host_copy import HostCopy
@@ -31,6 +34,7 @@ class MegatronModel:
         )
         self.models = provider.provide_distributed_model(wrap_with_ddp=False)
         self.flat = _flatten(list(self.models[0].parameters()), device)
+        self._chunks = [_as_ddp(self.models[0], self.flat)]
         # verl, too, works these out once and keeps them.
         self._tasks = self._bridge._model_bridge.build_conversion_tasks(self._bridge.hf_pretrained, self.models)
         self.manifest = [Spec.of(name, tensor) for name, tensor in self.export()]
@@ -44,19 +48,16 @@ class MegatronModel:
         )
         return weights
 
-    def offload(self) -> Trainer:
-        """As verl does: copy the buffer to pinned memory, and free it."""
-        flat: Any = self.flat
-        flat.cpu_data = torch.empty(flat.shape, dtype=flat.dtype, pin_memory=flat.is_cuda).copy_(flat)
-        flat.untyped_storage().resize_(0)
-        release_cached_memory(flat.device)
-        host_copy = HostCopy([flat], self.models[0].parameters(), flat.device)
-        return Trainer(self.models, self.export, True, host_copy.in_place_of_parameters)
+    def offload(self) -> None:
+        """verl's own. It copies nothing if the buffer is already on the host."""
+        offload_megatron_model_to_cpu(self._chunks)
 
-    def reload(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The buffer, allocated again, and the host copy that the caller must fill it from."""
-        self.flat.untyped_storage().resize_(self.flat.nbytes)
-        return self.flat, vars(self.flat).pop("cpu_data")
+    def reload(self) -> None:
+        load_megatron_model_to_gpu(self._chunks, load_grad=False)
+
+    def offloaded(self) -> Trainer:
+        readable = HostCopy.of(self._chunks, self.flat.device).in_place_of_parameters
+        return Trainer(self.models, self.export, True, readable)
 
     @torch.no_grad()
     def _load_random_weights(self, device: torch.device) -> None:
@@ -82,3 +83,12 @@ def _flatten(parameters: list[torch.nn.Parameter], device: torch.device) -> torc
     for parameter, part, shape in zip(parameters, flat.split(sizes), shapes, strict=True):
         parameter.data = part.view(shape)
     return flat
+
+
+def _as_ddp(model: torch.nn.Module, flat: torch.Tensor) -> Any:
+    """As much of Megatron's DDP as verl's offload reads."""
+    chunk = DistributedDataParallel.__new__(DistributedDataParallel)
+    torch.nn.Module.__init__(chunk)
+    chunk.module = model
+    chunk.buffers, chunk.expert_parallel_buffers = [SimpleNamespace(param_data=flat, grad_data=flat.new_empty(0))], []
+    return chunk
