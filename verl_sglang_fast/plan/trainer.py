@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from verl_sglang_fast.errors import ConfigError, NotDirect, describe, name_some
-from verl_sglang_fast.glue.common.config import has_lora, serves_adapter, why_stream
+from verl_sglang_fast.glue.common.config import has_lora, serves_adapter
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.common.trainer_memory import Role
 from verl_sglang_fast.layout.contents import Opaque, Piece, Ref
@@ -81,7 +81,7 @@ def traffic(setup: Setup, actor: Role, folder: Path, engine_model: Any) -> Traff
 def _why_stream(setup: Setup, actor: Role) -> str | None:
     if Options.from_custom(setup.rollout.get("custom")).path == "stream":
         return "as configured"
-    if reason := why_stream(setup.rollout, setup.model):
+    if reason := setup.why_stream:
         return reason
     if actor.engine.get("use_megatron_fsdp") or actor.node.strategy not in ("megatron", "fsdp2"):
         return "direct needs Megatron's DDP or FSDP2"

@@ -85,8 +85,16 @@ def trains_draft(rollout: Any, model: Any) -> bool:
     return str(algorithm).upper() in ("EAGLE", "NEXTN")
 
 
+def quantised_parameters(actor: Any) -> str | None:
+    """The setting, if any, under which Megatron holds its parameters as Transformer Engine's quantised tensors."""
+    if actor.get("strategy") != "megatron":
+        return None
+    overrides = actor.megatron.get("override_transformer_config") or {}
+    return next((setting for setting in ("fp8_param", "fp4_param") if overrides.get(setting)), None)
+
+
 def why_stream(rollout: Any, model: Any) -> str | None:
-    """The reason, if the settings alone give one, why whole weights cannot take `direct`."""
+    """The reason, if the engine's settings alone give one, why whole weights cannot take `direct`."""
     if serves_adapter(model):
         return "LoRA is served as an adapter, so the base weights go at most once"
     if has_lora(model):

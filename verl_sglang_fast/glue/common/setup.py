@@ -10,7 +10,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_sglang_fast.glue.common.config import engine_kwargs, serves_adapter
+from verl_sglang_fast.glue.common.config import engine_kwargs, quantised_parameters, serves_adapter, why_stream
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,20 @@ class Setup:
     @property
     def engine_size(self) -> int:
         return int(self.rollout.tensor_model_parallel_size * self.rollout.data_parallel_size)
+
+    @property
+    def quantised_parameters(self) -> str | None:
+        """The setting, if any, under which the trainer holds its parameters quantised."""
+        return None if self.job is None else quantised_parameters(self.job.actor_rollout_ref.actor)
+
+    @property
+    def why_stream(self) -> str | None:
+        """The reason, if the engine's or the trainer's settings give one, why whole weights cannot take `direct`."""
+        if reason := why_stream(self.rollout, self.model):
+            return reason
+        if setting := self.quantised_parameters:
+            return f"with {setting}, the trainer's parameters are quantised"
+        return None
 
     @property
     def why_not_drop(self) -> str | None:

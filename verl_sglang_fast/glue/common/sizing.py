@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, has_draft, serves_adapter, users_fraction, why_stream
+from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, has_draft, serves_adapter, users_fraction
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.common.trainer_memory import Role, model_of
 from verl_sglang_fast.memory import estimates
@@ -69,7 +69,7 @@ def job_of(setup: Setup, gpus: tuple[Gpu, ...], weighing: Weighing, arguments: d
         sleep=sleep,
         why_sleep=why_sleep,
         why_not_drop=setup.why_not_drop,
-        first_drop_saves=why_stream(rollout, setup.model) is not None,
+        first_drop_saves=setup.why_stream is not None,
         cache_sleeps=rollout.free_cache_engine,
         training_is_known=_trains_plainly(setup) and not weighing.multimodal,
     )
@@ -128,7 +128,8 @@ def _sync(setup: Setup, options: Options, weighing: Weighing) -> Sync | None:
     if setup.mode != "hybrid":  # the checkpoint engine has two buckets of its own
         largest += 2 * setup.rollout.checkpoint_engine.update_weights_bucket_megabytes * MIB
     bucket = None if options.bucket_mb == "auto" else options.bucket_bytes
-    reads_host_copy = _is_megatron(setup) and not (setup.model.get("lora") or {}).get("rank")
+    megatron_lora = (setup.model.get("lora") or {}).get("rank")
+    reads_host_copy = _is_megatron(setup) and not megatron_lora and not setup.quantised_parameters
     return Sync(bucket, 4, largest, not reads_host_copy, setup.wakes_at_once)
 
 

@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 from verl.utils.device import get_device_id, get_torch_device
-from verl.utils.megatron_utils import per_tensor_generator
+from verl.utils.megatron_utils import load_megatron_model_to_gpu, offload_megatron_model_to_cpu, per_tensor_generator
 from verl.workers.rollout.sglang_rollout.sglang_rollout import SGLangRollout
 from verl.workers.sharding_manager.megatron_sglang import MegatronSGLangShardingManager
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
+from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.common.host_copy import HostCopy
 from verl_sglang_fast.glue.common.launch import Launch
+from verl_sglang_fast.glue.common.subclasses import as_plain_tensors, why_not_plain
 from verl_sglang_fast.glue.verl05.engine import EngineClient
 from verl_sglang_fast.glue.verl05.envoy import Envoy
 from verl_sglang_fast.glue.verl05.features import HAS_MEMORY_TAGS
@@ -48,8 +50,13 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
         }
 
         device = torch.device(get_device_id())
-        readable = HostCopy.of(self.actor_module, device).in_place_of_parameters
-        trainer = Trainer(self.actor_module, self._export, self.offload_param, readable)
+        trainer: Trainer | NotDirect
+        self._why_not_plain = why_not_plain(self.actor_module)
+        if self._why_not_plain:
+            trainer = NotDirect(self._why_not_plain)
+        else:
+            readable = HostCopy.of(self.actor_module, device).in_place_of_parameters
+            trainer = Trainer(self.actor_module, self._export, self.offload_param, readable)
         self._sender = Sender(trainer, self._client, self.infer_tp_size, launch.options, device, team)
         # The sender blocks while the event loop has to carry its request. A new thread starts on GPU 0.
         self._thread = ThreadPoolExecutor(1, ROLLOUT_NAME, get_torch_device().set_device, (get_device_id(),))
@@ -65,9 +72,9 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
         asyncio.get_event_loop().run_until_complete(self.prepare())
 
     async def wake_up(self) -> None:
-        """Unlike verl's, it leaves an offloaded actor on the host."""
+        """Unlike verl's, it leaves an offloaded actor on the host, if its parameters are plain tensors."""
         started = time.perf_counter()
-        await self._switch(lambda: self._sender.sync(self._export()))
+        await self._switch(self._sync)
         get_torch_device().empty_cache()
         self.torch_random_states = get_torch_device().get_rng_state()
         get_torch_device().set_rng_state(self.gen_random_states)
@@ -98,6 +105,16 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
 
         await self.prepare()
         await self._in_thread(wake_and_sync)
+
+    def _sync(self) -> SyncReport:
+        if not self._why_not_plain:
+            return self._sender.sync(self._export())
+        if self.offload_param:
+            load_megatron_model_to_gpu(self.actor_module, load_grad=False)
+        report = self._sender.sync(as_plain_tensors(self._export()))
+        if self.offload_param:
+            offload_megatron_model_to_cpu(self.actor_module)
+        return report
 
     def _wake(self, tags: list[str]) -> None:
         if tags:
