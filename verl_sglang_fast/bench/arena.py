@@ -54,7 +54,7 @@ class Arena:
         def sync() -> None:
             if stock and offloaded:
                 self._trainer.reload()
-            self._loop.run_until_complete(adapter.update_weights(self._trainer.export(look_for_adapters=stock)))
+            self._loop.run_until_complete(adapter.update_weights(self._trainer.export(as_stock=stock)))
             if offloaded:
                 self._trainer.offload()
 

@@ -41,11 +41,14 @@ class MegatronModel:
         self._load_random_weights(device)
         release_cached_memory(device)
 
-    def export(self, look_for_adapters: bool = False) -> Weights:
+    def export(self, as_stock: bool = False) -> Weights:
         """Stock verl looks for LoRA adapters at each export. We do not when there are none."""
         weights: Weights = self._bridge.export_hf_weights(
-            self.models, conversion_tasks=self._tasks, show_progress=False, merge_adapter_weights=look_for_adapters
+            self.models, conversion_tasks=self._tasks, show_progress=False, merge_adapter_weights=as_stock
         )
+        if as_stock and not self.flat.is_cuda:
+            # To send a host tensor, stock would move the whole buffer to shared memory, which cannot be offloaded.
+            return ((name, tensor.clone()) for name, tensor in weights)
         return weights
 
     def offload(self) -> None:
