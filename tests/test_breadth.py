@@ -1,9 +1,12 @@
 """`direct` has no code for any one model. These families are in both Megatron-Bridge and SGLang."""
 
+from dataclasses import replace
+
 import pytest
 from harness.cluster import SMALL_BUCKET_MB, cluster
 from harness.families import FAMILIES, make_family
 from harness.processes import call_all
+from harness.stand_ins import differences
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
@@ -26,8 +29,25 @@ WITH_ARITHMETIC = [pytest.param(family, "cuda", marks=pytest.mark.gpu) for famil
 
 @pytest.mark.parametrize(("family", "device"), [*((family, "cpu") for family in FAMILIES), *WITH_ARITHMETIC])
 def test_a_family_is_exact_on_its_path(tmp_path, family, device):
+    check_family(tmp_path, family, *FAMILIES[family].layouts, device)
+
+
+@pytest.mark.parametrize("offload", [False, True], ids=["resident", "offloaded"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_is_exact_with_transformer_engines_own_layers(tmp_path, family, offload):
+    train, serve = FAMILIES[family].layouts
+    check_family(tmp_path, family, replace(train, kind="real_te.Megatron", offload=offload), serve, "cpu")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_familys_stand_ins_have_the_real_layers_parameters(tmp_path, family):
+    found = differences(make_family(tmp_path, family, 0), 2, replace(FAMILIES[family].layouts[0], pp=1))
+    assert not found, "\n".join(found)
+
+
+def check_family(tmp_path, family, train, serve, device):
     a, b = (make_family(tmp_path / name, family, seed) for seed, name in enumerate("AB"))
-    with cluster([a, b], 4, *FAMILIES[family].layouts, device) as ranks:
+    with cluster([a, b], 4, train, serve, device) as ranks:
         ranks.connect(bucket_mb=SMALL_BUCKET_MB)
         if family == "gemma4_text":  # Megatron-Bridge does not export what it loaded
             reports = [sync_expecting_the_export(ranks, folder, tmp_path) for folder in (a, b, a)]

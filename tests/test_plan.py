@@ -84,6 +84,17 @@ def test_other_kinds_of_job(plan, overrides, path, share):
 
 
 @pytest.mark.stack
+def test_fp8_parameters_stream_from_a_reloaded_actor_after_one_backup(plan):
+    job = [*GRPO, *OFFLOADED, f"{OURS}.sleep=drop"]
+    fp8 = [f"+{MEGATRON}.override_transformer_config.{setting}" for setting in ("fp8=e4m3", "fp8_param=True")]
+    plain, quantised = plan(*job, fp8[0], **SHORT), plan(*job, *fp8, **SHORT)
+    assert (plain["path"], quantised["path"]) == ("direct", "stream") and "fp8_param" in quantised["path_reason"]
+    assert plain["phases_gib"]["sync"]["trainer tensors"] == 0 < quantised["phases_gib"]["sync"]["trainer tensors"]
+    backup = quantised["host_gib_per_node"] - plain["host_gib_per_node"]
+    assert backup == pytest.approx(8 * plain["engine_weights_gib"], rel=0.001)
+
+
+@pytest.mark.stack
 def test_a_models_code_runs_only_if_it_is_trusted(plan, tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")

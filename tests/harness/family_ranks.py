@@ -4,10 +4,20 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from megatron.bridge.models.conversion.param_mapping import AutoMapping
 from safetensors.torch import save_file
 from transformers import AutoConfig, PretrainedConfig
 
 from harness import engine_rank, trainer_rank
+
+MARKS = {
+    "tensor_model_parallel": False,
+    "partition_dim": -1,
+    "partition_stride": 1,
+    "sequence_parallel": False,
+    "allreduce": True,
+}
+"""How a parameter is sharded and reduced, and what Megatron assumes where a mark is absent."""
 
 
 class Block(dict):
@@ -49,3 +59,24 @@ class MegatronRank(trainer_rank.MegatronRank):
         weights = {name: tensor.detach().contiguous().clone() for name, tensor in self.engine.get_per_tensor_param()[0]}
         if torch.distributed.get_rank() == 0:
             save_file(weights, folder / "model.safetensors")
+
+    def parameter_table(self):
+        """Each parameter in order, with what Megatron and the bridges read of it."""
+        return {
+            name: {
+                "shape": tuple(parameter.shape),
+                "dtype": parameter.dtype,
+                **{mark: getattr(parameter, mark, default) for mark, default in MARKS.items()},
+                "mapped as": self._mapped_as(name),
+            }
+            for name, parameter in self.named("parameters")
+        }
+
+    def _mapped_as(self, name):
+        """Megatron-Bridge looks at a layer's class and attributes to see how its parameters are sharded."""
+        (chunk,) = self.engine.module
+        layer = chunk.module.get_submodule(name.rpartition(".")[0])
+        try:
+            return AutoMapping(name, name)._detect_parallelism_type(layer)
+        except ValueError:
+            return None

@@ -3,16 +3,23 @@
 import importlib
 import multiprocessing
 import os
+import sys
 import traceback
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
 import psutil
 
-from verl_sglang_fast.portable.environment import AUTHKEY, portable_environment
+from verl_sglang_fast.portable.environment import AUTHKEY, REAL_TE, portable_environment
 
 multiprocessing.set_forkserver_preload(["harness.preload"])
+
+TE_OVERLAY = Path(__file__).parents[2] / ".te-overlay"
+_te_server = forkserver.ForkServer()
+"""Megatron looks for Transformer Engine once, as it is imported, so the real layers need a server of their own."""
+_te_server.set_forkserver_preload(["harness.preload"])
 
 
 class RemoteError(Exception):
@@ -20,6 +27,8 @@ class RemoteError(Exception):
 
 
 class Remote:
+    """The kinds in `harness.real_te` get Transformer Engine's own layers, and all others the stand-ins."""
+
     def __init__(self, device, kind, *args, env=None):
         environment = portable_environment(device)
         environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
@@ -29,7 +38,10 @@ class Remote:
         context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")  # CUDA cannot be forked
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, kind, args, env or {}))
-        with mock.patch.dict(os.environ, environment, clear=True):
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ, environment, clear=True))
+            if kind.startswith("harness.real_te."):
+                stack.enter_context(_with_real_te())
             self.process.start()
         theirs.close()
 
@@ -56,6 +68,22 @@ class Remote:
             self.process.kill()
         self.process.join()
         self._pipe.close()
+
+
+def te_overlay():
+    assert TE_OVERLAY.is_dir(), "Transformer Engine is not set up. Run scripts/setup_te.sh."
+    return str(TE_OVERLAY)
+
+
+@contextmanager
+def _with_real_te():
+    variables = {REAL_TE: "1", "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], te_overlay()])}
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(sys, "path", [*sys.path, te_overlay()]),  # each child takes ours in place of its server's
+        mock.patch.object(forkserver, "connect_to_new_process", _te_server.connect_to_new_process),
+    ):
+        yield
 
 
 @contextmanager

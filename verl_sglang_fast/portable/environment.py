@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from verl_sglang_fast.errors import ConfigError
@@ -14,12 +15,22 @@ _DEVICE = "VERL_SGLANG_FAST_PORTABLE"
 _LINE = "VERL_SGLANG_FAST_PORTABLE_LINE"
 AUTHKEY = "VERL_SGLANG_FAST_AUTHKEY"
 RUN_ID = "VERL_SGLANG_FAST_RUN"
+REAL_TE = "VERL_SGLANG_FAST_REAL_TE"
+"""If it is set, a run on the CPU builds Transformer Engine's own layers, and so cannot train."""
+
+_GPU_LIBRARIES = (
+    *("apex", "amp_C", "fused_weight_gradient_mlp_cuda"),
+    *("flash_attn", "flash_attn_3", "flash_attn_interface"),
+    *("causal_conv1d", "fla", "mamba_ssm"),
+)
+"""Megatron, verl and transformers call the kernels of these whenever they can import them, GPU or not."""
 
 
 def portable_environment(device: str) -> dict[str, str]:
     """This process's environment, changed for a run on "cpu" or "cuda" that stays on this machine."""
     import secrets
-    from importlib import metadata
+
+    from verl_sglang_fast.versions import imported_version
 
     if device == "cuda" and " " in sys.prefix:
         raise ConfigError(
@@ -33,7 +44,7 @@ def portable_environment(device: str) -> dict[str, str]:
     env.update(
         {
             _DEVICE: device,
-            _LINE: "verl05." if metadata.version("verl").startswith("0.5.") else "",
+            _LINE: "verl05." if (imported_version("verl") or "").startswith("0.5.") else "",
             RUN_ID: secrets.token_hex(8),
             "PYTHONPATH": os.pathsep.join(filter(None, [site, env.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
@@ -87,12 +98,26 @@ def activate() -> None:
         return
     line = os.environ.get(_LINE, "")
     modules = ["loopback", "ray_paths"] if line else ["loopback", "old_mbridge", "ray_paths", "torch_adam"]
-    if device == "cpu" or importlib.util.find_spec("transformer_engine") is None:
+    if device == "cpu":
+        _hide(_GPU_LIBRARIES)
+        if not os.environ.get(REAL_TE):
+            _hide(["transformer_engine"])
+    has_te = importlib.util.find_spec("transformer_engine") is not None
+    if not has_te:
         modules.append(f"{line}without_te")
+    elif device == "cpu":
+        modules.append("cpu_te")
+    if not line and (device == "cpu" or not has_te):
+        modules.append("without_extras")
     if device == "cpu":
         modules += ["cpu_megatron", "cpu_pickling", f"{line}cpu_sglang", f"{line}cpu_verl"]
     for name in modules:
         importlib.import_module(f"{__package__}.{name}")
+
+
+def _hide(packages: Iterable[str]) -> None:
+    """Python takes None in `sys.modules` to mean that a package is not installed."""
+    sys.modules.update(dict.fromkeys(packages))  # type: ignore[arg-type]
 
 
 MEGATRON_WITHOUT_FUSIONS = dict.fromkeys(

@@ -1,7 +1,7 @@
 """Plain-PyTorch layers with the class names, parameter names and sharding of Transformer Engine's.
 
-Megatron-Bridge picks its mappings by those names. They were written from Megatron's source, and have
-never been compared with Transformer Engine itself.
+Megatron-Bridge picks its mappings by those names. A test compares their parameters with those of release 2.16.1,
+whose odd marks they copy.
 """
 
 from __future__ import annotations
@@ -55,14 +55,18 @@ class TEColumnParallelLinear(ColumnParallelLinear):
 
 
 class TERowParallelLinear(RowParallelLinear):
-    pass
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.explicit_expert_comm:  # Megatron then hides the kind of layer from Transformer Engine
+            self.weight.partition_dim = 0
 
 
 class TELayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
         super().__init__(input_size, output_size, config=config, **kwargs)
         self.layer_norm_weight, self.layer_norm_bias = _norm_weight(config, input_size), _norm_bias(config, input_size)
-        self._parameters["weight"] = self._parameters.pop("weight")  # the norm comes first in an export
+        for name in ("weight", "bias"):  # the norm comes first in an export
+            self._parameters[name] = self._parameters.pop(name)
 
     def forward(self, hidden: Tensor, **kwargs: Any) -> Any:
         norm = self.layer_norm_weight, self.layer_norm_bias, self.config.layernorm_epsilon
@@ -80,7 +84,7 @@ class TELinear(nn.Module):
             raise NotImplementedError(f"there is no stand-in for a {parallel_mode} TELinear")
         self.parallel_mode = parallel_mode
         marks = {"sequence_parallel": config.sequence_parallel, "tensor_model_parallel": False, "allreduce": True}
-        self.weight = _parameter(config, [output_size, input_size], init_method, **marks)
+        self.weight = _parameter(config, [output_size, input_size], init_method, partition_dim=0, **marks)
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
         return functional.linear(hidden, self.weight), None
@@ -96,17 +100,15 @@ class _GroupedLinear(nn.Module):
         self._biased = bias
         shape = [outputs, inputs]
         shape[self.sharded_axis] //= config.expert_tensor_parallel_size
-        marks = {
-            "tensor_model_parallel": True,
-            "partition_dim": self.sharded_axis,
-            "partition_stride": 1,
-            "allreduce": config.expert_model_parallel_size == 1,
-        }
+        # None is marked `tensor_model_parallel`, even if it is sharded.
+        allreduce = config.expert_model_parallel_size == 1
+        marks = {"allreduce": allreduce}
+        if config.expert_model_parallel_size > 1 or config.expert_tensor_parallel_size > 1:
+            marks.update(partition_dim=self.sharded_axis, partition_stride=1)
         for expert in range(experts):
-            self.register_parameter(f"weight{expert}", _parameter(config, shape, init_method, **marks))
-        bias_marks = marks if self.sharded_axis == 0 else {"allreduce": marks["allreduce"]}
-        for expert in range(experts if bias else 0):
-            self.register_parameter(f"bias{expert}", _parameter(config, shape[:1], nn.init.zeros_, **bias_marks))
+            setattr(self, f"weight{expert}", _parameter(config, shape, init_method, **marks))
+            if bias:
+                setattr(self, f"bias{expert}", _parameter(config, shape[:1], nn.init.zeros_, allreduce=allreduce))
 
     def forward(self, hidden: Tensor, tokens_per_expert: list[int]) -> tuple[Tensor, None]:
         if self._biased:

@@ -6,15 +6,18 @@ from functools import partial
 from typing import Any
 
 from megatron.core.models.backends import LocalSpecProvider
-from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, SequentialMLP, TEGroupedMLP
 
 from verl_sglang_fast.portable.te_layers import (
     TEColumnParallelGroupedLinear,
+    TEColumnParallelLinear,
     TEDotProductAttention,
     TELayerNormColumnParallelLinear,
     TELinear,
     TENorm,
     TERowParallelGroupedLinear,
+    TERowParallelLinear,
 )
 
 
@@ -36,6 +39,7 @@ class SpecProvider(LocalSpecProvider):
 
     def grouped_mlp_modules(self, grouped: bool) -> Any:
         if not grouped:
-            return super().grouped_mlp_modules(grouped)
+            each = MLPSubmodules(linear_fc1=TEColumnParallelLinear, linear_fc2=TERowParallelLinear)
+            return partial(SequentialMLP, submodules=each)
         layers = GroupedMLPSubmodules(linear_fc1=TEColumnParallelGroupedLinear, linear_fc2=TERowParallelGroupedLinear)
         return partial(TEGroupedMLP, submodules=layers)

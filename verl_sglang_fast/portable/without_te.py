@@ -1,4 +1,4 @@
-"""Megatron's Transformer Engine layer spec and Megatron-Bridge, where Transformer Engine is not installed.
+"""Megatron's Transformer Engine layer spec and Megatron-Bridge, where Transformer Engine is absent or hidden.
 
 Megatron's own fallback spec names and shards its parameters differently from the one that users train with.
 """
@@ -6,8 +6,6 @@ Megatron's own fallback spec names and shards its parameters differently from th
 from __future__ import annotations
 
 import builtins
-import importlib.util
-import sys
 from types import ModuleType
 from typing import Any
 
@@ -47,25 +45,6 @@ def _use_the_te_spec(module: Any) -> None:
     module.HAVE_TE = True
 
 
-@after_import("megatron.core.ssm.gated_delta_net")
-def _builds_without_linear_attention_kernels(module: Any) -> None:
-    """Only the forward calls them."""
-    module.HAVE_FLA = True
-
-
-@after_import("megatron.core.ssm.mamba_mixer")
-def _builds_without_mamba_kernels(module: Any) -> None:
-    """Only the forward calls them, but their package also has the class of one norm."""
-    if not module.HAVE_MAMBA_SSM:
-        from torch import nn
-
-        class ExtendedRMSNorm(nn.RMSNorm):
-            def __init__(self, size: int, eps: float, device: Any, dtype: Any, **_: Any) -> None:
-                super().__init__(size, eps, device=device, dtype=dtype)
-
-        module.HAVE_MAMBA_SSM, module.ExtendedRMSNorm = True, ExtendedRMSNorm
-
-
 class _Placeholder(ModuleType):
     """Has every submodule and every class, none of which does anything."""
 
@@ -89,13 +68,3 @@ def _importable_without_te(module: Any) -> None:
         return _Placeholder(name) if absent else builtins.__import__(name, *args, **kwargs)
 
     module.__builtins__ = vars(builtins) | {"__import__": import_or_pretend}
-
-
-@before_import("megatron.bridge")
-def _importable_without_diffusers(package: Any) -> None:
-    if importlib.util.find_spec("diffusers") is None:
-        parent = package
-        for name in ("diffusion", "models"):
-            empty = sys.modules[f"{parent.__name__}.{name}"] = ModuleType(f"{parent.__name__}.{name}")
-            setattr(parent, name, empty)
-            parent = empty

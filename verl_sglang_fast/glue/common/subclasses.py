@@ -29,8 +29,11 @@ def as_plain_tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
     """An export may pass a parameter through as it is, and `stream` needs the bytes of its values."""
     for name, tensor in weights:
         if type(tensor) not in (*_PLAIN, DTensor):
-            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
-        yield name, tensor
+            plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            plain.copy_(tensor.detach())  # a subclass may give what this returns its own class
+            yield name, plain
+        else:
+            yield name, tensor
 
 
 def _first_subclass(models: Iterable[nn.Module]) -> str | None:

@@ -1,0 +1,18 @@
+"""Trainer ranks whose layers are Transformer Engine's own."""
+
+from harness import family_ranks
+
+
+class MegatronRank(family_ranks.MegatronRank):
+    def __init__(self, *args):
+        super().__init__(*args)
+        assert self.layers_from("transformer_engine.pytorch"), "no layer is Transformer Engine's"
+        assert not self.layers_from("verl_sglang_fast.portable.te_layers"), "some layers are stand-ins"
+
+    def layers_from(self, package):
+        """The names of its classes that the model's layers have or inherit from."""
+        classes = {kind for _, layer in self.named("modules") for kind in type(layer).__mro__}
+        return {kind.__name__ for kind in classes if kind.__module__.startswith(package)}
+
+    def parameter_classes(self):
+        return {type(parameter).__name__ for _, parameter in self.named("parameters")}
