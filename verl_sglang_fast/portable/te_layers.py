@@ -92,6 +92,8 @@ class TELinear(nn.Module):
 
 class _GroupedLinear(nn.Module):
     sharded_axis: int
+    marks_weights_as_sharded = False
+    """Release 2.16 does not, even where they are."""
 
     def __init__(
         self, experts: int, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **_: Any
@@ -100,10 +102,9 @@ class _GroupedLinear(nn.Module):
         self._biased = bias
         shape = [outputs, inputs]
         shape[self.sharded_axis] //= config.expert_tensor_parallel_size
-        # None is marked `tensor_model_parallel`, even if it is sharded.
         allreduce = config.expert_model_parallel_size == 1
-        marks = {"allreduce": allreduce}
-        if config.expert_model_parallel_size > 1 or config.expert_tensor_parallel_size > 1:
+        marks = {"allreduce": allreduce, "tensor_model_parallel": self.marks_weights_as_sharded}
+        if self.marks_weights_as_sharded or config.expert_model_parallel_size * config.expert_tensor_parallel_size > 1:
             marks.update(partition_dim=self.sharded_axis, partition_stride=1)
         for expert in range(experts):
             setattr(self, f"weight{expert}", _parameter(config, shape, init_method, **marks))

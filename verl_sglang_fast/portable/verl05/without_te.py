@@ -15,6 +15,7 @@ def _stand_in_layers(_: Any) -> None:
     from megatron.core.transformer import transformer_block
 
     te_layers = import_module("verl_sglang_fast.portable.te_layers")
+    te_layers._GroupedLinear.marks_weights_as_sharded = True  # as release 2.2 does; verl 0.5's export needs it
     layers = {name: layer for name, layer in vars(te_layers).items() if name.startswith("TE")}
     for specs in (gpt_layer_specs, moe_module_specs):
         vars(specs).update(layers, TEColumnParallelLinear=ColumnParallelLinear, TERowParallelLinear=RowParallelLinear)
