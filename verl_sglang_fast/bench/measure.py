@@ -99,19 +99,22 @@ class Bench:
         release_cached_memory(device)
 
     def time_stock(self, per_tensor: bool) -> None:
-        say("Timing stock verl")
+        say("Timing stock verl, offloaded")
         server = self._backed_up
         server.client.resume(_SLEEPERS)
         arena = Arena(server, self.trainer, self._device)
         stock = self._adapter(self._contenders.ServerAdapter, server)
         bucket_mb = stock.config.checkpoint_engine.update_weights_bucket_megabytes
+        # Offloaded first. Stock shares the whole buffer again for each tensor, PyTorch chains those references, and
+        # to free the chain of ten resident syncs overflows the stack.
+        self.trainer.offload()
+        self._record("stock_offloaded", arena.measure(stock, runs=5, stock=True, offloaded=True), bucket_mb)
+        say("Timing stock verl")
+        self.trainer.reload()
         self._record("stock", arena.measure(stock, runs=5, stock=True), bucket_mb)
         if per_tensor:
             say("Timing one request per tensor")
             self._record("per_tensor", arena.measure_sample(self._adapter(self._contenders.PerTensor, server)))
-        say("Timing stock verl, offloaded")
-        self.trainer.offload()
-        self._record("stock_offloaded", arena.measure(stock, runs=5, stock=True, offloaded=True), bucket_mb)
         server.stop()
 
     def _adapter(self, kind: type, server: Server) -> Any:
