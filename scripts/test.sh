@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up .venv and .te-overlay, and runs lint, types and tests; then the same for verl 0.5 in .venv-verl05.
+# Sets up .venv and two overlays, and runs lint, types and tests; then the same for verl 0.5 in .venv-verl05.
 # With arguments, which go to pytest, it tests only verl 0.9, or only verl 0.5 if the first is --verl-0.5:
 #   -m "not stack"   the quick subset
 #   -m long          the runs that are too slow for CI
@@ -19,7 +19,8 @@ if [[ ${1:-} == --verl-0.5 ]]; then
   test_verl_05 "${@:2}"
   exit
 fi
-scripts/setup_te.sh
+scripts/setup_overlay.sh .te-overlay requirements/transformer-engine.txt
+scripts/setup_overlay.sh .saver-overlay requirements/memory-saver.txt
 ruff check .
 ruff format --check .
 shellcheck -x scripts/*.sh recipes/*.sh .ci/run

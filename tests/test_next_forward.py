@@ -71,6 +71,17 @@ def test_gpu_an_overlapped_gather_over_nccl(checkpoints, tmp_path, offload):
             check_sync(ranks, tmp_path / step)
 
 
+@pytest.mark.gpu
+def test_gpu_writes_that_are_queued_on_another_stream(checkpoints):
+    with cluster(checkpoints("qwen3"), 1, megatron(), Serve(), "cuda") as ranks:
+        a, b = ranks.folders
+        ranks.connect(path="direct")
+        ranks.sync(a)
+        ranks.trainers[0].call("train_late_on_another_stream", b)
+        ranks.trainers[0].call("sync_at_once")
+        assert ranks.engines[0].call("wrong", b) == []
+
+
 def test_a_backward_pass_and_its_step_in_separate_calls(checkpoints, tmp_path):
     """A gather between the two would be taken for the one after the step, and leave the replicas unequal."""
     with cluster(checkpoints("qwen3"), 2, megatron(extra=OVERLAP), Serve(tp=2)) as ranks:

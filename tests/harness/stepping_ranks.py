@@ -32,6 +32,22 @@ class MegatronRank(trainer_rank.MegatronRank):
         with self.engine.train_mode():
             self.engine.optimizer_step()
 
+    def train_late_on_another_stream(self, folder):
+        parameters = [parameter.data for _, parameter in self.named("parameters")]
+        old = [parameter.clone() for parameter in parameters]
+        self.load(folder)
+        new = [parameter.clone() for parameter in parameters]
+        torch._foreach_copy_(parameters, old)
+        torch.cuda.synchronize()
+        self.queued = new  # they must outlive the copies
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(4 * 10**9)
+            torch._foreach_copy_(parameters, new)
+
+    def sync_at_once(self):
+        """Without verl's calls around it, which may happen to wait for the device."""
+        self.sender.sync(iter(()))
+
     def _backward(self):
         """With made-up gradients and token counts, through Megatron's own hooks."""
         self._begin_forward()
