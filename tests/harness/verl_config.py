@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import dataclasses
+import inspect
 import os
 import runpy
-import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -76,7 +76,8 @@ class VerlConfig:
         """Run an entry point until it would start Ray. Gives the rollout's name and our warnings, or the refusal."""
 
         def stop(**_):
-            config = sys._getframe(1).f_locals["config"]
+            callers = (caller.frame.f_locals for caller in inspect.stack(0)[1:])
+            config = next(variables["config"] for variables in callers if "config" in variables)
             raise _RayWouldStart(config.actor_rollout_ref.rollout.name)
 
         with (

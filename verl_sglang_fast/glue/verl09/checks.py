@@ -14,6 +14,7 @@ from verl_sglang_fast.glue.common.config import ROLLOUT, check_sleep, engine_kwa
 from verl_sglang_fast.glue.common.division import indivisible
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.verl09.hand_over import why_handed_over
+from verl_sglang_fast.glue.verl09.nodes import check_nodes_when_ray_starts
 from verl_sglang_fast.glue.verl09.stale import CommandLine, stale_settings
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.model_folder import read_config
@@ -26,13 +27,16 @@ _PERMUTING = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "aiter")
 def check_config(job: Any, line: CommandLine | None = None) -> None:
     """Runs on the driver, where the model's folder need not be."""
     check_versions()
-    if line is None and HydraConfig.initialized():
+    launching = line is None and HydraConfig.initialized()
+    if launching:
         line = CommandLine(HydraConfig.get().job.config_name, list(HydraConfig.get().overrides.task))
     fields: Mapping[str, Any] = {}
     with suppress(ConfigError):
         fields = read_config(Path(str(job.actor_rollout_ref.model.path)).expanduser())
     for caution in review(job, line or CommandLine(), fields):
         logger.warning("sglang_fast: %s", caution)
+    if launching:
+        check_nodes_when_ray_starts(job.trainer.nnodes)
 
 
 def review(job: Any, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
