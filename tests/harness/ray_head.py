@@ -1,6 +1,8 @@
 """Run as a script: start a Ray cluster on loopback, and run a command against it.
 
 ray_head.py submit RANKS COMMAND...     as a Ray job
+ray_head.py beside RANKS COMMAND...     with RAY_ADDRESS set
+ray_head.py dashboard RANKS COMMAND...  with DASHBOARD set to the HOST:PORT for `ray job submit`
 ray_head.py two-nodes COMMAND...        with the head's address as its last argument
 """
 
@@ -16,12 +18,26 @@ from ray.cluster_utils import Cluster
 from verl_sglang_fast.demo.job import ray_arguments
 
 
+def beside(ranks, *command):
+    address = ray.init(**ray_arguments(int(ranks))).address_info["gcs_address"]
+    return subprocess.run(command, env={**os.environ, "RAY_ADDRESS": address}).returncode
+
+
+def dashboard(ranks, *command):
+    return subprocess.run(command, env={**os.environ, "DASHBOARD": _start_with_dashboard(ranks)}).returncode
+
+
 def submit(ranks, *command):
+    address = f"--address=http://{_start_with_dashboard(ranks)}"
+    cli = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", address]
+    return subprocess.run([*cli, "--", *command]).returncode
+
+
+def _start_with_dashboard(ranks):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
     ray.init(**{**ray_arguments(int(ranks)), "include_dashboard": True, "dashboard_port": port})
-    cli = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", f"--address=http://127.0.0.1:{port}"]
-    return subprocess.run([*cli, "--", *command]).returncode
+    return f"127.0.0.1:{port}"
 
 
 def two_nodes(*command):
@@ -37,4 +53,5 @@ def two_nodes(*command):
 
 if __name__ == "__main__":
     sys.path.remove(str(Path(__file__).parent))
-    sys.exit({"submit": submit, "two-nodes": two_nodes}[sys.argv[1]](*sys.argv[2:]))
+    modes = {"submit": submit, "beside": beside, "dashboard": dashboard, "two-nodes": two_nodes}
+    sys.exit(modes[sys.argv[1]](*sys.argv[2:]))

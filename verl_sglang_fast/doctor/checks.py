@@ -24,7 +24,10 @@ from verl_sglang_fast.packages import find_package
 VERSIONS = "versions"
 CHECK_TIMEOUT_S = 300
 INSTALL = "Install verl-sglang-fast for this Python, or into the checkout that the job runs from (docs/install.md)."
-CANNOT_START = "The workers' Python must start on this node, in the job's directory or else that of `ray start`."
+CANNOT_START = (
+    "It must start on this node, in the job's working_dir or else the directory of `ray start`. "
+    "For uv, set UV_PROJECT=. before `ray start`."
+)
 _STACK = ("verl-sglang-fast", "verl", "sglang", "torch", "megatron-core", "megatron-bridge", "ray")
 _LEAST_SHARED_GIB = 1
 _FIND_ROLLOUT = f"from verl.workers.rollout.replica import RolloutReplicaRegistry as r; r._registry[{ROLLOUT_NAME!r}]"
@@ -131,13 +134,14 @@ def shared_memory(folder: Path) -> Finding:
 def check_python(py_executable: str) -> list[Finding]:
     """This machine, as another Python sees it. There is no time limit, since uv may first build its environment."""
     env = {**os.environ, "VERL_USE_UV": "0"}  # the Python is chosen now, so `uv_left_out` has nothing to say
-    done = subprocess.run(as_ray_starts_it(py_executable), input=_DOCTOR, capture_output=True, text=True, env=env)
+    command = [*as_ray_starts_it(py_executable), "-"]
+    done = subprocess.run(command, input=_DOCTOR, capture_output=True, text=True, env=env)
     return findings_of(done.stdout, done.stderr)
 
 
 def as_ray_starts_it(py_executable: str) -> list[str]:
-    """A command that runs the script on its standard input. Ray too pastes py_executable into a shell command."""
-    return ["bash", "-c", f"exec {py_executable} -"]
+    """Ray pastes it into a shell command. Add a script and its arguments, or "-" for the standard input."""
+    return ["bash", "-c", f'exec {py_executable} "$@"', "py_executable"]
 
 
 def uv_left_out() -> list[Finding]:

@@ -64,7 +64,13 @@ def _failures_to_start(nodes: dict[str, str], py_executable: str) -> dict[str, l
     def try_it() -> tuple[int, str]:
         import subprocess
 
-        done = subprocess.run(command, input=same_ray, capture_output=True, text=True)
+        import ray
+
+        # Ray's own script, since uv may look for its project from the script's folder.
+        worker = f"{ray.__path__[0]}/_private/workers/default_worker.py"
+        done = subprocess.run([*command, worker, "--help"], capture_output=True, text=True)
+        if not done.returncode:
+            done = subprocess.run([*command, "-"], input=same_ray, capture_output=True, text=True)
         return done.returncode, done.stderr
 
     def failures(status: int, errors: str) -> list[Finding]:
