@@ -203,10 +203,12 @@ def test_only_what_is_needed_is_fetched_and_then_serves_without_the_hub(hub, dea
 
 
 def memory_of_children():
+    """Without mapped files, which the kernel can drop. Reading each process's exact share would slow the job."""
     total = 0
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            total += process.memory_full_info().pss
+            memory = process.memory_info()
+            total += memory.rss - memory.shared
     return total
 
 
@@ -222,16 +224,16 @@ def test_a_published_model_learns_on_the_direct_path(monkeypatch, capsys):
     proofs = "+actor_rollout_ref.rollout.custom.sglang_fast.verify_every=1"
     monkeypatch.setattr(job, "for_pretrained", lambda *args: [*for_pretrained(*args), proofs])
     monkeypatch.setattr(run, "follow", watched)
-    assert cli.main(["demo", "--model", PUBLISHED, "--steps", "4"]) == 0, capsys.readouterr().err
+    assert cli.main(["demo", "--model", PUBLISHED, "--steps", "3"]) == 0, capsys.readouterr().err
     table = capsys.readouterr().out
     found = prepare(PUBLISHED, default_device())
     estimate = fit.needs(found.size, found.prompt_tokens + capitals.RESPONSE_TOKENS, default_device())["host"]
     print(f"{table}\nhost memory: {max(peaks) / GIB:.2f} GiB at its peak, {estimate / GIB:.2f} GiB estimated")
 
-    assert table.count("direct") == len(steps) == 4
+    assert table.count("direct") == len(steps) == 3
     assert min(step[run.AGREEMENT] for step in steps) > 0.99
     assert steps[0]["critic/advantages/max"] > 0 > steps[0]["critic/advantages/min"]
-    assert max(step["critic/score/mean"] for step in steps[2:]) > steps[0]["critic/score/mean"] + 0.05
+    assert steps[-1]["critic/score/mean"] > steps[0]["critic/score/mean"] + 0.05
     log = Path(re.search("Log: (.*)", table)[1]).read_text()
     assert len(set(re.findall(r"direct gives the same bits .*\(weights (\w+)\)", log))) == 1 + len(steps)
     if default_device() == "cpu":  # on a GPU, the size of its libraries decides

@@ -83,7 +83,8 @@ def test_router_replay(checkpoints, tmp_path, monkeypatch, architecture, skip_to
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     monkeypatch.setenv("WITNESSED", str(tmp_path / "witnessed"))
     (loops := tmp_path / "loops.yaml").write_text("- {name: ours, _target_: harness.witnesses.WitnessedRoutes}")
-    shapes = {"q_lora_rank": 128} if architecture == "deepseek-v3" else {}
+    shapes = {"moe_intermediate_size": 512}  # wide experts make a false route count
+    shapes["q_lora_rank"] = 128 if architecture == "deepseek-v3" else None
     folder = checkpoints(architecture, num_hidden_layers=3, **shapes, **REAL_MLA_HEADS)[0]
     first, falsified, last = run(
         folder,

@@ -15,8 +15,11 @@ _TRAINER = 2 + 4 + 4 + 8
 """Bytes for each parameter: itself, its gradient, its master copy and Adam's moments."""
 _ENGINE = 2
 _TRANSIENT = 4
-_PROCESSES_ON_HOST = 9 * GIB
+"""For the optimizer's temporary tensors."""
+_PROCESSES_ON_HOST = 8 * GIB
+"""With this, the estimate is a tenth above the 10.7 GiB that SmolLM2-135M took on the CPU."""
 _PROCESSES_ON_GPU = 5 * GIB
+"""CUDA contexts, workspaces and the KV cache. It has not been checked against a run."""
 
 
 class Size(NamedTuple):
@@ -28,7 +31,8 @@ class Size(NamedTuple):
 
 def needs(size: Size, sequence_tokens: int, device: str) -> dict[str, int]:
     """Bytes at the job's peak, on the "host" and, if it runs on one, on the "GPU"."""
-    activations = MICRO_BATCH * sequence_tokens * (40 * size.layers * size.hidden + 10 * size.vocabulary)
+    saved_for_backward, logits = 40 * size.layers * size.hidden, 10 * size.vocabulary  # bytes for each token
+    activations = MICRO_BATCH * sequence_tokens * (saved_for_backward + logits)
     job = (_TRAINER + _ENGINE + _TRANSIENT) * size.parameters + activations
     backup = _ENGINE * size.parameters
     if device == "cuda":

@@ -45,7 +45,7 @@ class Hub:
 
     def fetch(self, names: Collection[str]) -> Path:
         try:
-            return Path(snapshot_download(self._model, allow_patterns=[glob.escape(name) for name in names]))
+            return Path(snapshot_download(self._model, allow_patterns=list(map(glob.escape, names)))).resolve()
         except errors.GatedRepoError as error:
             raise ConfigError(
                 f"{self._model} is gated. Ask for access on its page of the hub, then run `hf auth login`."
