@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from verl_sglang_fast.errors import ConfigError, describe
-from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, users_fraction, why_stream
+from verl_sglang_fast.glue.common.config import DEFAULT_FRACTION, users_fraction
 from verl_sglang_fast.glue.common.fitting import Fitting
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.common.sizing import fixed_sleep
@@ -54,7 +54,7 @@ class Outcome:
 
 def may_exchange(setup: Setup) -> bool:
     """Whether the trainer's ranks may come to send each other weights, for which they need a communicator."""
-    if setup.job is None or why_stream(setup.rollout, setup.model):
+    if setup.job is None or setup.why_stream:
         return False
     return Options.from_custom(setup.rollout.get("custom")).path != "stream"
 
