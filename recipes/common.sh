@@ -34,13 +34,14 @@ dry_run=${DRY_RUN:-0} && dry_run=${dry_run#0}
 [[ -n ${MODEL_PATH:-} ]] || fail "set MODEL_PATH to the model's folder, as it was published."
 [[ -e $MODEL_PATH || $MODEL_PATH != [/.]* ]] || fail "there is no $MODEL_PATH. Set MODEL_PATH to the model's folder."
 
-installed='import importlib.metadata as m; m.version("verl"), m.version("verl-sglang-fast")'
+# verl may be a checkout. This package must be installed, for its entry point.
+installed='import importlib.metadata as m, verl_sglang_fast.versions as v
+m.version("verl-sglang-fast"); print(v.find_package("verl").version)'
 if [[ -z ${PYTHON:-} ]]; then
   PYTHON=python3
-  "$PYTHON" -c "$installed" 2>/dev/null || [[ ! -x $recipes/../.venv/bin/python ]] || PYTHON=$recipes/../.venv/bin/python
+  "$PYTHON" -c "$installed" &>/dev/null || [[ ! -x $recipes/../.venv/bin/python ]] || PYTHON=$recipes/../.venv/bin/python
 fi
-"$PYTHON" -c "$installed" 2>/dev/null || fail "$PYTHON lacks verl or verl-sglang-fast. Install them, or set PYTHON."
-verl=$("$PYTHON" -c 'import importlib.metadata as m; print(m.version("verl"))')
+verl=$("$PYTHON" -c "$installed" 2>/dev/null) || fail "$PYTHON lacks verl or verl-sglang-fast. Install them, or set PYTHON."
 refusal=$("$PYTHON" -c 'import sys, verl_sglang_fast.versions as v; print(v.verl_refusal(sys.argv[1]) or "")' "$verl")
 [[ -z $refusal ]] || fail "$refusal"
 

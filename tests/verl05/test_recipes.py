@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import checkouts
 from omegaconf import OmegaConf
 
 from verl05.jobs import MEGATRON, ROLLOUT, compose
@@ -45,8 +46,7 @@ def test_each_recipe_composes(tmp_path, recipe, shards):
 
 
 def test_an_unsupported_verl_stops_a_recipe(tmp_path):
-    (tmp_path / "verl-0.7.0.dist-info").mkdir()
-    (tmp_path / "verl-0.7.0.dist-info/METADATA").write_text("Name: verl\nVersion: 0.7.0\n")
+    checkouts.write(tmp_path, "verl", "0.7.0")
     done = script(tmp_path, "moonlight", PYTHONPATH=tmp_path)
     assert (done.returncode, done.stdout) == (2, "") and "works with verl 0.5.0" in done.stderr
 
