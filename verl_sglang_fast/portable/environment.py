@@ -18,6 +18,8 @@ RUN_ID = "VERL_SGLANG_FAST_RUN"
 REAL_TE = "VERL_SGLANG_FAST_REAL_TE"
 """If it is set, a run on the CPU builds Transformer Engine's own layers, and so cannot train."""
 
+_ABSENT_GPUS = ",".join(str(number) for number in range(100, 108))
+"""Ray hands out no more logical GPUs than are listed, and these numbers still hide every real one."""
 _GPU_LIBRARIES = (
     *("apex", "amp_C", "fused_weight_gradient_mlp_cuda"),
     *("flash_attn", "flash_attn_3", "flash_attn_interface"),
@@ -68,6 +70,8 @@ def portable_environment(device: str) -> dict[str, str]:
                 "VERL_ENGINE_DEVICE": "cuda",  # verl lists its Megatron engine only under this name
             }
         )
+        if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            env["CUDA_VISIBLE_DEVICES"] = _ABSENT_GPUS
     return env
 
 
