@@ -56,6 +56,7 @@ def test_bad_settings_name_their_remedy(override, message):
         ("model.lora.rank=8", "path=direct", "LoRA is served as an adapter"),
         ("model.lora.rank=8", "sleep=drop", "LoRA is served as an adapter"),
         ("rollout.quantization=fp8", "path=direct", "quantising to FP8"),
+        ("actor.megatron.override_transformer_config.fp8_param=true", "path=direct", "with fp8_param"),
         ("rollout.checkpoint_engine.backend=delta_sharded", "path=stream", "delta_sharded"),
     ],
 )

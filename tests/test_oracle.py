@@ -43,7 +43,7 @@ LAYOUTS = {
     "padded trainer": ("moonlight", {"vocab_size": 1001}, 4, Train(tp=4, ep=4, transformer=PADDED), Serve(tp=2)),
     "dp attention": ("deepseek-v3", {}, 4, Train(pp=2, ep=2), Serve(tp=4, ep=4, extra=DP_ATTENTION)),
     "mbridge deepseek": ("deepseek-v3", {}, 4, Train(tp=2, pp=2, ep=2, offload=True, extra=MBRIDGE), Serve(tp=2)),
-    "mbridge qwen3-moe": ("qwen3-moe", {}, 2, Train(tp=2, etp=2, extra=MBRIDGE), Serve(tp=2, ep=2)),
+    "mbridge qwen3-moe": ("qwen3-moe", {}, 4, Train(tp=2, ep=2, etp=2, extra=MBRIDGE), Serve(tp=2, ep=2)),
     "fsdp2 qwen3, uneven shards": ("qwen3", {"vocab_size": 501}, 4, Train(kind="trainer_rank.Fsdp"), Serve(tp=2)),
     "fsdp2 qwen3-moe": (
         "qwen3-moe",

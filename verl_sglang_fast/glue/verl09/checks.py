@@ -10,7 +10,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.common.config import ROLLOUT, check_sleep, engine_kwargs, option_faults, why_stream
+from verl_sglang_fast.glue.common.config import ROLLOUT, check_sleep, engine_kwargs, option_faults
 from verl_sglang_fast.glue.common.division import indivisible
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.verl09.hand_over import why_handed_over
@@ -85,7 +85,7 @@ def _faults(job: Any, fields: Mapping[str, Any]) -> Iterator[str]:
 def _choices_ruled_out(job: Any) -> Iterator[str]:
     setup = Setup.of(job)
     handed_over, path = why_handed_over(setup.rollout), Options.from_custom(setup.rollout.get("custom")).path
-    reasons = {"direct": handed_over or why_stream(setup.rollout, setup.model), "stream": handed_over}
+    reasons = {"direct": handed_over or setup.why_stream, "stream": handed_over}
     if reason := reasons.get(path):
         yield f"{PREFIX}.path={path} cannot be used, because {reason}. Set path=auto."
     try:
