@@ -117,5 +117,6 @@ def test_bench_times_and_checks_every_contender(checkpoints, tmp_path):
     assert bench.returncode == 0, bench.stderr
     contenders = json.loads(bench.stdout)["contenders"]
     assert {"per_tensor", "stock", "flattened_bucket", "stream", "direct", "device_copy"} <= contenders.keys()
+    assert all(contenders[f"{name}_offloaded"]["switch_s"] > 0 for name in ("stock", "direct"))
     assert all(found["exact"] and found["sync_s"] > 0 for found in contenders.values())
     assert all(contenders[name]["switch_s"] > 0 < contenders[name]["first_sync_s"] for name in ("stock", "direct"))
