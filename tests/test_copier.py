@@ -1,10 +1,13 @@
 """The Triton kernel and its plain-PyTorch twin, against `Tensor.copy_`."""
 
+from unittest import mock
+
 import pytest
 import torch
 from harness.strategies import views
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from triton.runtime import interpreter
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.layout.dtypes import dtype_named
@@ -24,6 +27,19 @@ RUNNERS = [
     pytest.param("interpreted", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs the kernel")),
     pytest.param("kernel", marks=pytest.mark.gpu),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def interpreter_on_new_numpy():
+    """Triton 3.6's interpreter calls `int` on arrays of one element, which NumPy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_item(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with mock.patch.object(interpreter, "_patch_lang_tensor", patch_with_item):
+        yield
 
 
 def device_of(runner):
