@@ -13,7 +13,9 @@ hydra_path() {
   local path=$1
   [[ $path != *\$\{* ]] || fail "Hydra would expand the \${ in $path. Rename it, or give a link to it."
   [[ $path == /* || ! -e $path ]] || path=$PWD/$path
-  printf "'%s'" "$(printf %s "$path" | sed -zE "s/(\\\\*)'/\1\1\\\\'/g; s/\\\\+\$/&&/")"
+  printf "'"
+  printf %s "$path" | sed -zE "s/(\\\\*)'/\1\1\\\\'/g; s/\\\\+\$/&&/" # not in $(...), which would drop a final newline
+  printf "'"
 }
 
 data_files() {

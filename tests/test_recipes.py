@@ -107,6 +107,7 @@ def test_arguments_come_last_and_paths_become_absolute(home):
 @settings(max_examples=25)
 @given(st.text(" ,'\"\\$`*=[]:;é\n{a", min_size=1, max_size=8).filter(lambda name: "${" not in name))
 @example("a, \"b\" it's $(exit 1) \\'\\")
+@example("a\n")
 def test_any_path_stays_intact(home, name):
     from hydra.core.override_parser.overrides_parser import OverridesParser
 
