@@ -25,5 +25,5 @@ ruff check .
 ruff format --check .
 shellcheck -x scripts/*.sh recipes/*.sh .ci/run
 mypy
-python -m pytest -m "not long" "$@"
+python -m pytest -m "not long" --durations=20 "$@"
 (($#)) || test_verl_05
