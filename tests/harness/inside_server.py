@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from harness.faults import usage
 from verl_sglang_fast.glue import sglang_scheduler
-from verl_sglang_fast.layout.learn import flat_storages
+from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.receiver.receiver import Receiver
 from verl_sglang_fast.transport.checksum import checksums
 from verl_sglang_fast.versions import imported_version

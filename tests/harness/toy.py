@@ -54,7 +54,7 @@ class Pair:
         self.source, self.engine = source, engine
         self.export = (lambda: export(source)) if export else source.named_parameters
         self.receiver = receiver or Receiver(engine)
-        self.flushes = []
+        self.flushes, self.slept = [], False
         self.trainer = trainer or Trainer([source], self.export)
         self.sender = self.connect(**options)
 
@@ -72,6 +72,8 @@ class Pair:
         for tensor in (*self.engine.parameters(), *also):
             tensor.untyped_storage().fill_(0xFF)
         self.receiver.keepsakes.restore()
+        self.slept = True
 
     def sync(self):
-        return self.sender.sync(self.export())
+        slept, self.slept = self.slept, False
+        return self.sender.sync(self.export(), slept)

@@ -11,7 +11,8 @@ import torch
 
 from verl_sglang_fast.bench.random_weights import random_weight
 from verl_sglang_fast.layout.dtypes import dtype_named
-from verl_sglang_fast.layout.learn import Spec, flat_storages
+from verl_sglang_fast.layout.learn import Spec
+from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.transport.checksum import checksums
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 

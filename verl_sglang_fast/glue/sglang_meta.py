@@ -27,7 +27,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.glue.common.widths import widths_of
 from verl_sglang_fast.glue.sglang_client import with_our_server_args
-from verl_sglang_fast.layout.learn import flat_storages
+from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.memory.survey import Weighing
 
 _SHAPING = {

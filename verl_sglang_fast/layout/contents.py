@@ -34,6 +34,8 @@ class Opaque(Struct, frozen=True, array_like=True, tag=True):
     """The result of something other than moves and `Steps`."""
 
     reason: str
+    keeps_old: bool = False
+    """It is computed from what the engine held before the load."""
 
 
 Origin = Ref | Fill | Opaque

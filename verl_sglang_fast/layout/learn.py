@@ -1,8 +1,8 @@
-"""The two dry runs: the trainer's export, and the engine's `load_weights`."""
+"""The two dry runs: the trainer's export, and the engine's `load_weights`. Each leaves its model as it was."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -14,12 +14,18 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from verl_sglang_fast.errors import NotDirect, describe
+from verl_sglang_fast.errors import NotDirect, describe, name_some
 from verl_sglang_fast.layout.contents import Piece, Ref
-from verl_sglang_fast.layout.directory import Held
+from verl_sglang_fast.layout.directory import Held, source_names
 from verl_sglang_fast.layout.dtypes import dtype_name, dtype_named
-from verl_sglang_fast.layout.state import ModelState, bindings, keeping_addresses, same_memory
+from verl_sglang_fast.layout.object_graph import ObjectGraph
+from verl_sglang_fast.layout.outside import OutsideInputs
+from verl_sglang_fast.layout.rebinding import Bindings, bindings_of
+from verl_sglang_fast.layout.snapshot import Snapshot
+from verl_sglang_fast.layout.state import ModelState, storages_in
 from verl_sglang_fast.layout.tracer import Tracer
+from verl_sglang_fast.layout.value_reads import EagerValueReads, ValueReads
+from verl_sglang_fast.layout.watch import TrainerWatch
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -42,9 +48,15 @@ class Spec(NamedTuple):
 
 @dataclass
 class ExportTrace:
-    state: ModelState
     manifest: list[Spec]
     held: Held
+    state: ModelState
+    """All the trainer's tensors."""
+    sources: ModelState
+    """Those that `held` refers to, in the order of `source_names`."""
+    watch: TrainerWatch
+    obstacle: str | None
+    """Something that the export does and that no copy can replay."""
 
 
 @dataclass
@@ -59,6 +71,16 @@ class LoadTrace:
     """Attributes that the loader points at new tensors, which no copy can replay."""
     copied_back: list[str]
     """Those whose new tensor is like the old one, which then takes its values. They count as written."""
+    writes_outside: bool
+    """The loader also writes a tensor that the model does not hold, so nothing shows when that is replaced."""
+    inputs: OutsideInputs
+
+    @property
+    def obstacle(self) -> str | None:
+        """Something that the loader does and that no copy can replay."""
+        if self.rebound:
+            return f"the engine's loader binds new tensors to {name_some(self.rebound)}"
+        return "the engine's loader writes a tensor that its model does not hold" if self.writes_outside else None
 
 
 class Unsure(NotDirect):
@@ -69,45 +91,55 @@ class Unsure(NotDirect):
         self.trace = trace
 
 
-def trace_export(models: Iterable[nn.Module], export: Callable[[], Weights]) -> ExportTrace:
-    """Dry-run the export. Call it on all trainer ranks together."""
+def trace_export(
+    models: Sequence[nn.Module], export: Callable[[], Weights], follow: Callable[[Weights], Weights] = iter
+) -> ExportTrace:
+    """Dry-run the export, and pass its tensors through `follow`. Call it on all trainer ranks together."""
     tracer = Tracer(gaps_are_remote=True)
+    manifest: list[Spec] = []
+    held: Held = {}
     with _following("the trainer's export"):
         # First and for real: the trainer keeps what it sets up here, and FSDP puts its shards back in place.
-        weights = export()
-        state = ModelState(models)
-        trace = ExportTrace(state, [], {})
-        # Largest last: where tensors alias, the later declaration wins.
-        for name, tensor in sorted(zip(state.names, state.tensors(), strict=True), key=lambda item: item[1].numel()):
-            if tensor.dtype == tracer.track(tensor).dtype and 0 not in tensor.stride():
-                tracer.declare(tensor, Ref(name, (dtype_name(tensor.dtype),)))
-        with tracer:
-            for name, tensor in weights:
-                with _disable_current_modes():
-                    trace.manifest.append(Spec.of(name, tensor))
-                    trace.held[name] = tracer.read(_plain(tensor))
-    if tracer.blind_spot:
-        raise NotDirect(f"in the trainer's export, {tracer.blind_spot}")
-    trace.held = {name: pieces for name, pieces in trace.held.items() if pieces}
-    return trace
+        with EagerValueReads(ModelState.of(ObjectGraph(models)).tensors()) as eager:
+            weights = export()
+        graph, everything = ObjectGraph(models), ObjectGraph(models, deep=True)
+        everything.add_callable(export)
+        state, before = ModelState.of(graph), Bindings(graph)
+        _declare_sources(tracer, state)
+        with _undoing(everything, tracer):
+            with _tracing(tracer):
+                _record_export(tracer, follow(weights), manifest, held)
+            changed = before.rebound(Bindings(ObjectGraph(models)))
+        del weights  # what the export's first part made must not look like state that outlives it
+    if blind_spot := eager.blind_spot or _blind_spot(tracer):
+        raise NotDirect(f"in the trainer's export, {blind_spot}")
+    changed += [name for name, tensor in zip(state.names, state.tensors(), strict=True) if tracer.track(tensor).written]
+    obstacle = f"the trainer's export changes its own {name_some(changed)}" if changed else None
+    sources = state.pick(source_names(held))
+    return ExportTrace(manifest, held, state, sources, TrainerWatch(graph, sources, tracer.outside.inputs()), obstacle)
 
 
 def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], object] | None = None) -> LoadTrace:
-    """Dry-run `load`, or else `model.load_weights`, on meta tensors. The model is left as it was."""
-    tracer = Tracer(gaps_are_remote=False)
-    storages = flat_storages(model)
+    """Dry-run `load`, or else `model.load_weights`, on meta tensors."""
+    tracer, graph = Tracer(gaps_are_remote=False), ObjectGraph([model], deep=True)
+    storages, before = storages_in(graph), Bindings(graph)
     buffers = {name: tracer.track(flat) for name, flat in storages.items()}
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for name, shape, dtype in manifest:
-            with _disable_current_modes():
+            with _untraced():
                 tensor = torch.empty(shape, dtype=dtype_named(dtype), device="meta")
                 tracer.declare(tensor, Ref(name, (dtype,)))
             yield name, tensor
 
-    following = _following("the engine's load_weights")
-    with _undoing_rebinds(model) as rebound, following, tracer, keeping_addresses(model) as copied_back:
-        (load or model.load_weights)(weights())
+    with _undoing(graph, tracer), _following("the engine's load_weights"):
+        with _tracing(tracer):
+            (load or model.load_weights)(weights())
+        after = bindings_of(model)
+        with tracer:
+            copied_back = before.copy_back(after)
+        rebound = before.rebound(bindings_of(model) if copied_back else after)
+        del after
 
     wanted = {name: pieces for name, buffer in buffers.items() if (pieces := list(buffer.contents))}
     overwritten = [
@@ -115,26 +147,36 @@ def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], objec
         for name, pieces in wanted.items()
         if not buffers[name].old_values_used and sum(piece.move.numel for piece in pieces) == storages[name].numel()
     ]
-    trace = LoadTrace({name: storages[name] for name in wanted}, wanted, overwritten, rebound, copied_back)
-    if tracer.blind_spot:
-        raise Unsure(f"in the engine's load_weights, {tracer.blind_spot}", trace)
+    targets, outside = {name: storages[name] for name in wanted}, tracer.outside
+    trace = LoadTrace(targets, wanted, overwritten, rebound, copied_back, outside.any_written, outside.inputs())
+    if blind_spot := _blind_spot(tracer):
+        raise Unsure(f"in the engine's load_weights, {blind_spot}", trace)
     return trace
 
 
-def flat_storages(model: nn.Module) -> dict[str, Tensor]:
-    """Each storage of a model as one flat tensor, under the name of its largest tensor. Tensors alias; these do not."""
-    state = ModelState([model])
-    largest: dict[torch.UntypedStorage, tuple[str, Tensor]] = {}
-    for name, tensor in zip(state.names, state.tensors(), strict=True):
-        if not tensor.numel():
-            continue
-        storage = tensor.untyped_storage()
-        if storage not in largest or tensor.nbytes > largest[storage][1].nbytes:
-            largest[storage] = name, tensor
-    return {
-        name: torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
-        for storage, (name, tensor) in largest.items()
-    }
+def _declare_sources(tracer: Tracer, state: ModelState) -> None:
+    """Where tensors alias, the later declaration wins: a parameter over any other, and then the larger."""
+    named = zip(state.names, state.tensors(), strict=True)
+    for name, tensor in sorted(named, key=lambda item: (isinstance(item[1], nn.Parameter), item[1].numel())):
+        buffer = tracer.track(tensor)
+        if tensor.dtype == buffer.dtype and 0 not in tensor.stride():
+            tracer.declare(tensor, Ref(name, (dtype_name(tensor.dtype),)))
+        buffer.written = False
+
+
+def _record_export(tracer: Tracer, weights: Weights, manifest: list[Spec], held: Held) -> None:
+    for name, tensor in weights:
+        with _untraced():
+            manifest.append(Spec.of(name, tensor))
+            held.pop(name, None)
+            if pieces := tracer.read(_plain(tensor)):
+                held[name] = pieces
+
+
+def _blind_spot(tracer: Tracer) -> str | None:
+    if tracer.outside.read_too_much:
+        return "large tensors are read that are not among the weights"
+    return tracer.blind_spot
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -155,29 +197,22 @@ def _following(what: str) -> Iterator[None]:
 
 
 @contextmanager
-def _undoing_rebinds(model: nn.Module) -> Iterator[list[str]]:
-    """Put back every attribute that the block changes. Afterwards the list names the tensors among them."""
-    containers: list[tuple[Any, Any]] = [
-        (owner, dict(owner))
-        for module in model.modules()
-        for owner in (vars(module), module._parameters, module._buffers)
-    ]
-    before = {name: (owner, key, owner[key], owner[key].data) for name, owner, key in bindings(model)}
-    rebound: list[str] = []
+def _tracing(tracer: Tracer) -> Iterator[None]:
+    with tracer, ValueReads(tracer.note_value_read):
+        yield
+
+
+@contextmanager
+def _untraced() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+@contextmanager
+def _undoing(graph: ObjectGraph, tracer: Tracer) -> Iterator[None]:
+    snapshot = Snapshot(graph)
     try:
-        yield rebound
+        yield
     finally:
-        # A new name for old memory needs no copy. The proof's real load makes it.
-        old = {data.untyped_storage() for *_, data in before.values()}
-        added = ((name, owner[key]) for name, owner, key in bindings(model) if name not in before)
-        rebound += [name for name, tensor in added if tensor.untyped_storage() not in old]
-        for name, (owner, key, tensor, data) in before.items():
-            if not same_memory(owner[key], data):
-                rebound.append(name)
-            if owner[key] is not tensor:
-                owner[key] = tensor
-            if not same_memory(tensor, data):
-                tensor.data = data
-        for owner, saved in containers:
-            owner.clear()
-            owner.update(saved)
+        snapshot.restore()
+        tracer.outside.undo_writes()

@@ -1,37 +1,40 @@
-"""The tensors that a model owns."""
+"""The tensors that a model owns, and where they lie."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from itertools import repeat
 from operator import attrgetter, eq, getitem
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from verl_sglang_fast.layout.object_graph import Binding, ObjectGraph
 
 _GEOMETRY: tuple[Any, ...] = (attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
 
 
 class ModelState:
-    """Parameters, buffers and plain tensor attributes, each once, looked up afresh on each use.
+    """Some of a model's tensors, looked up afresh on each use.
 
     Offloading moves them and `Module.to` replaces them, so this keeps the place where each is bound.
     """
 
-    def __init__(self, models: Iterable[nn.Module]) -> None:
-        self.names: list[str] = []
-        self._owners: list[Any] = []
-        self._keys: list[Any] = []
-        seen: set[int] = set()
-        for position, model in enumerate(models):
-            for name, owner, key in bindings(model):
-                if id(owner[key]) not in seen:
-                    seen.add(id(owner[key]))
-                    self.names.append(name if position == 0 else f"{name} (chunk {position})")
-                    self._owners.append(owner)
-                    self._keys.append(key)
-        self._sharded = any(hasattr(tensor, "_local_tensor") for tensor in map(getitem, self._owners, self._keys))
+    def __init__(self, bindings: Iterable[Binding]) -> None:
+        self.bindings = list(bindings)
+        self.names = [binding.name for binding in self.bindings]
+        self._owners = [binding.owner for binding in self.bindings]
+        self._keys = [binding.key for binding in self.bindings]
+        self._sharded = any(hasattr(binding.value, "_local_tensor") for binding in self.bindings)
+
+    @classmethod
+    def of(cls, graph: ObjectGraph) -> ModelState:
+        """Each tensor once."""
+        first: dict[int, Binding] = {}
+        for binding in graph.tensors:
+            first.setdefault(id(binding.value), binding)
+        return cls(first.values())
 
     def tensors(self) -> list[Tensor]:
         """Of a DTensor, this rank's shard."""
@@ -39,12 +42,38 @@ class ModelState:
         return list(map(getattr, bound, repeat("_local_tensor"), bound)) if self._sharded else bound
 
     def pick(self, names: Iterable[str]) -> ModelState:
-        index = {name: position for position, name in enumerate(self.names)}
-        picked = ModelState([])
-        picked.names, picked._sharded = list(names), self._sharded
-        picked._owners = [self._owners[index[name]] for name in picked.names]
-        picked._keys = [self._keys[index[name]] for name in picked.names]
-        return picked
+        by_name = dict(zip(self.names, self.bindings, strict=True))
+        return ModelState(map(by_name.__getitem__, names))
+
+
+def flat_storages(model: nn.Module) -> dict[str, Tensor]:
+    """Those of a model's parameters, buffers and attributes."""
+    return storages_in(ObjectGraph([model]))
+
+
+def storages_in(graph: ObjectGraph) -> dict[str, Tensor]:
+    """Each storage as one flat tensor, under the name of its largest tensor. Tensors alias; these do not."""
+    largest: dict[torch.UntypedStorage, tuple[str, Tensor]] = {}
+    for binding in graph.tensors:
+        tensor = binding.value
+        if not is_plain(tensor) or not tensor.numel():
+            continue
+        storage = tensor.untyped_storage()
+        if storage not in largest or tensor.nbytes > largest[storage][1].nbytes:
+            largest[storage] = binding.name, tensor
+    return {
+        name: torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+        for storage, (name, tensor) in largest.items()
+    }
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor whose own memory holds its values. Wrappers such as DTensor are not."""
+    return (
+        isinstance(value, Tensor)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and value.layout is torch.strided
+    )
 
 
 def geometry(tensors: list[Tensor]) -> list[list[Any]]:
@@ -60,55 +89,34 @@ def has_geometry(tensors: list[Tensor], expected: list[list[Any]]) -> bool:
 def same_memory(value: Any, tensor: Tensor) -> bool:
     """Whether `value` is that tensor in all but identity, as it is after being wrapped in a new Parameter."""
     return (
-        isinstance(value, Tensor)
+        is_plain(value)
         and (value.untyped_storage() is tensor.untyped_storage() or not (value.numel() or tensor.numel()))
         and value.storage_offset() == tensor.storage_offset()
-        and geometry([value]) == geometry([tensor])
+        and (value.shape, value.stride(), value.dtype) == (tensor.shape, tensor.stride(), tensor.dtype)
     )
 
 
-@contextmanager
-def keeping_addresses(model: nn.Module) -> Iterator[list[str]]:
-    """Where the block binds a new tensor in place of a like one, the old one gets its values and its place back.
-
-    CUDA graphs go on reading the old memory, and only that memory sleeps. Afterwards the list names them.
-    """
-    before = [(name, owner, key, owner[key], owner[key].data) for name, owner, key in bindings(model)]
-    kept: list[str] = []
-    yield kept
-    for name, owner, key, tensor, data in before:
-        new = owner[key]
-        if (
-            isinstance(new, Tensor)
-            and not same_memory(new, data)
-            and (new.shape, new.dtype) == (data.shape, data.dtype)
-        ):
-            tensor.data = data.copy_(new.clone())  # the new one may be a view of the old
-            if new is not tensor:
-                owner[key] = tensor
-            kept.append(name)
+def byte_span(tensor: Tensor) -> range:
+    """From its first byte to its last, within its storage."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    if not tensor.numel():
+        return range(start, start)
+    last = sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(start, start + (last + 1) * tensor.itemsize)
 
 
-def bindings(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
-    """(name, container, key) for each tensor bound in a module, also inside lists, tuples and dicts."""
-    modules = list(model.named_modules())
-    for prefix, module in modules:
-        for owner in (module._parameters, module._buffers):
-            yield from _bound(prefix, owner, list(owner))
-    for prefix, module in modules:  # last, because wrappers keep lists of their children's parameters
-        attributes = vars(module)
-        yield from _bound(prefix, attributes, [key for key in attributes if key not in _MODULE_INTERNALS])
-
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
-
-
-def _bound(prefix: str, owner: Any, keys: Iterable[Any], depth: int = 3) -> Iterator[tuple[str, Any, Any]]:
-    for key in keys:
-        value, name = owner[key], f"{prefix}.{key}".lstrip(".")
-        if isinstance(value, Tensor):
-            yield name, owner, key
-        elif depth and isinstance(value, dict):
-            yield from _bound(name, value, [key for key in value if not isinstance(key, Tensor)], depth - 1)
-        elif depth and isinstance(value, list | tuple):
-            yield from _bound(name, value, range(len(value)), depth - 1)
+def overlapping(tensors: list[Tensor]) -> list[list[int]]:
+    """The positions of the tensors, in groups whose spans overlap. Each group is ordered by where they start."""
+    by_storage: dict[torch.UntypedStorage, list[tuple[int, int, int]]] = {}
+    for position, tensor in enumerate(tensors):
+        span = byte_span(tensor)
+        by_storage.setdefault(tensor.untyped_storage(), []).append((span.start, position, span.stop))
+    groups: list[list[int]] = []
+    for spans in by_storage.values():
+        reached = 0
+        for start, position, stop in sorted(spans):
+            if start >= reached:
+                groups.append([])
+            groups[-1].append(position)
+            reached = max(reached, stop)
+    return groups

@@ -18,10 +18,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from verl_sglang_fast.layout.contents import Contents, Fill, Opaque, Origin, Piece
 from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_name
 from verl_sglang_fast.layout.moves import Move, make_move, row_major
+from verl_sglang_fast.layout.outside import OutsideUse
+from verl_sglang_fast.layout.state import is_plain
 from verl_sglang_fast.layout.steps import Arithmetic, addition
+from verl_sglang_fast.layout.value_reads import depends_on_values
 
 aten, functional = torch.ops.aten, torch.ops._c10d_functional
 _ARITHMETIC = {getattr(aten, name + suffix): name for name in ("add", "sub", "exp", "neg") for suffix in ("", "_")}
+_CHANNELS_LAST_DIMS = 4
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Buffer:
     contents: Contents = field(default_factory=Contents)
     old_values_used: bool = False
     """Some operation read a part that nothing had written."""
+    written: bool = False
 
 
 class Tracer(TorchDispatchMode):
@@ -48,12 +53,13 @@ class Tracer(TorchDispatchMode):
         self._buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self.blind_spot: str | None = None
         """Set when the run may differ from a real one, which voids the whole trace."""
+        self.outside = OutsideUse()
         self._rules: dict[Any, Callable[..., Any]] = {
             aten.copy_: self._copy,
             aten.clone: self._clone,
             aten._to_copy: self._clone,
             aten._unsafe_view: lambda tensor, shape: tensor.view(shape),
-            aten.empty_like: lambda tensor, dtype=None, **_: self._new(tensor.shape, dtype or tensor.dtype),
+            aten.empty_like: self._new_like,
             aten.new_empty: lambda tensor, shape, dtype=None, **_: self._new(shape, dtype or tensor.dtype),
             aten.fill_: self._fill,
             aten.zero_: lambda tensor: self._fill(tensor, 0),
@@ -84,6 +90,14 @@ class Tracer(TorchDispatchMode):
         """What `tensor` holds, by its row-major index."""
         return self._read(tensor, 0, row_major(tensor.shape))
 
+    def note_value_read(self, operation: str, tensor: Tensor) -> bool:
+        """For a read that does not pass through the dispatcher. Returns whether the tensor is tracked."""
+        if not self.tracks(tensor):
+            self.outside.note_read(tensor)
+            return False
+        self.blind_spot = depends_on_values(operation)
+        return True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if FakeTensor in types:  # DTensor works out shapes with these
@@ -96,12 +110,22 @@ class Tracer(TorchDispatchMode):
         if op.namespace == "c10d":
             return self._collective(op, args, kwargs, inputs)
         if not any(map(self.tracks, inputs)):
-            return op(*args, **kwargs)
+            return self._run_untracked(op, args, kwargs, inputs)
         if "out" not in kwargs and (step := self._as_step(op, args, kwargs)):
             return self._compute(step, args[0] if op._schema.is_mutable else self._clone(args[0]))
         rule = self._rules.get(op.overloadpacket)
         result = NotImplemented if rule is None or "out" in kwargs else rule(*args, **kwargs)
-        return self._opaque(op, args, kwargs, inputs) if result is NotImplemented else result
+        return self._opaque(op, args, kwargs) if result is NotImplemented else result
+
+    def _run_untracked(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+        for tensor in inputs:
+            self.outside.note_read(tensor)
+        if op._schema.is_mutable:
+            for tensor in _written_arguments(op, args, kwargs):
+                self.outside.note_write(tensor, for_real=True)
+        result = op(*args, **kwargs)
+        self.outside.note_results(filter(is_plain, _tensors(result)))
+        return result
 
     def _read(self, tensor: Tensor, offset: int, strides: Iterable[int]) -> list[Piece]:
         """What `tensor` holds, placed where a tensor of its shape with this offset and these strides lies."""
@@ -109,8 +133,8 @@ class Tracer(TorchDispatchMode):
             return []
         region = _region(tensor, strides, offset)
 
-        def opaque(reason: str) -> list[Piece]:
-            return [Piece(Opaque(reason), region.flipped())]
+        def opaque(reason: str, keeps_old: bool = False) -> list[Piece]:
+            return [Piece(Opaque(reason, keeps_old), region.flipped())]
 
         if not self.tracks(tensor):
             return opaque("a tensor that is not one of the weights")
@@ -121,13 +145,16 @@ class Tracer(TorchDispatchMode):
         pieces = buffer.contents.read(region)
         if not self._gaps_are_remote and sum(piece.move.numel for piece in pieces) < tensor.numel():
             buffer.old_values_used = True
-            return opaque("values that the engine held before")
+            return opaque("values that the engine held before", keeps_old=True)
         return pieces
 
     def _write(self, tensor: Tensor, pieces: list[Piece]) -> None:
+        if not self.tracks(tensor):
+            self.outside.note_write(tensor, for_real=False)
         buffer = self.track(tensor)
         if tensor.numel() == 0:
             return
+        buffer.written = True
         if buffer.dtype != tensor.dtype:
             self.blind_spot = "memory is written through a view as another data type"
             return
@@ -140,6 +167,23 @@ class Tracer(TorchDispatchMode):
         self.track(tensor)
         return tensor
 
+    def _new_like(
+        self, tensor: Tensor, dtype: torch.dtype | None = None, memory_format: Any = None, **_: Any
+    ) -> Tensor:
+        """PyTorch keeps the order of the strides, as of a transposed tensor."""
+        if tensor.is_contiguous() and memory_format in (None, torch.contiguous_format, torch.preserve_format):
+            return self._new(tensor.shape, dtype or tensor.dtype)
+        like = torch.empty_like(_meta_twin(tensor), dtype=dtype, memory_format=memory_format or torch.preserve_format)
+        self.track(like)
+        return like
+
+    def _laid_out_as_by(self, op: Any, result: Tensor, *args: Any) -> Tensor:
+        """For a contiguous result of `op`, which gives other strides for some inputs that are not contiguous."""
+        if all(tensor.is_contiguous() for tensor in _tensors(args)):
+            return result
+        real = op(*tree_map_only(Tensor, _meta_twin, args))
+        return result if real.is_contiguous() else self._copy(real, result)
+
     def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         if source.shape != target.shape:
             source = source.expand(target.shape)
@@ -149,8 +193,8 @@ class Tracer(TorchDispatchMode):
         self._write(target, pieces)
         return target
 
-    def _clone(self, tensor: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-        return self._copy(self._new(tensor.shape, dtype or tensor.dtype), tensor)
+    def _clone(self, tensor: Tensor, **options: Any) -> Tensor:
+        return self._copy(self._new_like(tensor, **options), tensor)
 
     def _fill(self, tensor: Tensor, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -167,7 +211,7 @@ class Tracer(TorchDispatchMode):
         result = self._new(shape, parts[0].dtype)
         for target, part in zip(result.split(sizes, dim), parts, strict=True):
             self._copy(target, part)
-        return result
+        return result if len(shape) < _CHANNELS_LAST_DIMS else self._laid_out_as_by(aten.cat, result, parts, dim)
 
     def _stack(self, parts: list[Tensor], dim: int = 0) -> Any:
         return self._cat([part.unsqueeze(dim) for part in parts], dim)
@@ -179,7 +223,9 @@ class Tracer(TorchDispatchMode):
             return NotImplemented
         if rows.numel() == 0:
             return self._new((0, *tensor.shape[1:]), tensor.dtype)
-        return self._stack([tensor[row] for row in rows.tolist()])
+        self.outside.note_read(rows)
+        result = self._stack([tensor[row] for row in rows.tolist()])
+        return self._laid_out_as_by(aten.index, result, tensor, indices)
 
     def _pad(self, tensor: Tensor, padding: list[int], value: float = 0) -> Any:
         if min(padding) < 0:
@@ -190,7 +236,7 @@ class Tracer(TorchDispatchMode):
             shape[axis] += before + after
         result = self._fill(self._new(shape, tensor.dtype), value)
         self._copy(result[tuple(inside)], tensor)
-        return result
+        return self._laid_out_as_by(aten.constant_pad_nd, result, tensor, padding)
 
     def _as_step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Arithmetic | None:
         """The operation as arithmetic that the engine can repeat bit for bit, if it is that."""
@@ -222,16 +268,17 @@ class Tracer(TorchDispatchMode):
         self._copy(result.narrow(0, rank * len(shard), len(shard)), shard)
         return result
 
-    def _opaque(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        for tensor in inputs:
-            self.read(tensor)  # notes any use of old values
+    def _opaque(self, op: Any, args: Any, kwargs: Any) -> Any:
+        operands = [] if _takes_only_a_shape(op) else _tensors((args, {**kwargs, "out": None}))
+        origins = [piece.origin for tensor in operands for piece in self.read(tensor)]
+        keeps_old = any(isinstance(origin, Opaque) and origin.keeps_old for origin in origins)
         if torch.Tag.data_dependent_output in op.tags:
-            self.blind_spot = f"{op} makes the code depend on the values of the weights"
+            self.blind_spot = depends_on_values(op)
             return False
         result = op(*tree_map_only(Tensor, _meta_twin, args), **tree_map_only(Tensor, _meta_twin, _on_meta(kwargs)))
         written = _written_arguments(op, args, kwargs)
         for tensor in written or _tensors(result):
-            self.declare(tensor, Opaque(str(op)))
+            self.declare(tensor, Opaque(str(op), keeps_old))
         return written[0] if written and isinstance(result, Tensor) else result
 
     def _collective(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
@@ -279,6 +326,11 @@ def _region(tensor: Tensor, strides: Iterable[int], offset: int = 0) -> Move:
 
 def _after(origin: Origin, *steps: str | Arithmetic) -> Origin:
     return origin if isinstance(origin, Opaque) else replace(origin, steps=(*origin.steps, *steps))
+
+
+def _takes_only_a_shape(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    return bool(name.endswith("_like") or name.startswith("new_"))
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -11,7 +11,7 @@ import torch
 from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from verl_sglang_fast.errors import ConfigError, NotDirect, describe, name_some
+from verl_sglang_fast.errors import ConfigError, NotDirect, describe
 from verl_sglang_fast.glue.common.config import has_lora, serves_adapter
 from verl_sglang_fast.glue.common.setup import Setup
 from verl_sglang_fast.glue.common.trainer_memory import Role
@@ -99,8 +99,8 @@ def _trace_all_stages(actor: Role, folder: Path) -> ExportTrace:
 def _pulled_bytes(trace: ExportTrace, engine_model: Any) -> int:
     """Which rank holds a tensor does not change how much of it is wanted, so here one rank holds all."""
     load = trace_load(engine_model, trace.manifest)
-    if load.rebound:
-        raise NotDirect(f"the engine's loader binds new tensors to {name_some(load.rebound)}")
+    if obstacle := trace.obstacle or load.obstacle:
+        raise NotDirect(obstacle)
     held = {}
     for name, shape, dtype in trace.manifest:
         opaque = (piece.origin for piece in trace.held.get(name, ()) if isinstance(piece.origin, Opaque))

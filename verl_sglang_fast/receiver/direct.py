@@ -4,52 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.layout.dtypes import dtype_named
-from verl_sglang_fast.layout.learn import LoadTrace
 from verl_sglang_fast.layout.planner import Rework
-from verl_sglang_fast.layout.state import ModelState, geometry
 from verl_sglang_fast.layout.steps import apply_steps
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.device import synchronize
 from verl_sglang_fast.transport.messages import CopyInPlace, Install
 from verl_sglang_fast.transport.shared_memory import Block, bytes_at
 from verl_sglang_fast.transport.table import load_table
-
-
-class Targets:
-    """The memory that the loader writes."""
-
-    def __init__(self, model: nn.Module, trace: LoadTrace, device: torch.device) -> None:
-        self.places = Places.of(list(trace.targets.values()), device)
-        self._tensors = trace.targets
-        overwritten = set(trace.overwritten)
-        self._partial = {name: pieces for name, pieces in trace.wanted.items() if name not in overwritten}
-        state, written = ModelState([model]), {flat.untyped_storage() for flat in trace.targets.values()}
-        self._state = state.pick(
-            name
-            for name, tensor in zip(state.names, state.tensors(), strict=True)
-            if tensor.untyped_storage() in written
-        )
-        self._as_learnt = self._describe()
-
-    def unchanged(self) -> bool:
-        return self._describe() == self._as_learnt
-
-    def poison(self, byte: int) -> None:
-        for name, flat in self._tensors.items():
-            raw, size = flat.view(torch.uint8), flat.itemsize
-            if name not in self._partial:
-                raw.fill_(byte)
-            for _, (here, _, dims) in self._partial.get(name, ()):
-                shape, strides = [n for n, _, _ in dims], [a * size for _, a, _ in dims]
-                raw.as_strided([*shape, size], [*strides, 1], here * size).fill_(byte)
-
-    def _describe(self) -> list[list[object]]:
-        tensors = self._state.tensors()
-        return [*geometry(tensors), list(map(Tensor.data_ptr, tensors))]
 
 
 class Program:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
-from verl_sglang_fast.layout.contents import Ref
+from verl_sglang_fast.layout.contents import Opaque, Ref
 from verl_sglang_fast.layout.dtypes import dtype_name
 from verl_sglang_fast.layout.learn import LoadTrace, trace_load
+from verl_sglang_fast.layout.moves import make_move, overlap
 
 
 class Interlock:
@@ -68,14 +69,29 @@ def check_precision(trace: LoadTrace) -> None:
 
 
 def unwritten(model: nn.Module, trace: LoadTrace) -> list[str]:
-    """The parameters that a load leaves as they were."""
-    written = {flat.untyped_storage() for flat in trace.targets.values()}
-    return [
-        name
-        for name, parameter in model.named_parameters()
-        if parameter.numel() and parameter.untyped_storage() not in written and name not in trace.rebound
-        if not hasattr(parameter, "_skip_weight_check")  # the KV cache's scales, which are not weights
-    ]
+    """The parameters, and the parts of parameters, that still depend on the engine's own values after a load."""
+    targets = {flat.untyped_storage(): name for name, flat in trace.targets.items()}
+    overwritten, rebound = set(trace.overwritten), set(trace.rebound)
+    found = []
+    for name, parameter in model.named_parameters():
+        is_weight = not hasattr(parameter, "_skip_weight_check")  # SGLang's mark on the KV cache's scales
+        if not (is_weight and parameter.numel()) or name in rebound:
+            continue
+        target = targets.get(parameter.untyped_storage())
+        pieces = trace.wanted[target] if target else []
+        fresh = [move for origin, move in pieces if not (isinstance(origin, Opaque) and origin.keeps_old)]
+        if target in overwritten and len(fresh) == len(pieces):
+            continue
+        region = make_move(int(parameter.storage_offset()), 0, ((n, a, a) for n, a in _axes(parameter)))
+        if target and parameter.dtype != trace.targets[target].dtype:
+            found.append(f"perhaps part of {name}")
+        elif sum(overlap(region, move) for move in fresh) < region.numel:
+            found.append(f"part of {name}" if any(overlap(region, piece.move) for piece in pieces) else name)
+    return found
+
+
+def _axes(tensor: Tensor) -> list[tuple[int, int]]:
+    return [(count, stride) for count, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride]
 
 
 def _after_loading(model: nn.Module) -> None:

@@ -16,7 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
+from verl_sglang_fast.layout.contents import Opaque
 from verl_sglang_fast.layout.learn import LoadTrace, Spec, Weights, trace_load
+from verl_sglang_fast.log import logger
 
 Load = Callable[[Weights], object]
 
@@ -28,7 +30,7 @@ class Loader:
     """Loaders join tensors only within one call, and drop a lone half silently, so a sync is one call.
 
     The exception is a loader that collects its tensors before it loads any, which would hold the whole model
-    twice. That gets one call for each layer.
+    twice. That gets one call for each layer, if dry runs show the result to be the same.
     """
 
     def __init__(self, model: Any, draft: Any = None) -> None:
@@ -36,34 +38,54 @@ class Loader:
         """All that a load writes."""
         self._parts = [model] if draft is None else [model, draft]
         self._collects = any(map(_collects, self._parts))
-        self._has_loaded = False
+        self._by_layer = self._collects
+        self._traced = self._on_trust = False
 
     def load(self, weights: Weights) -> None:
-        self._has_loaded = True
-        if self._collects:
+        """Before the first `trace`, calls by layer are taken on trust, since one call may not fit in memory."""
+        self._on_trust = self._by_layer and not self._traced
+        if self._by_layer:
             _by_layer(self._load_all, weights)
         else:
             self._load_all(weights)
 
     def trace(self, manifest: list[Spec]) -> LoadTrace:
-        trace = trace_load(self.model, manifest, self._load_in_turn)
-        if self._collects and (problem := self._what_layers_change(manifest, trace)):
-            self._collects = False
-            if self._has_loaded:
-                raise SyncError(
-                    f"the engine's loader cannot take one layer at a time: {problem}. "
-                    "Set actor_rollout_ref.rollout.name=sglang for this model."
-                )
+        self._traced = True
+        try:
+            trace = trace_load(self.model, manifest, self._load_in_turn)
+        except NotDirect as obstacle:
+            self._choose_calls(str(obstacle))
+            raise
+        self._choose_calls(self._doubt_about_layers(manifest, trace) if self._collects else None)
         return trace
 
-    def _what_layers_change(self, manifest: list[Spec], whole: LoadTrace) -> str | None:
+    def _choose_calls(self, doubt: str | None) -> None:
+        self._by_layer = self._collects and not doubt
+        if doubt and self._on_trust:
+            raise SyncError(
+                f"the engine's loader cannot take one layer at a time: {doubt}. "
+                "Set actor_rollout_ref.rollout.name=sglang for this model."
+            )
+        self._on_trust = False
+        if doubt and self._collects:
+            logger.warning(
+                "sglang_fast: the engine's loader collects its tensors, and a load will hold the whole model twice. "
+                "It cannot take one layer at a time: %s",
+                doubt,
+            )
+
+    def _doubt_about_layers(self, manifest: list[Spec], whole: LoadTrace) -> str | None:
+        """None only if dry runs show that calls by layer give the same result as one call."""
         try:
-            cut = trace_load(self.model, manifest, partial(_by_layer, self._load_in_turn)).wanted
+            cut = trace_load(self.model, manifest, partial(_by_layer, self._load_in_turn))
         except NotDirect as obstacle:
             return str(obstacle)
-        names = sorted(cut.keys() | whole.wanted.keys())
-        differing = [name for name in names if set(cut.get(name, ())) != set(whole.wanted.get(name, ()))]
-        return f"it would get {name_some(differing)} wrong" if differing else None
+        names = sorted(cut.wanted.keys() | whole.wanted.keys())
+        if wrong := [name for name in names if set(cut.wanted.get(name, ())) != set(whole.wanted.get(name, ()))]:
+            return f"it would get {name_some(wrong)} wrong"
+        if unknown := [name for name in names if any(isinstance(origin, Opaque) for origin, _ in cut.wanted[name])]:
+            return f"a dry run cannot show that it would get {name_some(unknown)} right"
+        return whole.obstacle or cut.obstacle
 
     def _load_all(self, weights: Weights) -> None:
         if len(self._parts) == 1:

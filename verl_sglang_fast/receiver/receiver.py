@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,24 +11,27 @@ import msgspec
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
-from verl_sglang_fast.layout.learn import Spec, Unsure, flat_storages
-from verl_sglang_fast.layout.state import keeping_addresses
+from verl_sglang_fast.layout.learn import Spec, Unsure
+from verl_sglang_fast.layout.rebinding import bindings_of
+from verl_sglang_fast.layout.watch import EngineWatch
 from verl_sglang_fast.log import logger
-from verl_sglang_fast.receiver.direct import Program, Targets
+from verl_sglang_fast.receiver.direct import Program
 from verl_sglang_fast.receiver.guards import Interlock, check_precision, check_reloadable, unwritten
+from verl_sglang_fast.receiver.inspection import inspect, poison, shows_poison
 from verl_sglang_fast.receiver.loading import Loader
 from verl_sglang_fast.receiver.sleep import Keepsakes
 from verl_sglang_fast.receiver.stream import load_stream
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Channel
-from verl_sglang_fast.transport.checksum import checksums
 from verl_sglang_fast.transport.copier import Places
-from verl_sglang_fast.transport.device import device_id, host_id, release_cached_memory
+from verl_sglang_fast.transport.device import device_id, host_id
 from verl_sglang_fast.transport.fence import Fence
 from verl_sglang_fast.transport.ring import slots_of
 from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
 _FIRST_WRITES = (say.Poison, say.CopyInPlace, say.StartStream)
+_LOADS_FOLLOWED = 2
+"""A real load may rebind a tensor where its dry run does not, so the first ones are checked for that."""
 
 
 class Receiver:
@@ -36,13 +39,16 @@ class Receiver:
         """`keepsakes` is for an engine that knows better what its sleep must save. A `draft` saves itself."""
         self._model = model
         self._draft = draft
-        self._list_keepsakes = keepsakes
         self._device = next(model.parameters()).device
         self.keepsakes = keepsakes(model, self._device)
-        """Everything, until a dry run shows what a sync overwrites."""
         self._interlock = Interlock(model)
-        self._may_rebind = True
-        self._targets: Targets | None = None
+        self._watch: EngineWatch | None = None
+        self._as_learnt = self._may_rebind = True
+        self._loads = 0
+        """Since the last dry run."""
+        self._targets: list[Tensor] = []
+        self._droppable: list[Tensor] = []
+        self._poisoned: list[Tensor] = []
         self._program: Program | None = None
         self._memory = shared_memory(self._device)
         self._fence = Fence(self._device)
@@ -58,6 +64,7 @@ class Receiver:
             return
         try:
             wrote = False
+            self._look_for_changes()
             while not isinstance(command := channel.receive(), say.Finish):
                 if isinstance(command, _FIRST_WRITES):
                     wrote = True
@@ -88,12 +95,17 @@ class Receiver:
         match command:
             case say.Learn(manifest):
                 return self._learn(manifest)
-            case say.CheckTargets():
-                return say.Checked(self._targets is not None and self._targets.unchanged())
-            case say.Install() if self._targets:
-                self._program = Program(command, self._targets.places, self._device)
+            case say.Check(slept):
+                self.keepsakes.confirm(slept)
+                return say.Checked(self._as_learnt)
+            case say.Install():
+                self._program = Program(command, Places.of(self._targets, self._device), self._device)
+            case say.CopyInPlace() if not self._as_learnt:
+                pass  # the trainer's head start, which would write memory that may now hold something else
             case say.CopyInPlace(blocks) if self._program:
                 self._program.copy_in_place(command, self._map_only(blocks))
+            case say.Unmap():
+                self._map_only([])
             case say.OpenRing(handle, slots, slot_bytes):
                 self._ring = self._memory.open(handle, slots * slot_bytes)
                 self._slots = slots_of(self._ring, slot_bytes, self._device)
@@ -102,45 +114,57 @@ class Receiver:
                 self._program.scatter(number, self._slot_places[slot])
             case say.Complete() if self._program:
                 self._program.complete()
+                self.keepsakes.dropped = []
             case say.StartStream():
                 channel.send(say.Done())
-                with keeping_addresses(loader.model) if self._may_rebind else nullcontext():
-                    load_stream(loader.load, channel, self._slots, self._device)
+                self._load(channel)
             case say.CloseRing():
                 self._close_ring()
-            case say.Poison(byte) if self._targets:
-                self._targets.poison(byte)
-            case say.Checksum():
-                digests = checksums(
-                    {name: flat for name, flat in flat_storages(loader.model).items() if not flat.is_meta}
-                )
-                release_cached_memory(self._device)
-                return say.Checksums(digests)
+            case say.Poison(sleep_drops):
+                self._poisoned = [*self._droppable, *(self.keepsakes.dropped if sleep_drops else ())]
+                poison(self._poisoned)
+            case say.Inspect(with_digests):
+                poisoned, self._poisoned = self._poisoned, []
+                return inspect(loader.model, self._targets, poisoned, self.keepsakes.unlisted, with_digests)
             case _:
                 raise SyncError(f"the trainer sent {type(command).__name__} out of turn")
         return None
 
     def _learn(self, manifest: list[Spec]) -> say.Learnt:
-        self._targets, self._program, self._may_rebind = None, None, True
+        self._targets, self._droppable, self._program, self._watch = [], [], None, None
+        self._as_learnt, self._may_rebind, self._loads = True, True, 0
         self._map_only([])
+        self.keepsakes.drop([], lambda: False)
+        model = self._loader.model
         try:
             trace = self._loader.trace(manifest)
         except NotDirect as obstacle:
-            self.keepsakes = self._list_keepsakes(self._model, self._device)
-            missed = unwritten(self._loader.model, obstacle.trace) if isinstance(obstacle, Unsure) else []
-            return say.Learnt({}, str(obstacle), missed, self.keepsakes.nbytes)
+            missed = unwritten(model, obstacle.trace) if isinstance(obstacle, Unsure) else None
+            return say.Learnt({}, str(obstacle), missed, [], self.keepsakes.nbytes)
         check_precision(trace)
+        droppable = [name for name in trace.overwritten if shows_poison(trace.targets[name])]
+        self._targets, self._droppable = list(trace.targets.values()), [trace.targets[name] for name in droppable]
         self._may_rebind = bool(trace.rebound or trace.copied_back)
-        self.keepsakes = self._list_keepsakes(
-            self._model, self._device, [trace.targets[name] for name in trace.overwritten]
+        self._watch = EngineWatch(model, self._targets, trace.inputs)
+        self.keepsakes.drop(self._droppable, self._watch.intact)
+        elsewhere = [name for name, flat in trace.targets.items() if flat.device != self._device]
+        problem = trace.obstacle or (
+            f"the engine keeps {name_some(elsewhere)} off {self._device}" if elsewhere else None
         )
-        self._targets = Targets(self._loader.model, trace, self._device)
-        problem = None
-        if trace.rebound:
-            problem = f"the engine's loader binds new tensors to {name_some(trace.rebound)}"
-        elif elsewhere := [name for name, flat in trace.targets.items() if flat.device != self._device]:
-            problem = f"the engine keeps {name_some(elsewhere)} off {self._device}"
-        return say.Learnt(trace.wanted, problem, unwritten(self._loader.model, trace), self.keepsakes.nbytes)
+        return say.Learnt(trace.wanted, problem, unwritten(model, trace), droppable, self.keepsakes.nbytes)
+
+    def _load(self, channel: Channel) -> None:
+        model = self._loader.model
+        before = bindings_of(model) if self._may_rebind or self._loads < _LOADS_FOLLOWED else None
+        load_stream(self._loader.load, channel, self._slots, self._device)
+        if before is not None and before.copy_back(bindings_of(model)):
+            self._may_rebind = True
+        self._loads += 1
+        self.keepsakes.dropped = []
+        self._look_for_changes()
+
+    def _look_for_changes(self) -> None:
+        self._as_learnt = self._as_learnt and (self._watch is None or self._watch.unchanged())
 
     def _map_only(self, wanted: list[tuple[bytes, int]]) -> list[Block]:
         """Mapping a whole model takes milliseconds, so a resident trainer's memory stays mapped between syncs."""

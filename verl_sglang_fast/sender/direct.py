@@ -6,18 +6,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.layout.contents import Piece
-from verl_sglang_fast.layout.directory import source_names
 from verl_sglang_fast.layout.learn import ExportTrace
 from verl_sglang_fast.layout.planner import plan_pulls
 from verl_sglang_fast.layout.rounds import ALIGNMENT
 from verl_sglang_fast.sender.exchange import Exchange, round_bytes
+from verl_sglang_fast.sender.noise import Noise
 from verl_sglang_fast.sender.schedule import LocalRound, exchange_rounds, gather_directory, local_rounds
-from verl_sglang_fast.sender.sources import Loan, Sources
+from verl_sglang_fast.sender.sources import Loan, Location, Sources
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.device import host_id, synchronize
 from verl_sglang_fast.transport.link import Link
-from verl_sglang_fast.transport.messages import Complete, Install, Scatter
+from verl_sglang_fast.transport.messages import Complete, Install, Scatter, Unmap
 from verl_sglang_fast.transport.ring import Ring, open_ring
 from verl_sglang_fast.transport.table import make_table
 from verl_sglang_fast.transport.team import Team
@@ -50,16 +51,20 @@ class DirectPlan:
         rounds = exchange_rounds(team, pulls.copies, round_bytes(bucket_bytes, offloads), offloads)
         self._exchange = Exchange(team, rounds, offloads, bucket_bytes, device)
         lendable = {copy.source for copy in self._local}
-        self.sources = Sources(trace.state.pick(source_names(trace.held)), lendable, device)
+        self._sources = Sources(trace.sources, lendable, device)
+        self._watch = trace.watch
+        self.noise = Noise(trace.sources, trace.held)
         self._lent: NDArray[np.bool_] | None = None
         self._may_start = False
         self._started: Loan | None = None
         self._staged: list[tuple[LocalRound, Copier]] = []
+        with team.together():
+            self._sources.refresh()
 
     def get_set(self) -> None:
         """Call it at each sync, before `head_start` and `replay`."""
         self._started = None
-        self._may_start = self._lent is not None and self.sources.loan_stands()
+        self._may_start = self._lent is not None and self._sources.loan_stands()
 
     def head_start(self, link: Link) -> None:
         """Start the engine's in-place copies as at the last sync, before it is known that they are still right.
@@ -67,21 +72,41 @@ class DirectPlan:
         Checking every tensor takes half as long as they do. If one has changed, `replay` writes all of them again.
         """
         if self._may_start:
-            self._start(link)
+            self._start(link, self._sources.location.loan)
+
+    def refresh(self) -> bool:
+        """Find the trainer's tensors. False if the trainer is no longer the one that was traced. Not a collective."""
+        if not self._watch.unchanged():
+            return False
+        try:
+            self._sources.refresh()
+        except NotDirect:
+            return False  # planning again meets the same obstacle, on all ranks together
+        return True
 
     def replay(self, link: Link) -> None:
-        """`sources.refresh()` must have run for this sync."""
-        if self._started is not self.sources.loan:
-            self._start(link)
+        """`refresh` must have run for this sync."""
+        self._replay(link, self._sources.location)
+
+    def replay_noise(self, link: Link) -> None:
+        """The same tables, on `noise` in place of the trainer's tensors."""
+        with self.noise.in_place_of(self._sources.location, self._device) as location:
+            self._replay(link, location)
+            link.wait(link.post(Unmap()))
+
+    def _replay(self, link: Link, sources: Location) -> None:
+        if self._started is not sources.loan:
+            self._start(link, sources.loan)
+        self._started = None
         if self._exchange.rounds or self._staged:
             slot_bytes = max(ALIGNMENT, self._exchange.slot_bytes, *(step.nbytes for step, _ in self._staged))
             with open_ring(link, slot_bytes, self._device) as ring:
-                self._exchange.run(self.sources, ring)
-                self._run_staged(ring)
+                self._exchange.run(sources, ring)
+                self._run_staged(sources, ring)
         link.post(Complete())
 
-    def _start(self, link: Link) -> None:
-        loan = self._started = self.sources.loan
+    def _start(self, link: Link, loan: Loan) -> None:
+        self._started = loan
         if self._lent is None or not np.array_equal(loan.lent, self._lent):
             self._install(link, loan.lent)
         link.post(loan.command)
@@ -94,10 +119,10 @@ class DirectPlan:
         rounds = [step.scatter for step in self._exchange.rounds] + [step.scatter for step in staged]
         link.post(Install(in_place.tobytes(), [table.tobytes() for table in rounds], *self._last_tables))
 
-    def _run_staged(self, ring: Ring) -> None:
+    def _run_staged(self, sources: Location, ring: Ring) -> None:
         slots = [Places.of([slot], self._device) for slot in ring.slots]
         for number, (_, fetch) in enumerate(self._staged, len(self._exchange.rounds)):
             slot = ring.acquire()
-            fetch.run(self.sources.places, slots[slot])
+            fetch.run(sources.places, slots[slot])
             synchronize(self._device)
             ring.hand_over(slot, Scatter(slot, number))

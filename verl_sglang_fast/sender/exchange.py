@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.sender.schedule import ExchangeRound
-from verl_sglang_fast.sender.sources import Sources
+from verl_sglang_fast.sender.sources import Location
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 from verl_sglang_fast.transport.host_fetch import STAGING_BUFFERS, HostFetch
@@ -49,7 +49,7 @@ class Exchange:
         if rounds:
             team.open_exchange(device)
 
-    def run(self, sources: Sources, ring: Ring) -> None:
+    def run(self, sources: Location, ring: Ring) -> None:
         """While one round is on the network, the next is fetched and the engine scatters the last."""
         if not self.rounds:
             return
@@ -72,7 +72,7 @@ class Exchange:
                     synchronize(self._device)
                     ring.hand_over(slot, Scatter(slot, number))
 
-    def _host_fetch_for(self, sources: Sources) -> HostFetch | None:
+    def _host_fetch_for(self, sources: Location) -> HostFetch | None:
         if self._offloads and (self._host_fetch is None or not self._host_fetch.layout.matches(sources.layout)):
             tables = [step.fetch for step in self.rounds]
             self._host_fetch = HostFetch(tables, sources.layout, self._most_staged, self._device)

@@ -1,50 +1,72 @@
-"""Show that a plan gives the same bits as the engine's own loader, before it is trusted."""
+"""Show that a plan gives the same bits as the engine's own loader, and that a load writes all that sleep drops."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
+from verl_sglang_fast.log import logger
+from verl_sglang_fast.options import PREFIX
 from verl_sglang_fast.transport.checksum import differing
 from verl_sglang_fast.transport.link import Link
-from verl_sglang_fast.transport.messages import Checksum, Checksums, Poison
+from verl_sglang_fast.transport.messages import Inspect, Inspected
 from verl_sglang_fast.transport.team import Team
 
-_NAN, _ZERO = 0xFF, 0x00
+Digests = dict[str, bytes]
 
 
-def prove(team: Team, link: Link, direct: Callable[[], object], stream: Callable[[], object]) -> dict[str, bytes]:
-    """Returns the engine's checksums, or raises `NotDirect` on all ranks if the two ways differ on any.
+class Proof:
+    """The checks of one sync. Each is a collective, and raises on all ranks if it fails on any."""
 
-    Either way the engine ends on `stream`'s weights.
-    """
+    def __init__(self, team: Team, link: Link) -> None:
+        self._team = team
+        self._link = link
 
-    def outcome(poison: int, sync: Callable[[], object]) -> dict[str, bytes]:
-        with team.together():
-            link.post(Poison(poison))
-            sync()
-            return link.ask(Checksum(), Checksums).digests
+    def digests(self) -> Digests:
+        with self._team.together():
+            return self._link.ask(Inspect(with_digests=True), Inspected).digests
 
-    replayed, loaded = outcome(_NAN, direct), outcome(_NAN, stream)
-    try:
-        with team.together():
-            if wrong := differing(replayed, loaded):
-                raise NotDirect(f"the proof found a difference in {name_some(wrong)}")
-    except NotDirect:
-        # If the dry run was wrong about what the loader writes, the poison is still there.
-        again = outcome(_ZERO, stream)
-        with team.together():
-            if lost := differing(loaded, again):
+    def check_no_poison_is_left(self, with_digests: bool) -> Digests:
+        """Call it after a load of the trainer's weights. It also warns of NaNs among them."""
+        with self._team.together():
+            seen = self._link.ask(Inspect(with_digests), Inspected)
+            if seen.poisoned:
                 raise SyncError(
-                    f"the engine's loader does not write all of {name_some(lost)}, although its dry run does. "
-                    "Set actor_rollout_ref.rollout.name=sglang for this model."
-                ) from None
-        raise
-    return loaded
+                    f"the engine's loader does not write all of {name_some(seen.poisoned)}, although its dry run "
+                    f"does. Set {PREFIX}.path=stream and {PREFIX}.sleep=backup for this model."
+                )
+        with_nan = list(dict.fromkeys(name for names in self._team.gather(seen.with_nan) for name in names))
+        if with_nan and self._team.rank == 0:
+            logger.warning("sglang_fast: the trainer's weights put NaNs into the engine's %s", name_some(with_nan))
+        return seen.digests
 
+    def check_same(self, direct: Digests, stream: Digests) -> None:
+        with self._team.together():
+            if wrong := differing(direct, stream):
+                raise NotDirect(f"the proof found a difference in {name_some(wrong)}")
 
-def fingerprint(team: Team, digests: Iterable[bytes]) -> str:
-    """A collective. Two runs of one engine layout agree on it exactly if their engines hold the same weights."""
-    each = team.gather(hashlib.blake2b(b"".join(digests)).digest())
-    return hashlib.blake2b(b"".join(each), digest_size=8).hexdigest()
+    def check_no_noise_is_left(self, before: Digests, after: Digests, poisoned: Collection[str]) -> None:
+        """The digests are from two loads of the same weights, one on each side of a proof that failed."""
+        with self._team.together():
+            if wrong := sorted(set(differing(before, after)).intersection(before, after).difference(poisoned)):
+                raise SyncError(
+                    f"the engine's loader gives another {name_some(wrong)} each time, so the proof's test values "
+                    f"may be left in it. Set {PREFIX}.path=stream for this model."
+                )
+
+    def check_dry_run_was_harmless(self, before: Digests) -> None:
+        after = self.digests()
+        with self._team.together():
+            if wrong := differing(before, after):
+                raise SyncError(
+                    f"a dry run of the engine's loader really changed {name_some(wrong)}, as a thread or a kernel of "
+                    "its own can. Set actor_rollout_ref.rollout.name=sglang for this model."
+                )
+
+    def announce(self, digests: Digests, written: list[str]) -> None:
+        """Two runs of one engine layout log the same fingerprint exactly if their engines hold the same weights."""
+        each = self._team.gather(hashlib.blake2b(b"".join(map(digests.__getitem__, written))).digest())
+        if self._team.rank == 0:
+            said = "sglang_fast: direct gives the same bits as SGLang's own loader, on every rank (weights %s)"
+            logger.info(said, hashlib.blake2b(b"".join(each), digest_size=8).hexdigest())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.layout.state import ModelState, geometry, has_geometry
+from verl_sglang_fast.layout.state import ModelState, byte_span
 from verl_sglang_fast.transport.copier import Places
 from verl_sglang_fast.transport.host_fetch import HostLayout
 from verl_sglang_fast.transport.messages import CopyInPlace
@@ -33,38 +34,39 @@ class Loan:
     """The engine keeps the blocks mapped between syncs, so they must outlive a tensor that is replaced."""
 
 
-class Sources:
+class Location(NamedTuple):
+    """Where a replay reads the sources."""
+
     places: Places
     layout: HostLayout
     loan: Loan
+
+
+class Sources:
+    location: Location
 
     def __init__(self, state: ModelState, lendable: Collection[int], device: torch.device) -> None:
         self._state = state
         self._device = device
         self._lendable = np.isin(np.arange(len(state.names)), list(lendable))
-        self._as_learnt = geometry(state.tensors())
-        self._sizes = [_span(tensor) for tensor in state.tensors()]
+        self._sizes = [len(byte_span(tensor)) for tensor in state.tensors()]
         self._addresses: list[int] | None = None
 
-    def refresh(self) -> bool:
-        """Find the tensors. False if a shape, stride or dtype differs from the plan's, as when a bias turns fp32."""
+    def refresh(self) -> None:
+        """Find the tensors. Their shapes, strides and dtypes must be as they were."""
         tensors = self._state.tensors()
-        if not has_geometry(tensors, self._as_learnt):
-            return False
         addresses = list(map(Tensor.data_ptr, tensors))
         if addresses != self._addresses or not self.loan_stands():
             storages = list(map(Tensor.untyped_storage, tensors))
             self._check_readable(tensors, storages)
-            self.places = Places(addresses, self._sizes, self._device)
+            places = Places(addresses, self._sizes, self._device)
             starts = np.array(list(map(torch.UntypedStorage.data_ptr, storages)), dtype=np.int64)
-            self.layout = HostLayout.of(self.places.addresses, starts)
-            self.loan = self._lend(storages)
+            self.location = Location(places, HostLayout.of(places.addresses, starts), self._lend(places, storages))
             self._addresses = addresses
-        return True
 
     def loan_stands(self) -> bool:
         """Whether the lent blocks still exist. A new one may have the address of an old one, but never its handle."""
-        return all(shared_memory(self._device).find(block.address) == block for block in self.loan.blocks)
+        return all(shared_memory(self._device).find(block.address) == block for block in self.location.loan.blocks)
 
     def _check_readable(self, tensors: list[Tensor], storages: list[torch.UntypedStorage]) -> None:
         """A GPU can read its own memory and pinned host memory. Anything else would crash the kernel."""
@@ -75,10 +77,10 @@ class Sources:
             if not storage.nbytes() or not (tensor.device == self._device or tensor.is_pinned()):
                 raise NotDirect(f"the trainer's {name} is neither on {self._device} nor in pinned memory")
 
-    def _lend(self, storages: list[torch.UntypedStorage]) -> Loan:
+    def _lend(self, places: Places, storages: list[torch.UntypedStorage]) -> Loan:
         """The work grows with allocations, of which Megatron makes few."""
         memory = shared_memory(self._device)
-        starts, sizes = self.places.addresses, self.places.sizes
+        starts, sizes = places.addresses, places.sizes
         numbers, offsets = np.full(len(starts), -1, dtype=np.int64), np.zeros(len(starts), dtype=np.int64)
         blocks: list[Block] = []
         unseen = self._lendable.copy()
@@ -98,8 +100,3 @@ class Sources:
         handles = [(block.handle or b"", block.nbytes) for block in blocks]
         command = CopyInPlace(handles, numbers.tobytes(), offsets.tobytes())
         return Loan(command, numbers >= 0, blocks, set(storages) if blocks else set())
-
-
-def _span(tensor: Tensor) -> int:
-    last = sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize

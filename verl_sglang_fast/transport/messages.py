@@ -57,19 +57,24 @@ class Learnt(_Message):
     wanted: dict[str, list[Piece]]
     obstacle: str | None
     """Why `direct` cannot serve this engine."""
-    unwritten: list[str]
-    """Parameters that no sync writes."""
+    unwritten: list[str] | None
+    """Parameters, or parts of them, that no sync writes. None if the dry run failed."""
+    droppable: list[str]
+    """The tensors that sleep need not save, and that `Poison` fills."""
     kept_bytes: int
     """What sleep copies to the host."""
 
 
-class CheckTargets(_Message):
+class Check(_Message):
     """The reply is `Checked`."""
+
+    slept: bool = False
+    """The weights have slept since the last sync. The engine fails unless it saved and restored its own share."""
 
 
 class Checked(_Message):
     unchanged: bool
-    """The engine's tensors are as they were at the last `Learn`."""
+    """The engine's model is as it was at the last `Learn`."""
 
 
 class Install(_Message):
@@ -90,6 +95,10 @@ class CopyInPlace(_Message):
     """(handle, size)"""
     block_of_source: bytes
     offset_of_source: bytes
+
+
+class Unmap(_Message):
+    """Unmap the blocks of `CopyInPlace`, so that the trainer may free them."""
 
 
 class OpenRing(_Message):
@@ -149,17 +158,25 @@ class CloseRing(_Message):
 
 
 class Poison(_Message):
-    """Set every byte that the loader writes to this value."""
+    """Fill the droppable tensors with a NaN that nothing else makes."""
 
-    byte: int
-
-
-class Checksum(_Message):
-    """The reply is `Checksums`."""
+    sleep_drops: bool
+    """Then also fill those that the last sleep dropped, which differ after a `Learn`."""
 
 
-class Checksums(_Message):
+class Inspect(_Message):
+    """The reply is `Inspected`."""
+
+    with_digests: bool
+
+
+class Inspected(_Message):
+    poisoned: list[str]
+    """Tensors in which some poison is left."""
+    with_nan: list[str]
+    """Tensors that a load writes and that hold a NaN."""
     digests: dict[str, bytes]
+    """Of every tensor that the model holds."""
 
 
 class Finish(_Message):
@@ -177,10 +194,11 @@ Message = (
     | Failure
     | Learn
     | Learnt
-    | CheckTargets
+    | Check
     | Checked
     | Install
     | CopyInPlace
+    | Unmap
     | OpenRing
     | Scatter
     | Complete
@@ -190,8 +208,8 @@ Message = (
     | EndStream
     | CloseRing
     | Poison
-    | Checksum
-    | Checksums
+    | Inspect
+    | Inspected
     | Finish
     | Finishing
 )

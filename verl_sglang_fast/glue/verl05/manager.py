@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
 
     async def update_weights(self, params: Weights) -> None:
         """Wake the engine and load these tensors, which must be the whole model. Only `wake_up` can take `direct`."""
-        await self._switch(lambda: self._sender.stream(params))
+        await self._switch(partial(self._sender.stream, params))
 
     async def release_memory(self) -> None:
         started = time.perf_counter()
@@ -92,12 +93,12 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
             self._asleep = True
         self._record(sleep_s=time.perf_counter() - started)
 
-    async def _switch(self, sync: Callable[[], SyncReport]) -> None:
+    async def _switch(self, sync: Callable[[bool], SyncReport]) -> None:
         def wake_and_sync() -> None:
             started, asleep, self._asleep = time.perf_counter(), self._asleep, False
             self._wake(_BEFORE_SYNC * asleep)
             awake = time.perf_counter()
-            report = sync()
+            report = sync(asleep)
             sync_s = time.perf_counter() - awake
             self._wake(_AFTER_SYNC * asleep)
             self._record(wake_s=time.perf_counter() - started - sync_s, sync_s=sync_s, sleep_s=0)
@@ -106,12 +107,12 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
         await self.prepare()
         await self._in_thread(wake_and_sync)
 
-    def _sync(self) -> SyncReport:
+    def _sync(self, slept: bool) -> SyncReport:
         if not self._why_not_plain:
-            return self._sender.sync(self._export())
+            return self._sender.sync(self._export(), slept)
         if self.offload_param:
             load_megatron_model_to_gpu(self.actor_module, load_grad=False)
-        report = self._sender.sync(as_plain_tensors(self._export()))
+        report = self._sender.sync(as_plain_tensors(self._export()), slept)
         if self.offload_param:
             offload_megatron_model_to_cpu(self.actor_module)
         return report

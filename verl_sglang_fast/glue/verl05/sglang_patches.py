@@ -6,12 +6,11 @@ They act in the schedulers that verl starts under our rollout's name.
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
-import torch
 from sglang.srt.entrypoints import engine
 from sglang.srt.managers import scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
@@ -76,10 +75,7 @@ def _attach_receiver(saves_weights: bool) -> None:
         cache = [runner.req_to_token_pool.req_to_token]
         for name in ("k_buffer", "v_buffer", "kv_buffer", "label_buffer"):
             cache += getattr(runner.token_to_kv_pool, name, [])
-
-        def keepsakes(model: Any, device: torch.device, overwritten: Collection[Tensor] = ()) -> Keepsakes:
-            return Keepsakes(model, device, cache if saves_weights else [*cache, *overwritten])
-
+        keepsakes = functools.partial(Keepsakes, never_saved=cache, may_drop=not saves_weights)
         sglang_scheduler.attach(runner.model, Receiver(runner.model, keepsakes), scheduler)
 
     ModelRunner.initialize = initialize

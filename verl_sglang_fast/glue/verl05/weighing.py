@@ -25,7 +25,7 @@ from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.glue.common.widths import widths_of
 from verl_sglang_fast.glue.verl05.engine import server_arguments
 from verl_sglang_fast.glue.verl05.sglang_patches import mend_deepseek
-from verl_sglang_fast.layout.learn import flat_storages
+from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.memory.survey import Weighing
 
 

@@ -41,7 +41,7 @@ class FastServerAdapter(ServerAdapter):
         self._options = Options.from_custom(self.config.custom)
         self._team: Team | None = None
         self._needs: dict[str, int] = {}
-        self._has_adapter = False
+        self._has_adapter = self._weights_slept = False
         self._quantise: Callable[[Weights], Weights] = iter
         if self.config.quantization == "fp8":
             self._quantise = Quantiser(
@@ -76,8 +76,10 @@ class FastServerAdapter(ServerAdapter):
             return
         if self._fast is None:
             await super().resume(tags)
-        elif self.rollout_rank == 0 and self.config.free_cache_engine:
-            self._fast[1].resume(tags)
+        elif self.config.free_cache_engine:
+            self._weights_slept |= "weights" in tags
+            if self.rollout_rank == 0:
+                self._fast[1].resume(tags)
         self._wake_s[tuple(tags)] = time.perf_counter() - started
 
     async def release(self) -> None:
@@ -105,7 +107,8 @@ class FastServerAdapter(ServerAdapter):
         assert self._fast is not None
         if serves_adapter(self.model_config):  # verl names the base weights for vLLM
             weights = ((name.replace(".base_layer.", "."), tensor) for name, tensor in weights)
-        return self._fast[0].sync(self._quantise(weights))
+        slept, self._weights_slept = self._weights_slept, False
+        return self._fast[0].sync(self._quantise(weights), slept)
 
     async def _swap_adapter(self, peft_config: dict[str, Any], weights: Weights) -> None:
         """verl's own request for this has a field that SGLang 0.5.12 lacks."""

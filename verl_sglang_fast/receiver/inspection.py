@@ -1,0 +1,79 @@
+"""The engine's side of the proof: poison tensors before a load, and describe all that the model holds after it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from verl_sglang_fast.layout.object_graph import ObjectGraph
+from verl_sglang_fast.layout.state import flat_storages, storages_in
+from verl_sglang_fast.transport.checksum import checksums
+from verl_sglang_fast.transport.device import release_cached_memory
+from verl_sglang_fast.transport.messages import Inspected
+from verl_sglang_fast.transport.shared_memory import shared_memory
+
+_POISON = -11
+"""0xFFF5. Repeated, it is a NaN in every floating-point type, with bits that neither a cast nor arithmetic gives."""
+_CHUNK = 1 << 25
+"""Elements that are tested at once, since a test's result takes memory."""
+
+
+def shows_poison(flat: Tensor) -> bool:
+    """Any bits are a valid integer, so nothing could show that a load has written those."""
+    return flat.nbytes % 2 == 0 and _is_nan_in(flat.dtype)
+
+
+def poison(flats: Iterable[Tensor]) -> None:
+    for flat in flats:
+        flat.view(torch.int16).fill_(_POISON)
+
+
+def inspect(
+    model: nn.Module, written: list[Tensor], poisoned: list[Tensor], unlisted: list[Tensor], with_digests: bool
+) -> Inspected:
+    """`unlisted` is memory that belongs with the model, although no walk may find it."""
+    held = storages_in(ObjectGraph([model], deep=True))
+    with_nan = _with_nan(_among(held, [*written, *poisoned]))
+    suspects = _among({name: held[name] for name in with_nan}, poisoned)
+    left = [name for name, flat in suspects.items() if _has_poison(flat)]
+    digests = {}
+    if with_digests:
+        awake = _among(held, [*flat_storages(model).values(), *written])
+        tensors = {
+            name: flat for name, flat in held.items() if not flat.is_meta and (name in awake or _is_mapped(flat))
+        }
+        known = set(map(Tensor.data_ptr, tensors.values()))
+        tensors |= {f"memory at {raw.data_ptr():#x}": raw for raw in unlisted if raw.data_ptr() not in known}
+        digests = checksums(tensors, set(with_nan))
+    release_cached_memory(next(model.parameters()).device)
+    return Inspected(left, with_nan, digests)
+
+
+@cache
+def _is_nan_in(dtype: torch.dtype) -> bool:
+    return bool(torch.full((8,), _POISON, dtype=torch.int16, device="cpu").view(dtype).isnan().any())
+
+
+def _has_poison(flat: Tensor) -> bool:
+    """Half of a wider number may have these bits by chance, so whole numbers are compared."""
+    width = max(1, flat.itemsize // 2)
+    chunks = flat.view(torch.int16).split(_CHUNK)
+    return any((chunk.view(-1, width) == _POISON).all(1).any() for chunk in chunks)
+
+
+def _among(held: dict[str, Tensor], flats: Collection[Tensor]) -> dict[str, Tensor]:
+    storages = set(map(Tensor.untyped_storage, flats))
+    return {name: flat for name, flat in held.items() if flat.untyped_storage() in storages}
+
+
+def _with_nan(flats: dict[str, Tensor]) -> list[str]:
+    found = {name: [chunk.isnan().any() for chunk in flat.split(_CHUNK)] for name, flat in flats.items()}
+    return [name for name, chunks in found.items() if torch.stack(chunks).any()]
+
+
+def _is_mapped(flat: Tensor) -> bool:
+    """A helper may hold the KV cache, which is asleep during a sync."""
+    return not flat.is_cuda or shared_memory(flat.device).find(flat.data_ptr()) is not None
