@@ -66,6 +66,33 @@ def test_and_if_that_shows_only_after_the_first_sync_the_engine_does_not_generat
         pair.engine.forward()
 
 
+def peeking(model, weights):
+    weights = dict(weights)
+    if "layers.0.left" not in weights or weights["layers.0.left"].isfinite().all():
+        joining_two_layers(model, weights)
+
+
+def raising_in_a_dry_run(model, weights):
+    weights = dict(weights)
+    assert "layers.0.left" not in weights or not weights["layers.0.left"].is_meta
+    joining_two_layers(model, weights)
+
+
+def scaling(model, weights):
+    weights = dict(weights)
+    if "layers.3.right" in weights:
+        model.both.data.copy_((weights["layers.3.right"] * weights.get("layers.0.left", 1)).repeat(2, 1))
+
+
+@pytest.mark.parametrize("loader", [peeking, raising_in_a_dry_run, scaling])
+def test_a_collecting_loader_gets_one_call_unless_calls_by_layer_are_shown_equal(caplog, loader):
+    pair = Pair(Holder(matrices(*NAMES)), Holder(matrices("both", rows=128), loader), dotted)
+    assert oracle(pair) == ["stream"] * 3
+    assert "a load will hold the whole model twice" in caplog.text
+    with pytest.raises(SyncError, match="cannot take one layer at a time"):
+        Pair(Holder(matrices(*NAMES)), Holder(matrices("both", rows=128), loader), dotted, UNTRACEABLE).sync()
+
+
 def only(*names):
     return lambda model, weights: copy_by_name(model, (pair for pair in weights if pair[0] in names))
 

@@ -1,5 +1,6 @@
 """A toy trainer and a toy engine in one process, joined by the real sender and receiver."""
 
+import ctypes
 import os
 import threading
 
@@ -30,6 +31,13 @@ class Holder(nn.Module):
 def copy_by_name(model, weights):
     for name, tensor in weights:
         getattr(model, name).data.copy_(tensor)
+
+
+def raw_copy(target, source):
+    """As a kernel that PyTorch does not see. It does nothing in a dry run."""
+    if not source.is_meta:
+        source = source.contiguous()
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
 
 
 class ThreadRequest:

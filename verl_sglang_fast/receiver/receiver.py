@@ -96,7 +96,7 @@ class Receiver:
             case say.Learn(manifest):
                 return self._learn(manifest)
             case say.Check(slept):
-                self.keepsakes.confirm(slept)
+                self._confirm_sleep(slept)
                 return say.Checked(self._as_learnt)
             case say.Install():
                 self._program = Program(command, Places.of(self._targets, self._device), self._device)
@@ -152,6 +152,13 @@ class Receiver:
             f"the engine keeps {name_some(elsewhere)} off {self._device}" if elsewhere else None
         )
         return say.Learnt(trace.wanted, problem, unwritten(model, trace), droppable, self.keepsakes.nbytes)
+
+    def _confirm_sleep(self, slept: bool) -> None:
+        try:
+            self.keepsakes.confirm(slept)
+        except SyncError:
+            self._interlock.close()
+            raise
 
     def _load(self, channel: Channel) -> None:
         model = self._loader.model
