@@ -121,7 +121,7 @@ def test_what_could_not_be_repeated_exactly_streams(caplog, trained, exported, l
 
 def test_an_export_that_adds_to_the_trainers_own_weights_streams(caplog):
     pair_of(BF16, lambda w: w.data.add_(1), same, BF16)
-    assert "exported through aten.add_" in caplog.text
+    assert "the trainer's export changes its own w" in caplog.text
 
 
 def with_and_without_one(model, weights):

@@ -18,11 +18,11 @@ from verl_sglang_fast.transport.channel import Channel, Listener
 from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.messages import (
     Bucket,
-    Checksums,
     Done,
     Endpoint,
     Failure,
     Hello,
+    Inspected,
     Install,
     Message,
     Run,
@@ -76,7 +76,7 @@ def received(data):
 VALID = [Hello("t", "cpu"), Bucket(0, 8, ["w"], [Run((2,), "float32", 0, 2, 1)]), Install(b"a", [b"b"], b"", [], b"")]
 
 
-@given(st.sampled_from([*VALID, Checksums({"w": b"1"})]), st.data())
+@given(st.sampled_from([*VALID, Inspected([], ["w"], {"w": b"1"})]), st.data())
 def test_a_damaged_message_is_an_error_or_still_a_typed_message(message, data):
     body = bytearray(msgspec.msgpack.encode(message))
     assert received(framed(body)) == message

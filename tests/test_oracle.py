@@ -184,6 +184,27 @@ def test_a_failed_proof_on_one_rank_puts_all_on_stream_with_right_weights(checkp
         assert "rank 1: the proof found a difference in model.embed_tokens.weight" in warning
 
 
+def test_an_expert_that_the_export_lacks_is_named_with_the_rank_that_holds_it(checkpoints):
+    with cluster(checkpoints("qwen3-moe"), 2, Train(ep=2), Serve(tp=2, ep=2)) as ranks:
+        call_all(ranks.trainers, "leave_out_of_the_export", "layers.1.mlp.experts.7.up_proj")
+        ranks.connect()
+        (warning,) = ranks.trainers[0].call("warnings")
+    assert "nothing for part of model.layers.1.mlp.experts.w13_weight (on rank 1). " in warning
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [False, True])
+def test_gpu_the_proof_fits_the_budgets_sync_buffers(checkpoints, offload):
+    """It needs the card to itself."""
+    bucket_mb, embedding_mb = 64, 256
+    with cluster(checkpoints("qwen3", vocab_size=1 << 20), 1, Train(offload=offload), Serve(), "cuda") as ranks:
+        ranks.connect(path="direct", bucket_mb=bucket_mb, verify_every=1)
+        ranks.sync(ranks.folders[0])  # loads the kernels
+        extra = ranks.trainers[0].call("extra_gpu_bytes_in_a_sync")
+    print(f"the proof took {extra >> 20} MiB")
+    assert embedding_mb << 20 < extra <= (4 * bucket_mb + 3 * embedding_mb) << 20
+
+
 @pytest.mark.gpu
 def test_gpu_engine_reads_a_resident_trainer_in_place(checkpoints):
     with cluster(checkpoints("deepseek-v3"), 1, Train(), Serve(), "cuda") as ranks:

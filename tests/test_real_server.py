@@ -1,7 +1,7 @@
 """A whole SGLang server: its HTTP door, its sleep, its prefix cache and, on a GPU, its CUDA graphs."""
 
 import pytest
-from harness.processes import started
+from harness.processes import RemoteError, started
 
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
@@ -47,3 +47,25 @@ def test_generation_uses_the_new_weights(server, folders, path, sleep):
     new = server.call("logprobs")
     assert server.call("against_one_call") == []
     assert old != new == server.call("logprobs")
+
+
+def test_neither_generation_nor_sleep_makes_the_engine_look_changed(server):
+    server.call("use", "direct", 1)
+    assert server.call("sync", True).proved
+    server.call("logprobs")
+    assert not server.call("sync", True).proved
+
+
+def test_the_proof_does_not_read_a_sleeping_cache_that_the_model_can_reach(server):
+    server.call("inside", "let_a_helper_hold_the_cache")
+    server.call("use", "direct", 1)
+    assert server.call("sync", True).proved
+
+
+def test_a_sleep_that_bypasses_our_hooks_is_an_error(server):
+    """Last, since it leaves the server unusable."""
+    server.call("use", "direct", 1)
+    server.call("sync", True)
+    server.call("inside", "bypass_sleep_hooks")
+    with pytest.raises(RemoteError, match="slept without sglang_fast's save and restore"):
+        server.call("sync", True)

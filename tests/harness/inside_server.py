@@ -3,6 +3,8 @@
 import gc
 import json
 import time
+from importlib import import_module
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file
@@ -49,6 +51,17 @@ def piecewise_graphs(model):
 
 def holdings(model):
     return usage()
+
+
+def bypass_sleep_hooks(model):
+    """As a release would that no longer calls the functions that we wrap."""
+    sleeping = import_module("sglang.srt.managers.scheduler_update_weights_mixin")
+    sleeping._export_static_state, sleeping._import_static_state = lambda model: {}, lambda model, state: None
+
+
+def let_a_helper_hold_the_cache(model):
+    (pool,) = [item for item in gc.get_objects() if type(item).__name__ == "MLATokenToKVPool"]
+    model.helper = SimpleNamespace(cache=pool.kv_buffer)
 
 
 def delay_syncs(model, seconds):

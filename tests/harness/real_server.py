@@ -67,6 +67,7 @@ class RealServer:
         self.run(self.adapter.update_weights(iter(self.weights.items())))
         if sleep:
             self.run(self.adapter.resume(tags=["kv_cache"]))
+        return self.adapter.last_switch()[2] if isinstance(self.adapter, FastServerAdapter) else None
 
     def switch(self, keep_weights):
         self.adapter.sleep_level = 1 if keep_weights else 2

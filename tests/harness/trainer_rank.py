@@ -19,6 +19,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
 from harness.faults import signal_at_second_call, usage
+from verl_sglang_fast.bench.meter import gpu_bytes_in_use, peak
 from verl_sglang_fast.glue.common.param_gather import gather_when_training_ends
 from verl_sglang_fast.glue.verl09 import patches
 from verl_sglang_fast.glue.verl09.trainer import trainer_of
@@ -113,6 +114,12 @@ class TrainerRank:
 
         self.engine.get_per_tensor_param = lambda **kwargs: (failing(export(**kwargs)[0]), None)
 
+    def leave_out_of_the_export(self, words):
+        export = self.engine.bridge.export_hf_weights
+        self.engine.bridge.export_hf_weights = lambda *args, **kwargs: (
+            pair for pair in export(*args, **kwargs) if words not in pair[0]
+        )
+
     def export_norms_from_the_host(self):
         export = self.engine.get_per_tensor_param
 
@@ -136,6 +143,12 @@ class TrainerRank:
         started = time.perf_counter()
         self.sync()
         return time.perf_counter() - started
+
+    def extra_gpu_bytes_in_a_sync(self):
+        """Of all processes on the card."""
+        torch.cuda.empty_cache()
+        before = gpu_bytes_in_use()
+        return peak(gpu_bytes_in_use, self.sync) - before
 
     def usage(self):
         return usage()

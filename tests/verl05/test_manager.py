@@ -21,7 +21,7 @@ pytestmark = pytest.mark.stack
 OLDEST = metadata.version("sglang") == "0.4.6.post5"
 DROP, SMALL_BUCKETS = f"{OURS}.sleep=drop", f"{OURS}.bucket_mb={1 / 32}"  # the budget would keep so small a model
 MBRIDGE = f"{MEGATRON}.use_mbridge=True"
-DIRECT, STREAM = [(2, 1), (2, 0), (2, 0)], [(1, 0)] * 3
+DIRECT, STREAM = [(2, 1), (2, 0), (2, 0)], [(1, 1), (1, 1), (1, 0)]
 FUSABLE = {"n_routed_experts": 256, "moe_intermediate_size": 8, "num_hidden_layers": 2}
 
 
@@ -139,7 +139,7 @@ LAYOUTS = {
 def test_layouts(checkpoints, case):
     architecture, changes, size, job = LAYOUTS[case]
     with cluster(checkpoints(architecture, **changes), [*FAST, *job, DROP, SMALL_BUCKETS], size) as ranks:
-        assert ranks.sync_a_b_a() == DIRECT  # the proof's sync leaves `stream`'s weights, so both are judged
+        assert ranks.sync_a_b_a() == DIRECT  # the proof holds `stream` to the same bits
         assert "not tuned" not in ranks.all("messages")[0]
 
 

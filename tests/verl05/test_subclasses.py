@@ -15,5 +15,5 @@ def test_it_is_streamed_and_says_why(checkpoints, offload):
     job = [f"{ROLLOUT}.name=sglang_fast", LIBRARY, f"{OURS}.sleep=drop", *tiny_job(offload=offload)]
     job.append(f"{OURS}.bucket_mb={1 / 64}")  # so that a wrapped tensor travels in chunks
     with cluster(checkpoints("moonlight"), job) as ranks:
-        assert ranks.sync_a_b_a() == [(1, 0)] * 3
+        assert ranks.sync_a_b_a() == [(1, 0), (1, 1), (1, 1)]  # the first sync stands in for a trace
         assert "linear_proj.weight is a Wrapped" in ranks.all("messages")[0]

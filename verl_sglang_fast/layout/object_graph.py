@@ -132,7 +132,9 @@ class ObjectGraph:
         self.tensors.append(binding)
 
     def _add_object(self, binding: Binding, value: Any, depth: float) -> None:
-        name, kind = binding.name, type(value)
+        name = binding.name
+        kind: type = type(value)
+        is_open, slots = _is_open(kind), _slots(kind)
         owners: list[Any] = []
         if kind is FunctionType:
             for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
@@ -144,9 +146,9 @@ class ObjectGraph:
             owners = [(value.func, *value.args), value.keywords]
         elif kind is SimpleNamespace:
             owners = [vars(value)]
-        elif issubclass(kind, Tensor | nn.Module) or (_is_open(kind) and not issubclass(kind, type)):
+        elif issubclass(kind, Tensor | nn.Module) or (is_open and not issubclass(kind, type)):
             depth -= 1
-            owners = [Attributes(value, _slots(kind))] if _slots(kind) else []
+            owners = [Attributes(value, slots)] if slots else []
             if kind.__dictoffset__:
                 owners.append(object.__getattribute__(value, "__dict__"))
             if depth:
