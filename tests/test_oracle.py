@@ -197,7 +197,8 @@ def test_an_expert_that_the_export_lacks_is_named_with_the_rank_that_holds_it(ch
 def test_gpu_the_proof_fits_the_budgets_sync_buffers(checkpoints, offload):
     """It needs the card to itself."""
     bucket_mb, embedding_mb = 64, 256
-    with cluster(checkpoints("qwen3", vocab_size=1 << 20), 1, Train(offload=offload), Serve(), "cuda") as ranks:
+    folders = checkpoints("qwen3", vocab_size=1 << 15, hidden_size=1 << 12)
+    with cluster(folders, 1, Train(offload=offload), Serve(), "cuda") as ranks:
         ranks.connect(path="direct", bucket_mb=bucket_mb, verify_every=1)
         ranks.sync(ranks.folders[0])  # loads the kernels
         extra = ranks.trainers[0].call("extra_gpu_bytes_in_a_sync")

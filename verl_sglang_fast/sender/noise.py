@@ -101,7 +101,8 @@ class Noise:
                 _tile(bytes_at(block.address + starts[dtype], nbytes, device), _one_period(dtype).to(device), 0)
             synchronize(device)
             numbers = np.where(real.loan.lent, 0, -1).astype(np.int64)
-            command = CopyInPlace([(block.handle or b"", block.nbytes)], numbers.tobytes(), offsets.tobytes())
+            lent_offsets = np.where(real.loan.lent, offsets, 0)
+            command = CopyInPlace([(block.handle or b"", block.nbytes)], numbers.tobytes(), lent_offsets.tobytes())
             # The sources overlap here, so each counts as an allocation of its own.
             layout = HostLayout(np.arange(len(offsets)), offsets)
             places = Places(block.address + offsets, real.places.sizes, device)

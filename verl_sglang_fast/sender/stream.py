@@ -31,6 +31,7 @@ def send_stream(link: Link, weights: Weights, bucket_bytes: int, device: torch.d
             nbytes += tensor.nbytes
             if not link.broken:
                 packer.add(manifest[-1], tensor)
+            del tensor  # or it would stay in memory while the next one is made
         packer.flush()
         link.post(EndStream())
     return manifest, nbytes

@@ -23,6 +23,7 @@ class Progress:
         for item in items:
             self.steps += 1
             yield item
+            del item  # or it would stay in memory while the next one is made
 
 
 @contextmanager
