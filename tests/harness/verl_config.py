@@ -120,6 +120,16 @@ class VerlConfig:
         asyncio.run(client.generate("request", prompt_ids=[1], sampling_params={}, **video))
         return sent["video_data"]
 
+    def metrics(self):
+        """For one replica that has synced once."""
+        from verl_sglang_fast.glue.verl09.replica import FastReplica, step_metrics
+        from verl_sglang_fast.sender.sender import SyncReport
+
+        replica = object.__new__(FastReplica)
+        replica.sleep_s, replica.workers = 0.1, [SimpleNamespace(__ray_call__=mock.Mock())]
+        with mock.patch("ray.get", lambda _: [(0.2, 0.3, SyncReport("direct", 8, True))]):
+            return step_metrics([replica])
+
     def plan(self, gb, overrides):
         """The figures, or the message for bad input."""
         try:

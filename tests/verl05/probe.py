@@ -42,3 +42,8 @@ class Probe:
             name: {part.name: part.nbytes for part in usage.parts} for name, usage in budget.tightest.phases.items()
         }
         return budget.job.engine.weights / 2**30, budget.job.engine.token_bytes, parts
+
+    def public_manager(self):
+        from verl_sglang_fast.glue.verl05.manager import FastMegatronSGLangShardingManager
+
+        return [kind.__name__ for kind in FastMegatronSGLangShardingManager.__mro__[:2]]

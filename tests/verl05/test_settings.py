@@ -43,6 +43,10 @@ def test_bad_settings_stop_the_worker_before_it_loads_a_model(verl, settings, me
         verl.call("build_model", "megatron", [*FAST, *settings])
 
 
+def test_the_sharding_manager_keeps_its_import_path(verl):
+    assert verl.call("public_manager") == ["FastMegatronSGLangShardingManager", "MegatronSGLangShardingManager"]
+
+
 def test_fsdp_is_refused(verl):
     with pytest.raises(RemoteError, match="needs the Megatron trainer"):
         verl.call("build_model", "fsdp", FAST)

@@ -1,0 +1,106 @@
+"""What programs written against a release rely on. Add to these lists; never remove or rename an entry."""
+
+import ast
+import dataclasses
+import json
+import re
+from importlib import metadata, util
+from pathlib import Path
+
+import pytest
+from harness import published
+from harness.jobs import GRPO, RECIPES
+from harness.processes import started
+
+from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
+from verl_sglang_fast.bench import results
+from verl_sglang_fast.doctor.checks import Finding
+from verl_sglang_fast.options import PREFIX, Options
+
+DOCS = RECIPES.with_name("docs")
+DEFAULTS = {"path": "auto", "bucket_mb": "auto", "sleep": "auto", "verify_every": 0, "timeout_s": 900}
+CHOICES = {"path": ["auto", "direct", "stream"], "sleep": ["auto", "keep", "drop", "backup"]}
+FLAGS = {
+    "plan": ["--gpu-memory-gb", "--json", "--config-name", "-cn", "--config-path", "-cp"],
+    "doctor": ["--address", "--py-executable", "--json"],
+    "demo": ["--model", "--rollout", "sglang_fast", "sglang", "--steps"],
+    "bench": ["--model", "--json", "--part", "sync", "stock", "grpo", "kernel", "fetch", "scale"],
+}
+METRICS = ["sleep_s", "wake_s", "sync_s", "path", "bytes", "proved"]
+PLAN_KEYS = [
+    *("fits", "missing_bytes", "missing_for", "fits_with", "gpu_memory_gib", "gpu_memory_utilization", "sleep"),
+    *("engine_weights_gib", "kv_cache_gib", "kv_cache_tokens", "bucket_mb", "path", "path_reason", "phases_gib"),
+    *("received_gib_per_rank", "stock_received_gib_per_rank", "host_gib_per_node", "warnings"),
+]
+PHASES = ["launch", "generation", "sleep", "training", "sync", "waking"]
+PARTS = [
+    *("trainer process", "engine process and graphs", "margin", "trainer growth", "trainer tensors"),
+    *("engine weights", "KV cache", "activations", "sync buffers"),
+]
+RECIPE_VARIABLES = [
+    *("MODEL_PATH", "TRAIN_FILES", "VAL_FILES", "CHECKPOINT_DIR", "DIST_CKPT_PATH", "NNODES", "GPUS_PER_NODE"),
+    *("TP", "PP", "EP", "ETP", "ROLLOUT_TP", "FIRST_LAYERS", "LAST_LAYERS", "MICRO_BATCH", "DRY_RUN"),
+    *("GPU_MEMORY_GB", "PYTHON"),
+]
+BENCH_KEYS = {
+    "SyncResults": "model device versions tensors model_bytes largest_tensor_bytes export_alone_s "
+    "load_weights_alone_s contenders",
+    "Contender": "sync_s exact scaled bucket_mb switch_s first_sync_s extra_gpu_bytes gpu_bytes_left "
+    "extra_host_bytes sync_runs_s switch_runs_s",
+}
+
+
+def test_the_rollouts_name_and_its_options():
+    assert (ROLLOUT_NAME, PREFIX) == ("sglang_fast", "actor_rollout_ref.rollout.custom.sglang_fast")
+    assert DEFAULTS.items() <= dataclasses.asdict(Options()).items()
+    for name, values in CHOICES.items():
+        assert [getattr(Options.from_custom({"sglang_fast": {name: value}}), name) for value in values] == values
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_commands_and_their_flags(capsys, command):
+    (script,) = metadata.entry_points(group="console_scripts", name="verl-sglang-fast")
+    assert script.value == "verl_sglang_fast.cli:main"  # scripts that are already installed import it from there
+    with pytest.raises(SystemExit, match="0"):
+        script.load()([command, "--help"])
+    assert set(FLAGS[command]) <= set(re.findall(r"[\w-]+", capsys.readouterr().out))
+
+
+def test_the_keys_of_doctor_and_bench():
+    assert Finding._fields == ("check", "status", "detail", "remedy")
+    for name, keys in BENCH_KEYS.items():
+        assert set(keys.split()) <= set(getattr(results, name).__struct_fields__)
+
+
+@pytest.mark.stack
+def test_the_metrics():
+    with started("cpu", "harness.verl_config.VerlConfig") as verl:
+        assert {f"sglang_fast/{name}" for name in METRICS} <= verl.call("metrics").keys()
+    assert PATHS_BY_CODE[:3] == ("stock", "stream", "direct")
+
+
+@pytest.mark.stack
+def test_the_keys_of_plan(tmp_path):
+    folder = published.config_only(tmp_path, "Moonlight-16B", num_hidden_layers=2, n_routed_experts=8)
+    with started("cpu", "harness.verl_config.VerlConfig") as verl:
+        figures = json.loads(json.dumps(verl.call("plan", 80, [*GRPO, f"actor_rollout_ref.model.path={folder}"])))
+    assert set(PLAN_KEYS) <= figures.keys() and set(PHASES) <= figures["phases_gib"].keys()
+    assert set(PARTS) <= {part for parts in figures["phases_gib"].values() for part in parts}
+
+
+def test_the_recipes_and_their_variables():
+    assert all((RECIPES / f"{name}_grpo.sh").is_file() for name in ("deepseek_v3", "moonlight", "qwen3_30b_a3b"))
+    text = "".join(script.read_text() for script in RECIPES.glob("*.sh"))
+    assert set(RECIPE_VARIABLES) <= set(re.findall(r"\$\{?(\w+)", text))
+
+
+def test_the_sharding_managers_module_exists():
+    """Only verl 0.5 can import it, which tests/verl05/test_settings.py does."""
+    spec = util.find_spec("verl_sglang_fast.glue.verl05.manager")
+    assert ast.parse(Path(spec.origin).read_text()).body
+
+
+def test_the_manual_lists_all_of_it():
+    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    names = [*DEFAULTS, *PLAN_KEYS, *RECIPE_VARIABLES, *(f"sglang_fast/{name}" for name in METRICS)]
+    assert [name for name in names if f"`{name}`" not in manual] == []
