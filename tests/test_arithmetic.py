@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
 from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_named
+from verl_sglang_fast.layout.elementwise import Arithmetic, apply_steps, split_steps
 from verl_sglang_fast.layout.moves import Move
-from verl_sglang_fast.layout.planner import Rework
-from verl_sglang_fast.layout.steps import Arithmetic, apply_steps, split_steps
-from verl_sglang_fast.receiver.direct import Program
-from verl_sglang_fast.transport.copier import Places
+from verl_sglang_fast.layout.planner import PostOp
+from verl_sglang_fast.receiver.direct import CopyTables
+from verl_sglang_fast.transport.ipc import shared_memory
 from verl_sglang_fast.transport.messages import Install
-from verl_sglang_fast.transport.shared_memory import bytes_at, shared_memory
 
 BF16, FP32, CPU = torch.bfloat16, torch.float32, torch.device("cpu")
 SHAPE = (24, 40)
@@ -160,7 +160,7 @@ def test_arithmetic_happens_once_when_the_head_start_is_redone():
 def test_arithmetic_outside_its_tensor_is_refused(target, move):
     tensor, steps = torch.zeros(4), ("float32", Arithmetic("neg"), "float32")
     with pytest.raises(SyncError, match="outside its tensor"):
-        Program(Install(b"", [], b"", [], b"", [Rework(target, move, steps)]), Places.of([tensor], CPU), CPU)
+        CopyTables(Install(b"", [], b"", [], b"", [PostOp(target, move, steps)]), PointerTable.of([tensor], CPU), CPU)
 
 
 def test_a_loader_that_rebinds_a_derived_tensor_and_makes_an_alias_goes_direct():

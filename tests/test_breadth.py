@@ -20,7 +20,7 @@ WARNINGS = {
 def sync_expecting_the_export(ranks, folder, scratch):
     call_all(ranks.trainers, "train", folder)
     call_all(ranks.trainers, "save_export", scratch)
-    call_all(ranks.engines, "learn_answer", scratch)
+    call_all(ranks.engines, "load_reference", scratch)
     return ranks.sync_expecting(scratch)
 
 

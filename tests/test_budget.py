@@ -9,40 +9,40 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.glue.common.fitting import Fitting
-from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
+from verl_sglang_fast.integrations.verl.spec import Setup
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import decide
-from verl_sglang_fast.memory.estimates import Widths
+from verl_sglang_fast.memory.estimates import ModelDims
 from verl_sglang_fast.memory.host import measure_host
+from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
 from verl_sglang_fast.memory.job import GIB, MIB, Engine, Gpu, Host, Job, Model, Part, Sync
 from verl_sglang_fast.memory.remedies import smallest_change
-from verl_sglang_fast.memory.survey import Reading, Share, Weighing
 from verl_sglang_fast.sender.waking import check_room
-from verl_sglang_fast.transport.team import Team
+from verl_sglang_fast.transport.rank_group import RankGroup
 
 TOKEN = 128 << 10
 FILLS_ANY_CARD = ["data.max_response_length=15872", f"{ACTOR}.use_dynamic_bsz=True"]
 FIELDS = {"num_attention_heads": 16, "num_hidden_layers": 4}
 
 
-def fitting(*overrides, free=(79,) * 4, weights=32, trained=0.5, host=None):
+def tuner(*overrides, free=(79,) * 4, weights=32, trained=0.5, host=None):
     """An engine of `weights` GiB in all, and `trained` billion parameters a rank, on 80 GiB cards with `free` GiB."""
     layout = [f"trainer.n_gpus_per_node={len(free)}", f"{ROLLOUT}.tensor_model_parallel_size=4"]
     job = verl_job(*layout, f"{MEGATRON}.use_distributed_optimizer=False", *overrides)
-    shares = {"actor": Share(int(trained * GIB))}
-    readings = [Reading("node", 80 * GIB, int(gib * GIB), shares, host) for gib in free]
+    shares = {"actor": ParameterCounts(int(trained * GIB))}
+    snapshots = [GpuSnapshot("node", 80 * GIB, int(gib * GIB), shares, host) for gib in free]
 
-    def weigh(arguments):
-        size, widths = arguments["tp_size"], Widths(4, 1024, 4096, 4096, 0, 32768)
-        return Weighing(weights * GIB // size, TOKEN, True, size, 32768, False, widths)
+    def measure(arguments):
+        size, dims = arguments["tp_size"], ModelDims(4, 1024, 4096, 4096, 0, 32768)
+        return EngineFootprint(weights * GIB // size, TOKEN, True, size, 32768, False, dims)
 
-    return Fitting(Setup.of(job), readings, FIELDS, weigh)
+    return Tuner(Setup.of(job), snapshots, FIELDS, measure)
 
 
 @pytest.mark.parametrize("value", ["auto", "null", "0.5"])
 def test_auto_takes_all_that_generation_leaves(value):
-    decision = fitting(f"{ROLLOUT}.gpu_memory_utilization={value}", *FILLS_ANY_CARD, *OFFLOADED).budget().tightest
+    decision = tuner(f"{ROLLOUT}.gpu_memory_utilization={value}", *FILLS_ANY_CARD, *OFFLOADED).budget().tightest
     assert decision.fraction > 0.8 and not decision.capped
     assert 0 <= decision.phases["generation"].spare < 0.1 * GIB
 
@@ -58,7 +58,7 @@ def test_auto_takes_all_that_generation_leaves(value):
     ids=["a full batch", "validation", "a small batch", "conversations that wait"],
 )
 def test_auto_takes_no_more_than_the_workload_can_fill(overrides, sequences):
-    decision = fitting(*overrides, *OFFLOADED).budget().tightest
+    decision = tuner(*overrides, *OFFLOADED).budget().tightest
     assert decision.capped and sequences * 1024 < decision.tokens < (sequences + 16) * 1024
     assert decision.fraction * decision.free[0] > 8 * GIB + decision.tokens * TOKEN
 
@@ -66,19 +66,19 @@ def test_auto_takes_no_more_than_the_workload_can_fill(overrides, sequences):
 def test_adams_state_is_counted_before_it_exists():
     """Both jobs find the same free memory at launch, but only one gains 8 bytes a parameter that stay."""
     resident, offloaded = (
-        fitting(*FILLS_ANY_CARD, *flags, free=[60] * 4, trained=2).budget() for flags in ([], OFFLOADED)
+        tuner(*FILLS_ANY_CARD, *flags, free=[60] * 4, trained=2).budget() for flags in ([], OFFLOADED)
     )
     assert (offloaded.tightest.tokens - resident.tightest.tokens) * TOKEN == pytest.approx(16 * GIB, abs=0.1 * GIB)
 
 
 def test_uneven_ranks_are_sized_for_the_tightest_and_explained():
-    uneven, even = (fitting(*FILLS_ANY_CARD, *OFFLOADED, free=free).budget() for free in ([70, 70, 70, 55], [55] * 4))
+    uneven, even = (tuner(*FILLS_ANY_CARD, *OFFLOADED, free=free).budget() for free in ([70, 70, 70, 55], [55] * 4))
     assert uneven.tightest.tokens == even.tightest.tokens and uneven.tightest.phases["generation"].rank == 3
-    assert "over 10% apart" in report.cautions(uneven)[0] and not report.cautions(even)
+    assert "over 10% apart" in report.warnings(uneven)[0] and not report.warnings(even)
 
 
 def test_each_replica_is_sized_for_its_own_gpus():
-    budget = fitting(*FILLS_ANY_CARD, *OFFLOADED, free=[79] * 4 + [55] * 4).budget()
+    budget = tuner(*FILLS_ANY_CARD, *OFFLOADED, free=[79] * 4 + [55] * 4).budget()
     roomy, tight = budget.decisions
     assert (roomy.tokens - tight.tokens) * TOKEN == pytest.approx(24 * GIB, abs=0.1 * GIB)
     assert budget.tightest is tight and "all replicas" in report.decisions(budget)[-1]
@@ -89,7 +89,7 @@ def test_each_replica_is_sized_for_its_own_gpus():
     [(f"{ROLLOUT}.gpu_memory_utilization=0.6", 0.6), (f"+{ROLLOUT}.engine_kwargs.sglang.mem_fraction_static=0.5", 0.5)],
 )
 def test_the_users_fraction_is_kept_beside_what_auto_would_be(override, fraction):
-    budget, auto = fitting(override, *OFFLOADED).budget(), fitting(*OFFLOADED).budget()
+    budget, auto = tuner(override, *OFFLOADED).budget(), tuner(*OFFLOADED).budget()
     assert (budget.tightest.fraction, budget.tightest.capped, budget.shortfall) == (fraction, False, None)
     assert f"yours; auto would be {auto.tightest.fraction}" in report.decisions(budget)[0]
 
@@ -97,7 +97,7 @@ def test_the_users_fraction_is_kept_beside_what_auto_would_be(override, fraction
 @pytest.mark.parametrize(("fraction", "where"), [(0.05, "KV cache"), (0.99, "generation")])
 def test_a_fraction_that_cannot_work_gets_the_range_that_can(fraction, where):
     def budget(value):
-        return fitting(f"{ROLLOUT}.gpu_memory_utilization={value}", free=[70] * 4).budget()
+        return tuner(f"{ROLLOUT}.gpu_memory_utilization={value}", free=[70] * 4).budget()
 
     refused = budget(fraction)
     lowest, highest = refused.tightest.workable
@@ -107,7 +107,7 @@ def test_a_fraction_that_cannot_work_gets_the_range_that_can(fraction, where):
 
 
 def test_an_estimate_alone_refuses_no_job():
-    short = fitting(f"{ROLLOUT}.gpu_memory_utilization=0.97", *OFFLOADED).budget().shortfall
+    short = tuner(f"{ROLLOUT}.gpu_memory_utilization=0.97", *OFFLOADED).budget().shortfall
     assert short.nbytes > 0 and not short.certain
 
 
@@ -124,7 +124,7 @@ def test_an_estimate_alone_refuses_no_job():
     ],
 )
 def test_a_job_that_does_not_fit_gets_the_smallest_change(overrides, sizes, remedy):
-    unfit = fitting(*overrides, **sizes)
+    unfit = tuner(*overrides, **sizes)
     assert unfit.budget().shortfall.certain and unfit.remedy() == remedy
 
 
@@ -144,7 +144,7 @@ LARGE = {"trained": 2.5, "weights": 80}
     ],
 )
 def test_what_sleep_does(overrides, sizes, sleep):
-    budget = fitting(*OFFLOADED, *overrides, **sizes).budget()
+    budget = tuner(*OFFLOADED, *overrides, **sizes).budget()
     assert budget.tightest.sleep == sleep and not budget.shortfall and not budget.short_hosts
 
 
@@ -152,30 +152,30 @@ def test_what_sleep_does(overrides, sizes, sleep):
     ("mode", "gets_syncs", "sleep", "most"), [("colocated", False, "backup", 0.5), ("standalone", True, "keep", 0.9)]
 )
 def test_replicas_without_our_trainer(mode, gets_syncs, sleep, most):
-    alone = fitting(*FILLS_ANY_CARD)
+    alone = tuner(*FILLS_ANY_CARD)
     alone.setup = replace(alone.setup, job=None, mode=mode, gets_syncs=gets_syncs)
-    alone.readings = [replace(reading, shares={}) for reading in alone.readings]
+    alone.snapshots = [replace(snapshot, shares={}) for snapshot in alone.snapshots]
     decision = alone.budget().tightest
     assert decision.sleep == sleep and decision.fraction == pytest.approx(most, abs=0.03)
 
 
 def test_a_replica_that_gets_no_sync_stays_on_the_gpu_if_the_host_has_no_room():
-    judge = fitting(weights=30, host=Host(20 * GIB, 200 * GIB))
+    judge = tuner(weights=30, host=Host(20 * GIB, 200 * GIB))
     judge.setup = replace(judge.setup, job=None, mode="colocated", gets_syncs=False)
-    judge.readings = [replace(reading, shares={}) for reading in judge.readings]
+    judge.snapshots = [replace(snapshot, shares={}) for snapshot in judge.snapshots]
     assert judge.budget().tightest.sleep == "keep"
 
 
 def test_the_bucket_shrinks_to_what_is_free_unless_it_is_set():
-    assert fitting(*OFFLOADED).budget().bucket == 512 * MIB
-    tight = fitting(*OFFLOADED, weights=268).budget()
+    assert tuner(*OFFLOADED).budget().bucket == 512 * MIB
+    tight = tuner(*OFFLOADED, weights=268).budget()
     assert tight.bucket < 512 * MIB and not tight.shortfall
-    assert fitting(*OFFLOADED, f"{OURS}.bucket_mb=2048", weights=268).budget().shortfall.where == "sync"
+    assert tuner(*OFFLOADED, f"{OURS}.bucket_mb=2048", weights=268).budget().shortfall.where == "sync"
 
 
 def test_a_cgroup_limit_below_what_offload_needs_is_a_warning_with_both_figures():
-    budget = fitting(*OFFLOADED, **LARGE, host=Host(50 * GIB, 64 * GIB)).budget()
-    (warning,) = report.cautions(budget)
+    budget = tuner(*OFFLOADED, **LARGE, host=Host(50 * GIB, 64 * GIB)).budget()
+    (warning,) = report.warnings(budget)
     assert budget.short_hosts["node"] > 4 * 2.5 * 8 * GIB and not budget.shortfall
     assert f"{report.gib(budget.short_hosts['node'])} GiB more" in warning
     assert "50.0 GiB free under its cgroup limit of 64.0 GiB" in warning
@@ -184,7 +184,7 @@ def test_a_cgroup_limit_below_what_offload_needs_is_a_warning_with_both_figures(
 @pytest.mark.parametrize(("sleep", "copies"), [("drop", 1), ("backup", 0), ("keep", 0)])
 def test_the_host_must_hold_an_fp8_engine_through_its_first_sleep(sleep, copies):
     def needed(*overrides):
-        return fitting(f"{OURS}.sleep={sleep}", *overrides, host=Host(0, None)).budget().short_hosts["node"]
+        return tuner(f"{OURS}.sleep={sleep}", *overrides, host=Host(0, None)).budget().short_hosts["node"]
 
     assert needed(f"+{ROLLOUT}.quantization=fp8") - needed() == copies * 32 * GIB
 
@@ -214,9 +214,9 @@ def test_a_cache_that_cannot_wake_fails_with_the_shortfall():
         memory_allocated=lambda: 60 * GIB,
         synchronize=lambda: None,
     )
-    check_room(Team(1), {"kv_cache": 10 * GIB}, device)
+    check_room(RankGroup(1), {"kv_cache": 10 * GIB}, device)
     with pytest.raises(SyncError, match=r"rank 0: the engine's KV cache cannot wake: .* so 3.0 GiB are missing"):
-        check_room(Team(1), {"kv_cache": 13 * GIB}, device)
+        check_room(RankGroup(1), {"kv_cache": 13 * GIB}, device)
 
 
 def gibs(most):

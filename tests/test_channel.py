@@ -12,10 +12,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.kernels import table
+from verl_sglang_fast.kernels.copier import Copier
+from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.receiver.receiver import pick_endpoint
-from verl_sglang_fast.transport import table
 from verl_sglang_fast.transport.channel import Channel, Listener
-from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.messages import (
     Bucket,
     Done,
@@ -114,7 +115,9 @@ def test_a_damaged_table_never_writes_outside_its_tensor(damage):
         rows[0, column] = value
     source, memory = torch.ones(256, dtype=torch.uint8), torch.zeros(768, dtype=torch.uint8)
     with suppress(SyncError):
-        Copier(table.load_table(rows.tobytes()), cpu).run(Places.of([source], cpu), Places.of([memory[256:512]], cpu))
+        Copier(table.load_table(rows.tobytes()), cpu).run(
+            PointerTable.of([source], cpu), PointerTable.of([memory[256:512]], cpu)
+        )
     assert not memory[:256].any() and not memory[512:].any()
 
 
@@ -135,6 +138,6 @@ def test_a_peer_that_failed_and_left_is_quoted(listener):
 
 
 def test_ranks_pair_by_host_and_gpu_whatever_their_order():
-    places = [("a", "GPU-2"), ("a", "GPU-3"), ("b", "GPU-2"), ("c", "cpu"), ("c", "cpu")]
-    endpoints = [Endpoint(str(number), "", *place) for number, place in enumerate(places)]
-    assert [pick_endpoint(Ticket(4, endpoints, 1), *place).address for place in places] == ["0", "1", "2", "4", "4"]
+    pointers = [("a", "GPU-2"), ("a", "GPU-3"), ("b", "GPU-2"), ("c", "cpu"), ("c", "cpu")]
+    endpoints = [Endpoint(str(number), "", *place) for number, place in enumerate(pointers)]
+    assert [pick_endpoint(Ticket(4, endpoints, 1), *place).address for place in pointers] == ["0", "1", "2", "4", "4"]

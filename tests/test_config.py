@@ -9,9 +9,9 @@ from omegaconf import OmegaConf
 
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.common.config import trains_draft
-from verl_sglang_fast.glue.sglang_client import LOADER, LOADER_WITH_DRAFT, with_our_server_args
-from verl_sglang_fast.glue.verl09.checks import check_config
+from verl_sglang_fast.integrations.sglang.client import LOADER, LOADER_WITH_DRAFT, with_our_server_args
+from verl_sglang_fast.integrations.verl.config import trains_draft
+from verl_sglang_fast.integrations.verl.v09.checks import check_config
 from verl_sglang_fast.options import Options
 
 OURS = "rollout.custom.sglang_fast"

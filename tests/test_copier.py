@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from triton.runtime import interpreter
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.kernels.checksum import checksums
+from verl_sglang_fast.kernels.copier import Copier
+from verl_sglang_fast.kernels.pointers import PointerTable
+from verl_sglang_fast.kernels.table import load_table, make_table
+from verl_sglang_fast.kernels.triton_copy import prepare_launches
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.moves import make_move
 from verl_sglang_fast.layout.planner import Copy
-from verl_sglang_fast.transport.checksum import checksums
-from verl_sglang_fast.transport.copier import Copier, Places
-from verl_sglang_fast.transport.kernel import prepare_launches
-from verl_sglang_fast.transport.table import load_table, make_table
 
 CPU = torch.device("cpu")
 PLAIN = [(name,) * 3 for name in ("uint8", "bfloat16", "float32", "int64")]
@@ -61,7 +62,7 @@ def check(runner, source, target, source_view, target_view, dtypes):
     dims = zip(source_view.shape, target_view.stride(), source_view.stride(), strict=True)
     move = make_move(target_view.storage_offset(), source_view.storage_offset() - source.storage_offset(), dims)
     table = load_table(make_table([Copy(1, 0, move, dtypes)]).tobytes())
-    sources, targets = Places.of([source], source.device), Places.of([source, target], source.device)
+    sources, targets = PointerTable.of([source], source.device), PointerTable.of([source, target], source.device)
     if runner == "interpreted":
         for launch in prepare_launches(table, CPU):
             launch.run(sources.on_device, targets.on_device)
@@ -118,7 +119,7 @@ def test_a_copy_outside_its_tensor_is_refused(here, there, verb):
     source, target = torch.ones(8), torch.zeros(8)
     table = make_table([Copy(0, 0, make_move(here, there, [(8, 1, 1)]), ("float32",) * 3)])
     with pytest.raises(SyncError, match=f"would {verb} outside"):
-        Copier(table, CPU).run(Places.of([source], CPU), Places.of([target], CPU))
+        Copier(table, CPU).run(PointerTable.of([source], CPU), PointerTable.of([target], CPU))
     assert not target.any()
 
 

@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 from verl_sglang_fast import cli
-from verl_sglang_fast.demo import capitals, fit, job, run
-from verl_sglang_fast.demo.pretrained import prepare
+from verl_sglang_fast.cli.demo import capitals, fit, job, pretrained, run
+from verl_sglang_fast.cli.demo.pretrained import prepare
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.memory.job import GIB, Host
 from verl_sglang_fast.portable.environment import default_device
@@ -195,7 +195,7 @@ def test_only_what_is_needed_is_fetched_and_then_serves_without_the_hub(hub, dea
     needed = {file.name for file in folder.iterdir()}
     for name in "README.md", "pytorch_model.bin", "consolidated.safetensors", "model.onnx", "own.py":
         (folder / name).write_text(name)
-    code = "from verl_sglang_fast.demo.pretrained import prepare; print(*(f.name for f in prepare('a/b', 'cpu').files))"
+    code = f"from {pretrained.__name__} import prepare; print(*(f.name for f in prepare('a/b', 'cpu').files))"
     for port in hub.server_port, dead_port:
         answer = with_hub(port, tmp_path, "-c", code)
         assert set(answer.stdout.split()) == needed == hub.downloads, answer.stderr

@@ -13,10 +13,10 @@ import torch
 from harness import checkouts
 
 from verl_sglang_fast.cli import main
-from verl_sglang_fast.doctor import checks, run
-from verl_sglang_fast.doctor.cluster import with_odd_versions
-from verl_sglang_fast.doctor.ipc import lend_and_read
-from verl_sglang_fast.doctor.run import report
+from verl_sglang_fast.cli.doctor import checks, run
+from verl_sglang_fast.cli.doctor.cluster import with_odd_versions
+from verl_sglang_fast.cli.doctor.ipc import share_and_read
+from verl_sglang_fast.cli.doctor.run import report
 from verl_sglang_fast.portable.environment import portable_environment
 from verl_sglang_fast.portable.supervisor import scratch_folder, supervised
 
@@ -46,10 +46,10 @@ def test_all_is_well_on_a_gpu():
 
 
 def test_the_second_process_really_reads_the_first_ones_memory(monkeypatch):
-    lend_and_read([torch.device("cpu")])
+    share_and_read([torch.device("cpu")])
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *args: None)
     with pytest.raises(RuntimeError, match="read other bytes"):
-        lend_and_read([torch.device("cpu")])
+        share_and_read([torch.device("cpu")])
 
 
 def findings(*command, cwd, **variables):

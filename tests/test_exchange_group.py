@@ -9,7 +9,7 @@ import pytest
 from harness.jobs import OURS, verl_job
 from harness.processes import Remote, call_all
 
-from verl_sglang_fast.glue.common.setup import Setup
+from verl_sglang_fast.integrations.verl.spec import Setup
 
 pytestmark = pytest.mark.stack
 
@@ -34,7 +34,7 @@ def test_an_exchange_of_any_size_needs_no_more_than_opening_took(tmp_path):
 
 @pytest.mark.parametrize(("workers", "overrides", "free"), [(2, [], 70), (1, [], 80), (2, [f"{OURS}.path=stream"], 80)])
 def test_a_launch_reads_the_gpu_after_the_exchange_has_taken_its_memory(monkeypatch, workers, overrides, free):
-    from verl_sglang_fast.glue.verl09 import tuning
+    from verl_sglang_fast.integrations.verl.v09 import tuning
 
     card = {"free": 80}
     gpu = SimpleNamespace(empty_cache=lambda: None, mem_get_info=lambda: (card["free"], 80))
@@ -50,5 +50,5 @@ def test_a_launch_reads_the_gpu_after_the_exchange_has_taken_its_memory(monkeypa
 
     worker = SimpleNamespace(__ray_call__=SimpleNamespace(remote=call))
     asyncio.run(tuning.tune(Setup.of(verl_job(*overrides)), [worker] * workers))
-    _, readings = ray.remote()().options().remote.call_args.args
-    assert [reading.free for reading in readings] == [free] * workers
+    _, snapshots = ray.remote()().options().remote.call_args.args
+    assert [snapshot.free for snapshot in snapshots] == [free] * workers

@@ -11,8 +11,8 @@ from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT
 from harness.second_opinion import read_lines
 
 from verl_sglang_fast import PATHS_BY_CODE
-from verl_sglang_fast.demo import job
-from verl_sglang_fast.demo.run import AGREEMENT, train
+from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.demo.run import AGREEMENT, train
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoint
 

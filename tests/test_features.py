@@ -61,7 +61,7 @@ def test_merged_lora(checkpoints, tmp_path, train):
             (folder := tmp_path / step).mkdir()
             changed = call_all(ranks.trainers, "train_adapters", folder)[0]
             assert changed and all("_proj" in name for name in changed)
-            call_all(ranks.engines, "learn_answer", folder)
+            call_all(ranks.engines, "load_reference", folder)
             assert ranks.sync_expecting(folder).path == "stream"
 
 

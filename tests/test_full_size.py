@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.stack, pytest.mark.long]
 
 ONE_JOB = """
 import pathlib, sys, msgspec
-from verl_sglang_fast.bench.scale import JOBS, plan_job
+from verl_sglang_fast.cli.bench.scale import JOBS, plan_job
 name = sys.argv[1]
 pathlib.Path("job.json").write_bytes(msgspec.json.encode(plan_job(name, JOBS[name], pathlib.Path("model"))))
 """

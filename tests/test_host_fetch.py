@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.kernels.pointers import PointerTable
+from verl_sglang_fast.kernels.table import make_table
 from verl_sglang_fast.layout.moves import make_move, row_major
 from verl_sglang_fast.layout.planner import Copy
-from verl_sglang_fast.transport.copier import Places
 from verl_sglang_fast.transport.host_fetch import STAGING_BUFFERS, HostFetch, HostLayout, Run, split_table
-from verl_sglang_fast.transport.table import make_table
 
 CPU = torch.device("cpu")
 DEVICES = [CPU, pytest.param(torch.device("cuda:0"), marks=pytest.mark.gpu)]
@@ -39,7 +39,9 @@ def packing(picked, dtypes=PLAIN):
 def fetched(fetch, sources, inbox):
     """The inbox after each round."""
     staging = [torch.empty(fetch.staging_bytes, dtype=torch.uint8, device=inbox.device) for _ in range(STAGING_BUFFERS)]
-    with closing(fetch.rounds(Places.of(sources, inbox.device), Places.of([inbox], inbox.device), staging)) as rounds:
+    with closing(
+        fetch.rounds(PointerTable.of(sources, inbox.device), PointerTable.of([inbox], inbox.device), staging)
+    ) as rounds:
         return [inbox.clone() for _ in rounds]
 
 
@@ -104,7 +106,7 @@ def test_a_staging_buffer_is_neither_read_early_nor_refilled_early():
     for late_cycles in (0, 0, 10**9):
         staging = [torch.zeros(fetch.staging_bytes, dtype=torch.uint8, device=device) for _ in range(STAGING_BUFFERS)]
         inbox, seen = torch.zeros(1 << 24, device=device), []
-        for _ in fetch.rounds(Places.of(sources, device), Places.of([inbox], device), staging):
+        for _ in fetch.rounds(PointerTable.of(sources, device), PointerTable.of([inbox], device), staging):
             seen.append(torch.stack(inbox.aminmax()))
             torch.cuda._sleep(late_cycles // 20)
         assert torch.stack(seen).tolist() == [[n, n] for n in range(6)]

@@ -12,8 +12,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from verl_sglang_fast.demo import job
-from verl_sglang_fast.demo.run import AGREEMENT, report, train
+from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.demo.run import AGREEMENT, report, train
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 from verl_sglang_fast.portable.supervisor import scratch_folder, supervised
 

@@ -9,8 +9,8 @@ import torch
 from harness.jobs import ACTOR, OFFLOADED, ROLLOUT
 from harness.processes import started
 
-from verl_sglang_fast.demo import job
-from verl_sglang_fast.demo.run import AGREEMENT, train
+from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.demo.run import AGREEMENT, train
 from verl_sglang_fast.memory.job import GIB
 from verl_sglang_fast.portable.supervisor import Failed
 
@@ -51,7 +51,7 @@ class Run:
 def tight_job(tmp_path_factory):
     import pyarrow.parquet
 
-    from verl_sglang_fast.demo.task import write_prompts
+    from verl_sglang_fast.cli.demo.task import write_prompts
     from verl_sglang_fast.portable.tiny_models import make_checkpoint
 
     folder = tmp_path_factory.mktemp("tight")

@@ -11,7 +11,7 @@ import contextlib, sys
 from unittest import mock
 import torch
 from torch_memory_saver import entrypoint, torch_memory_saver as saver
-from verl_sglang_fast.glue.memory_saver import use_a_pool_for_each_tag
+from verl_sglang_fast.integrations.sglang.memory_saver import use_a_pool_for_each_tag
 from verl_sglang_fast.versions import imported_version
 
 used = []

@@ -7,11 +7,11 @@ from harness.strategies import moves, pairs
 from hypothesis import given
 from hypothesis import strategies as st
 
-from verl_sglang_fast.layout.contents import Contents, Opaque, Piece
 from verl_sglang_fast.layout.dtypes import CASTABLE, cast_route, dtype_named
 from verl_sglang_fast.layout.moves import join, make_move, overlap, row_major, subtract, take
 from verl_sglang_fast.layout.planner import Copy
-from verl_sglang_fast.layout.rounds import count_rounds, cut, fetches, scatters, streams_for
+from verl_sglang_fast.layout.provenance import Opaque, Piece, Provenance
+from verl_sglang_fast.layout.rounds import batches_for, count_rounds, cut, fetches, scatters
 
 
 @given(moves(), moves())
@@ -46,7 +46,7 @@ def test_real_shards_meet_in_a_few_moves():
 
 @given(st.lists(moves(), min_size=1, max_size=5))
 def test_the_later_write_wins(writes):
-    contents, expected = Contents(), {}
+    contents, expected = Provenance(), {}
     for number, move in enumerate(writes):
         contents.erase(move)
         contents.add(Piece(Opaque(str(number)), move))
@@ -92,7 +92,7 @@ def requests(draw):
 
 @given(requests(), st.integers(16 * 12, 2000), st.booleans())
 def test_rounds_fit_the_bucket_deliver_every_element_and_read_it_once(asked, bucket, whole_tensors):
-    streams = streams_for(asked, whole_tensors)
+    streams = batches_for(asked, whole_tensors)
     fanned_out = [stream.nbytes for stream in streams for _ in stream.uses]
     count = count_rounds(sum(fanned_out), len(fanned_out), bucket)
     read, delivered, sent = [], [], [0] * count

@@ -6,8 +6,8 @@ from harness.jobs import MEGATRON, OURS, ROLLOUT
 from harness.processes import call_all
 from safetensors.torch import load_file
 
-from verl_sglang_fast.demo import job
-from verl_sglang_fast.demo.run import AGREEMENT, train
+from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.demo.run import AGREEMENT, train
 
 pytestmark = pytest.mark.stack
 
@@ -41,7 +41,7 @@ def check_sync(ranks, folder):
     call_all(ranks.engines, "sleep_and_wake")
     call_all(ranks.trainers, "sync")
     call_all(ranks.trainers, "save_next_forwards_weights", folder)
-    call_all(ranks.engines, "learn_answer", folder)
+    call_all(ranks.engines, "load_reference", folder)
     assert call_all(ranks.engines, "wrong", folder) == [[]] * len(ranks.engines)
     return load_file(folder / "model.safetensors")
 

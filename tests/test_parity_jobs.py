@@ -9,8 +9,8 @@ import pytest
 from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT
 from harness.second_opinion import logprob_error, make_scorer, read_lines, score_error
 
-from verl_sglang_fast.demo import job
-from verl_sglang_fast.demo.run import AGREEMENT, train
+from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.demo.run import AGREEMENT, train
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, portable_environment, sglang_arguments
 from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
 

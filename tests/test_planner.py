@@ -2,12 +2,12 @@
 
 import pytest
 
-from verl_sglang_fast.bench.plan_check import PlanChecker
+from verl_sglang_fast.cli.bench.pulls_check import PullsChecker
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.layout.contents import Piece, Ref
-from verl_sglang_fast.layout.directory import Directory, Holders
 from verl_sglang_fast.layout.moves import make_move
-from verl_sglang_fast.layout.planner import plan_pulls
+from verl_sglang_fast.layout.planner import find_pulls
+from verl_sglang_fast.layout.provenance import Piece, Ref
+from verl_sglang_fast.layout.shard_index import Holders, ShardIndex
 
 
 def run(name, here, there, count):
@@ -23,18 +23,20 @@ HALVES = [holding(0, 50), holding(50, 100)]
 
 
 def halves():
-    return Directory([Holders([rank], held) for rank, held in enumerate(HALVES)], ["a", "a"])
+    return ShardIndex([Holders([rank], held) for rank, held in enumerate(HALVES)], ["a", "a"])
 
 
 def test_the_same_gpu_then_the_same_host_then_all_holders_evenly():
-    directory = Directory([Holders([0, 2], holding(0, 100))], ["a", "a", "b", "b", "c", "c"])
-    assert [list(plan_pulls(rank, WANTED, directory).copies) for rank in range(6)] == [[0], [0], [2], [2], [0], [2]]
+    index = ShardIndex([Holders([0, 2], holding(0, 100))], ["a", "a", "b", "b", "c", "c"])
+    assert [list(find_pulls(rank, WANTED, index).copies) for rank in range(6)] == [[0], [0], [2], [2], [0], [2]]
 
 
 def test_bytes_that_a_rank_keeps_twice_are_received_once():
-    pulls = plan_pulls(0, WANTED, halves())
+    pulls = find_pulls(0, WANTED, halves())
     assert pulls.received_bytes == 200
-    assert [(echo.target, echo.source, echo.move) for echo in pulls.echoes] == [(1, 0, WANTED["derived"][0].move)]
+    assert [(local_copy.target, local_copy.source, local_copy.move) for local_copy in pulls.local_copies] == [
+        (1, 0, WANTED["derived"][0].move)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -47,28 +49,28 @@ def test_bytes_that_a_rank_keeps_twice_are_received_once():
 def test_shards_that_do_not_add_up_are_refused(shards, reason):
     groups = [Holders([rank], holding(*shard)) for rank, shard in enumerate(shards)]
     with pytest.raises(NotDirect, match=reason):
-        plan_pulls(0, WANTED, Directory(groups, ["a", "a"]))
+        find_pulls(0, WANTED, ShardIndex(groups, ["a", "a"]))
 
 
 def swap_senders(pulls):
     pulls.copies[0], pulls.copies[1] = pulls.copies[1], pulls.copies[0]
 
 
-def shift_echo(pulls):
-    pulls.echoes[0] = pulls.echoes[0]._replace(move=pulls.echoes[0].move._replace(there=41))
+def shift_local_copy(pulls):
+    pulls.local_copies[0] = pulls.local_copies[0]._replace(move=pulls.local_copies[0].move._replace(there=41))
 
 
 @pytest.mark.parametrize(
     ("damage", "faults"),
     [
         (swap_senders, ["whole"]),
-        (shift_echo, ["derived"]),
+        (shift_local_copy, ["derived"]),
         (lambda pulls: pulls.copies[1].clear(), ["whole"]),
         (lambda pulls: pulls.copies[1].append(pulls.copies[1][0]), ["whole"]),
     ],
 )
 def test_the_checker_finds_a_wrong_a_missing_and_a_doubled_copy(damage, faults):
-    checker, pulls = PlanChecker(WANTED, [100, 20], HALVES), plan_pulls(0, WANTED, halves())
+    checker, pulls = PullsChecker(WANTED, [100, 20], HALVES), find_pulls(0, WANTED, halves())
     assert checker.faults(pulls) == []
     damage(pulls)
     assert checker.faults(pulls) == faults

@@ -11,8 +11,8 @@ from harness.toy import Holder, Pair, copy_by_name, raw_copy
 from test_sync import BOTH_PATHS, matrices, oracle
 
 from verl_sglang_fast.errors import NotDirect, SyncError
-from verl_sglang_fast.layout import learn
-from verl_sglang_fast.layout.contents import Piece, Ref
+from verl_sglang_fast.layout import trace
+from verl_sglang_fast.layout.provenance import Piece, Ref
 from verl_sglang_fast.sender.coverage import coverage_warning
 
 
@@ -76,14 +76,14 @@ def test_a_write_to_a_tensor_that_the_model_does_not_hold_rules_out_direct(caplo
 
 @pytest.mark.parametrize("start", [torch.zeros(8, 8), torch.ones(8, 8), torch.randn(8, 8)], ids=["0", "1", "equal"])
 def test_a_plan_that_swaps_two_equal_tensors_fails_the_proof(caplog, monkeypatch, start):
-    record = learn._record_export
+    record = trace._record_export
 
     def swapping(tracer, weights, manifest, held):
         record(tracer, weights, manifest, held)
         for name, other in ("ab", "ba"):
             held[name] = [Piece(Ref(other, origin.steps), move) for origin, move in held[name]]
 
-    monkeypatch.setattr(learn, "_record_export", swapping)
+    monkeypatch.setattr(trace, "_record_export", swapping)
     pair = Pair(*(Holder({name: start.clone() for name in "ab"}) for _ in range(2)))
     for path in steps(pair):
         assert path == "stream" and torch.equal(pair.engine.a, pair.source.a)
@@ -246,7 +246,7 @@ def test_one_element_pair_that_a_load_leaves_out_is_found(dtype):
 def test_integers_are_never_dropped():
     tensors = lambda: {"ids": torch.randint(-20, 20, (64,), dtype=torch.int16)}  # noqa: E731
     pair = Pair(Holder(tensors()), Holder(tensors()))
-    assert pair.receiver.keepsakes.nbytes == pair.engine.ids.nbytes
+    assert pair.receiver.sleep_backup.nbytes == pair.engine.ids.nbytes
     assert pair.sync().path == "direct" and torch.equal(pair.engine.ids, pair.source.ids)
 
 
@@ -312,7 +312,7 @@ def test_a_sleep_that_misses_a_hook_is_an_error_for_good(path, fired):
     pair = Pair(Holder(matrices("w")), Holder(matrices("w", "frozen")), path=path)
     oracle(pair)
     for hook in fired:
-        getattr(pair.receiver.keepsakes, hook)()
+        getattr(pair.receiver.sleep_backup, hook)()
     with pytest.raises(SyncError, match="slept without sglang_fast's save and restore"):
         pair.sender.sync(pair.export(), slept=True)
     pair.sleep_and_wake()

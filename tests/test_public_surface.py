@@ -13,8 +13,8 @@ from harness.jobs import GRPO, RECIPES
 from harness.processes import started
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
-from verl_sglang_fast.bench import results
-from verl_sglang_fast.doctor.checks import Finding
+from verl_sglang_fast.cli.bench import results
+from verl_sglang_fast.cli.doctor.checks import Finding
 from verl_sglang_fast.options import PREFIX, Options
 
 DOCS = RECIPES.with_name("docs")

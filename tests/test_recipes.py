@@ -14,10 +14,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from verl_sglang_fast.glue.verl09.checks import review
-from verl_sglang_fast.glue.verl09.stale import CommandLine
+from verl_sglang_fast.cli.plan.compose import compose_job
+from verl_sglang_fast.integrations.verl.v09.checks import review
+from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.model_folder import read_config
-from verl_sglang_fast.plan.compose import compose_job
 
 MODELS = {"deepseek_v3": "DeepSeek-V3", "moonlight": "Moonlight-16B", "qwen3_30b_a3b": "Qwen3-30B-A3B"}
 STAGE = f"{MEGATRON}.override_transformer_config.num_layers_in"

@@ -12,8 +12,8 @@ from harness import published
 from harness.jobs import ACTOR, OURS, RECIPES, ROLLOUT
 from safetensors.torch import load_file
 
-from verl_sglang_fast.demo import job
-from verl_sglang_fast.demo.run import AGREEMENT, follow
+from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.demo.run import AGREEMENT, follow
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.published_models import PUBLISHED
 

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from verl_sglang_fast.glue.sglang_client import LOADER, LOADER_WITH_DRAFT, with_our_server_args
-from verl_sglang_fast.glue.verl09.lora import pickle_by_value
-from verl_sglang_fast.glue.verl09.routes import with_decoded_routes
+from verl_sglang_fast.integrations.sglang.client import LOADER, LOADER_WITH_DRAFT, with_our_server_args
+from verl_sglang_fast.integrations.sglang.lora import pickle_by_value
+from verl_sglang_fast.integrations.verl.v09.routes import with_decoded_routes
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 
 
@@ -44,7 +44,7 @@ def test_sglang_reads_an_adapter_twice_after_a_trainer_with_megatron_has_gone(tm
     """Nothing shared outlives the sender, so this is also what a rank on another host can do."""
     torch.save(adapter(), tmp_path / "sent")
     send = (
-        "import megatron.core, torch; from verl_sglang_fast.glue.verl09.lora import pickle_by_value;"
+        "import megatron.core, torch; from verl_sglang_fast.integrations.sglang.lora import pickle_by_value;"
         "open('payload', 'wb').write(pickle_by_value(torch.load('sent')))"
     )
     receive = (

@@ -8,10 +8,10 @@ from harness import feature_models
 from harness.processes import started
 from harness.savers import PINNED, SAVERS, using_saver
 
-from verl_sglang_fast.glue import sglang_scheduler
+from verl_sglang_fast.integrations.sglang import scheduler
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
 from verl_sglang_fast.receiver.receiver import Receiver
-from verl_sglang_fast.receiver.sleep import Keepsakes
+from verl_sglang_fast.receiver.sleep import SleepBackup
 
 pytestmark = pytest.mark.gpu
 
@@ -79,7 +79,7 @@ def test_the_device_is_idle_before_sglang_unmaps_what_it_has_begun_to_copy():
 
     model = torch.nn.Linear(4, 4, device="cuda")
     sleeping = Sleeping(_export_static_state=lambda model: torch.cuda._sleep(10**9), _import_static_state=None)
-    sglang_scheduler.attach(model, Receiver(model), sleeping)
+    scheduler.attach(model, Receiver(model), sleeping)
     sleeping._export_static_state(model)
     assert torch.cuda.current_stream().query()
 
@@ -90,5 +90,5 @@ def test_a_cache_in_the_weights_pool_is_saved_only_if_nobody_disowns_it():
     with torch.cuda.use_mem_pool(pool):
         model = torch.nn.Linear(64, 64, bias=False, device=device)
         cache = torch.empty(8 << 20, dtype=torch.uint8, device=device)
-    assert Keepsakes(model, device, [model.weight]).nbytes >= cache.nbytes
-    assert Keepsakes(model, device, [model.weight, cache]).nbytes == 0
+    assert SleepBackup(model, device, [model.weight]).nbytes >= cache.nbytes
+    assert SleepBackup(model, device, [model.weight, cache]).nbytes == 0

@@ -10,8 +10,9 @@ import torch
 from harness.toy import Holder, Pair, copy_by_name
 
 from verl_sglang_fast.errors import NotDirect, SyncError
-from verl_sglang_fast.receiver.direct import Program
-from verl_sglang_fast.transport.shared_memory import bytes_at, shared_memory
+from verl_sglang_fast.kernels.pointers import bytes_at
+from verl_sglang_fast.receiver.direct import CopyTables
+from verl_sglang_fast.transport.ipc import shared_memory
 
 TINY_MB = 1 / 64
 ROWS = 64  # a matrix of 64 x 64 floats fills one tiny bucket
@@ -194,7 +195,7 @@ def test_what_is_not_a_move_falls_back_with_its_reason(caplog, loader, export, r
 
 
 def test_the_proof_catches_a_wrong_plan_and_ends_on_right_weights(caplog, monkeypatch):
-    monkeypatch.setattr(Program, "scatter", lambda *args: None)
+    monkeypatch.setattr(CopyTables, "scatter", lambda *args: None)
     pair = Pair(Holder(matrices("w")), Holder(matrices("w")))
     assert oracle(pair) == ["stream"] * 3
     assert "the proof found a difference in w" in caplog.text
@@ -205,7 +206,7 @@ def test_the_proof_catches_a_wrong_plan_and_ends_on_right_weights(caplog, monkey
 def test_verify_every_repeats_the_proof_and_catches_a_plan_that_goes_wrong_later(caplog, monkeypatch):
     pair = Pair(Holder(matrices("w")), Holder(matrices("w")), verify_every=2)
     assert [pair.sync().proved for _ in range(6)] == [True, False] * 3
-    monkeypatch.setattr(Program, "scatter", lambda *args: None)
+    monkeypatch.setattr(CopyTables, "scatter", lambda *args: None)
     assert oracle(pair) == ["stream"] * 3
     assert "the proof found a difference in w; the syncs since the last proof may have been wrong" in caplog.text
 
@@ -236,7 +237,7 @@ def test_sleep_saves_all_that_the_sync_does_not_overwrite_and_nothing_else(caplo
     before = copy.deepcopy(extras)
     pair = Pair(Holder(matrices("w", "part")), engine, path=path)
     assert "the trainer has nothing for frozen" in caplog.text
-    assert pair.receiver.keepsakes.nbytes == engine.frozen.nbytes + engine.part.nbytes + 4 * (5 + 3)
+    assert pair.receiver.sleep_backup.nbytes == engine.frozen.nbytes + engine.part.nbytes + 4 * (5 + 3)
     pair.sleep_and_wake(*extras)
     torch.testing.assert_close(extras, before, rtol=0, atol=0)
     assert engine.w.isnan().all() and not engine.frozen.isnan().any()
@@ -246,9 +247,9 @@ def test_sleep_saves_all_that_the_sync_does_not_overwrite_and_nothing_else(caplo
 def test_an_untraceable_trainer_streams_and_sleep_learns_from_the_first_sync(caplog):
     pair = Pair(Holder(matrices("w")), Holder(matrices("w")), trainer=NotDirect("it is exotic"))
     assert "it is exotic" in caplog.text
-    assert pair.receiver.keepsakes.nbytes == pair.engine.w.nbytes
+    assert pair.receiver.sleep_backup.nbytes == pair.engine.w.nbytes
     assert oracle(pair) == ["stream"] * 3
-    assert pair.receiver.keepsakes.nbytes == 0
+    assert pair.receiver.sleep_backup.nbytes == 0
 
 
 @pytest.mark.parametrize(("sent", "missing"), [(["a"], "b"), ([], "a, b")])

@@ -8,10 +8,10 @@ import pytest
 from harness import published
 from harness.jobs import ACTOR, GRPO, MEGATRON, ROLLOUT
 
-from verl_sglang_fast.glue.verl09.stale import CommandLine, stale_settings
+from verl_sglang_fast.cli.plan.compose import compose_job
+from verl_sglang_fast.cli.plan.run import question_for
+from verl_sglang_fast.integrations.verl.v09.stale import CommandLine, stale_settings
 from verl_sglang_fast.packages import find_package
-from verl_sglang_fast.plan.compose import compose_job
-from verl_sglang_fast.plan.run import question_for
 
 MODEL, TRANSFORMER = "actor_rollout_ref.model", f"{MEGATRON}.override_transformer_config"
 LAST = "num_layers_in_last_pipeline_stage"
@@ -117,7 +117,7 @@ def test_plan_and_the_launch_warn_and_go_on(tmp_path, command):
     folder = published.config_only(tmp_path, "Moonlight-16B")
     line = [*GRPO, f"{MODEL}.path={folder}", f"{ROLLOUT}.name=sglang_fast", MISPLACED, "+trainer.total_epoch=1"]
     if command == "plan":
-        said = "\n".join(question_for(CommandLine(None, line), None, 80).cautions)
+        said = "\n".join(question_for(CommandLine(None, line), None, 80).warnings)
     else:
         code = (
             "import ray, runpy, sys; ray.init = lambda **_: sys.exit('Ray would start'); "

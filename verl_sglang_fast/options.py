@@ -47,6 +47,11 @@ class Options:
     def bucket_bytes(self) -> int:
         return int((DEFAULT_BUCKET_MB if self.bucket_mb == "auto" else self.bucket_mb) * 1024) * 1024
 
+    @property
+    def sleep_drops(self) -> bool:
+        """Whether sleep may throw the engine's weights away."""
+        return self.sleep in ("auto", "drop")
+
     @classmethod
     def from_custom(cls, custom: Mapping[str, Any] | None) -> Options:
         """Read our part of verl's free-form `rollout.custom`."""

@@ -9,7 +9,9 @@ from typing import Any
 def register(verl: Any) -> None:
     """An unsupported verl gets the nearer line's hooks, which refuse it if our rollout is asked for."""
     try:
-        importlib.import_module(f"verl_sglang_fast.glue.{'verl05' if _release(verl) < (0, 7) else 'verl09'}.patches")
+        importlib.import_module(
+            f"verl_sglang_fast.integrations.verl.{'v05' if _release(verl) < (0, 7) else 'v09'}.patches"
+        )
     except Exception:
         # verl would log this at DEBUG, and the user would see only "Unknown rollout mode".
         logger = logging.getLogger("verl_sglang_fast")

@@ -97,5 +97,5 @@ def cluster(folders, ranks, train, serve, device="cpu", hosts=None):
         for remote in trainers + engines:
             remote.result()
         for folder in folders:
-            call_all(engines, "learn_answer", folder)
+            call_all(engines, "load_reference", folder)
         yield Cluster(trainers, engines, serve.tp, folders)

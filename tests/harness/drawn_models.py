@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from harness.toy import Holder, raw_copy
-from verl_sglang_fast.transport.shared_memory import bytes_at, shared_memory
+from verl_sglang_fast.kernels.pointers import bytes_at
+from verl_sglang_fast.transport.ipc import shared_memory
 
 CPU = torch.device("cpu")
 SIDE = 8
@@ -79,21 +80,21 @@ class Slot:
     place: str = "parameter"
 
 
-def draw_slots(random, prefix, places, **memories):
+def draw_slots(random, prefix, pointers, **memories):
     dtypes = [torch.float32, torch.bfloat16]
     return [
         Slot(
             f"{prefix}{number}",
             random.choice(dtypes),
             draw(random, own=4, transposed=2, flat=3, tied=1, **memories),
-            draw(random, **places) if number else "parameter",
+            draw(random, **pointers) if number else "parameter",
         )
         for number in range(random.randint(1, 4))
     ]
 
 
 @cache
-def lendable_block(number):
+def shareable_block(number):
     """The engine reads such memory in place, as it reads a GPU's. Each trainer takes it over from the last."""
     return shared_memory(CPU).allocate(4 * SIDE * SIDE)
 
@@ -109,7 +110,7 @@ def build(slots, start, loader=None):
             flat = flats.setdefault(slot.dtype, torch.zeros(len(slots), SIDE, SIDE, dtype=slot.dtype))
             tensor = flat[number].copy_(tensor)
         elif slot.memory == "lendable":
-            memory = bytes_at(lendable_block(number).address, tensor.nbytes, CPU)
+            memory = bytes_at(shareable_block(number).address, tensor.nbytes, CPU)
             tensor = memory.view(slot.dtype).view(SIDE, SIDE).copy_(tensor)
         if slot.place == "parameter":
             tensor = last = last if slot.memory == "tied" and last is not None else nn.Parameter(tensor, False)
@@ -163,7 +164,7 @@ class Case:
     def __init__(self, seed):
         self.seed = seed
         random = self.random = Random(seed)
-        self.sources = draw_slots(random, "s", {"parameter": 5, "buffer": 1, "attribute": 1, "dict": 1}, lendable=5)
+        self.sources = draw_slots(random, "s", {"parameter": 5, "buffer": 1, "attribute": 1, "dict": 1}, exportable=5)
         self.targets = draw_slots(random, "t", {"parameter": 5, "buffer": 1, "attribute": 1, "dict": 1, "helper": 2})
         self.exports = {
             f"layers.{number // 2}.w{number}": (random.choice(self.sources), draw_operations(random))

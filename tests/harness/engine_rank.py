@@ -19,12 +19,12 @@ from sglang.srt.server_args import ServerArgs, set_global_server_args_for_schedu
 from harness.faults import signal_at_second_call, usage
 from harness.oracle import bits, tensors_of
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.glue import sglang_scheduler
-from verl_sglang_fast.glue.sglang_client import with_our_server_args
+from verl_sglang_fast.integrations.sglang import scheduler
+from verl_sglang_fast.integrations.sglang.client import with_our_server_args
 from verl_sglang_fast.portable.environment import sglang_arguments
 from verl_sglang_fast.receiver import stream
-from verl_sglang_fast.receiver.direct import Program
-from verl_sglang_fast.transport.shared_memory import shared_memory
+from verl_sglang_fast.receiver.direct import CopyTables
+from verl_sglang_fast.transport.ipc import shared_memory
 
 
 class EngineRank:
@@ -60,12 +60,12 @@ class EngineRank:
             door.send(None)
 
     def _call_loader(self, named_tensors):
-        sglang_scheduler.load(self.model, named_tensors)
+        scheduler.load(self.model, named_tensors)
 
     def _weights_in(self, folder):
         return load_file(Path(folder, "model.safetensors"), device=self.device).items()
 
-    def learn_answer(self, folder):
+    def load_reference(self, folder):
         """The oracle: a fresh engine, loaded in one call."""
         fresh = self._build()
         fresh.load_weights(self._weights_in(folder))
@@ -89,21 +89,21 @@ class EngineRank:
         sleeping._import_static_state(self.model, state)
 
     def kept_bytes(self):
-        return sglang_scheduler._receivers[self.model].keepsakes.nbytes
+        return scheduler._receivers[self.model].sleep_backup.nbytes
 
     def fused_shared_experts(self):
         return self.model.num_fused_shared_experts
 
     def scatter_late(self, seconds):
-        scatter = Program.scatter
-        Program.scatter = lambda *args: (time.sleep(seconds), scatter(*args))
+        scatter = CopyTables.scatter
+        CopyTables.scatter = lambda *args: (time.sleep(seconds), scatter(*args))
 
     def skip_a_round(self):
-        scatter = Program.scatter
-        Program.scatter = lambda program, number, slot: scatter(program, number, slot) if number else None
+        scatter = CopyTables.scatter
+        CopyTables.scatter = lambda program, number, slot: scatter(program, number, slot) if number else None
 
     def signal_self_mid_sync(self, number):
-        for kind, method in ((Program, "scatter"), (stream._Reader, "_unpack")):
+        for kind, method in ((CopyTables, "scatter"), (stream._Reader, "_unpack")):
             signal_at_second_call(kind, method, number)
 
     def refuses_to_run(self):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from verl_sglang_fast.transport.team import Team
+from verl_sglang_fast.transport.rank_group import RankGroup
 
 
 class ExchangeRank:
@@ -15,17 +15,17 @@ class ExchangeRank:
         self.log, self.device = Path(folder, f"nccl{rank}.log"), torch.device("cuda:0")
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,ALLOC,ENV", NCCL_DEBUG_FILE=str(self.log))
         dist.init_process_group("cpu:gloo,cuda:nccl", f"file://{folder}/store", rank=rank, world_size=size)
-        self.team = Team(60)
+        self.group = RankGroup(60)
 
     def open(self):
-        self.team.open_exchange(self.device)
+        self.group.open_exchange(self.device)
 
     def exchange(self, each):
         """Whether each rank's bytes arrived."""
-        size = self.team.size
-        outgoing = torch.full((size * each,), self.team.rank, dtype=torch.uint8, device=self.device)
+        size = self.group.size
+        outgoing = torch.full((size * each,), self.group.rank, dtype=torch.uint8, device=self.device)
         incoming = torch.empty_like(outgoing)
-        self.team.complete(self.team.exchange(incoming, outgoing, [each] * size, [each] * size), self.device)
+        self.group.complete(self.group.exchange(incoming, outgoing, [each] * size, [each] * size), self.device)
         return incoming.view(size, each).eq(torch.arange(size, device=self.device)[:, None]).all().item()
 
     def allocated(self):

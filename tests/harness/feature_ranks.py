@@ -12,8 +12,8 @@ from harness.oracle import bits, tensors_of
 from harness.published import FP8
 from harness.trainer_rank import FsdpRank, MegatronRank
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.glue import sglang_scheduler
-from verl_sglang_fast.glue.verl09.fp8 import Quantiser
+from verl_sglang_fast.integrations.sglang import scheduler
+from verl_sglang_fast.integrations.verl.v09.fp8 import Quantiser
 from verl_sglang_fast.sender.sender import Sender
 
 
@@ -39,9 +39,9 @@ class Fp8EngineRank(EngineRank):
     def _weights_in(self, folder):
         return in_fp8(super()._weights_in(folder))
 
-    def learn_answer(self, folder):
+    def load_reference(self, folder):
         """A real load leaves the KV cache's scales at 1, and a dummy one does not."""
-        super().learn_answer(folder)
+        super().load_reference(folder)
         scales = [name for name in self.expected[folder] if name.endswith(("k_scale", "v_scale"))]
         assert scales
         self.expected[folder] |= dict.fromkeys(scales, bits(torch.ones(())))
@@ -61,10 +61,10 @@ class DraftingEngineRank(EngineRank):
 
     def _call_loader(self, named_tensors):
         for model in (self.draft, self.model):
-            sglang_scheduler.load_with_draft(model, named_tensors)
+            scheduler.load_with_draft(model, named_tensors)
 
-    def learn_answer(self, folder):
-        super().learn_answer(folder)
+    def load_reference(self, folder):
+        super().load_reference(folder)
         self.draft = self.draft or self._draft_for(self.model)
         target = self._build()
         fresh = self._draft_for(target)

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from harness.faults import usage
-from verl_sglang_fast.glue import sglang_scheduler
+from verl_sglang_fast.integrations.sglang import scheduler
+from verl_sglang_fast.kernels.checksum import checksums
 from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.receiver.receiver import Receiver
-from verl_sglang_fast.transport.checksum import checksums
 from verl_sglang_fast.versions import imported_version
 
 LOADER = f"{__name__}.load"
@@ -39,8 +39,8 @@ def memory_saver(model):
 
 
 def saved_in_sleep(model):
-    receiver = sglang_scheduler._receivers.get(model)
-    return receiver and receiver.keepsakes.nbytes
+    receiver = scheduler._receivers.get(model)
+    return receiver and receiver.sleep_backup.nbytes
 
 
 def piecewise_graphs(model):

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from verl_sglang_fast.glue.verl09.stale import CommandLine
-from verl_sglang_fast.plan.compose import compose_job
+from verl_sglang_fast.cli.plan.compose import compose_job
+from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"

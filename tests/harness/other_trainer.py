@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from verl_sglang_fast.demo import job, task
+from verl_sglang_fast.cli.demo import job, task
 
 if __name__ == "__main__":
     job._make_model("tiny")

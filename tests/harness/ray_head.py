@@ -15,7 +15,7 @@ from pathlib import Path
 import ray
 from ray.cluster_utils import Cluster
 
-from verl_sglang_fast.demo.job import ray_arguments
+from verl_sglang_fast.cli.demo.job import ray_arguments
 
 
 def beside(ranks, *command):

@@ -17,12 +17,12 @@ from harness import inside_server
 from harness.faults import usage
 from harness.toy import Holder
 from verl_sglang_fast import ROLLOUT_NAME
-from verl_sglang_fast.bench.contenders import ServerAdapter, verl_adapter
-from verl_sglang_fast.bench.server import HOST, PROBE, Server
-from verl_sglang_fast.glue.sglang_client import as_named_tensors
-from verl_sglang_fast.glue.verl09.adapter import FastServerAdapter
+from verl_sglang_fast.cli.bench.contenders import ServerAdapter, verl_adapter
+from verl_sglang_fast.cli.bench.server import HOST, PROBE, Server
+from verl_sglang_fast.integrations.sglang.client import as_named_tensors
+from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter
+from verl_sglang_fast.kernels.checksum import differing
 from verl_sglang_fast.sender.trainer import Trainer
-from verl_sglang_fast.transport.checksum import differing
 
 
 class RealServer:

@@ -6,13 +6,13 @@ import requests
 import torch
 
 from harness.jobs import ROLLOUT, verl_job
-from verl_sglang_fast.bench.model_config import write_config
-from verl_sglang_fast.bench.server import HOST, Server
-from verl_sglang_fast.glue.common.fitting import Fitting
-from verl_sglang_fast.glue.common.setup import Setup
-from verl_sglang_fast.glue.sglang_meta import weigh_or_explain
+from verl_sglang_fast.cli.bench.model_config import write_config
+from verl_sglang_fast.cli.bench.server import HOST, Server
+from verl_sglang_fast.integrations.sglang.meta_model import measure_engine
+from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
+from verl_sglang_fast.integrations.verl.spec import Setup
+from verl_sglang_fast.memory.inputs import GpuSnapshot
 from verl_sglang_fast.memory.job import GIB
-from verl_sglang_fast.memory.survey import Reading
 from verl_sglang_fast.portable.published_models import PUBLISHED
 
 
@@ -26,8 +26,8 @@ class SizedServer:
         """In GiB. The workload could fill any card, so the fraction alone sizes the KV cache."""
         job = verl_job(f"{ROLLOUT}.tensor_model_parallel_size=1", "data.max_response_length=30000")
         free, total = torch.cuda.mem_get_info()
-        budget = Fitting(
-            Setup.of(job), [Reading("here", total, free)], self.fields, lambda a: weigh_or_explain(self.folder, a)[1]
+        budget = Tuner(
+            Setup.of(job), [GpuSnapshot("here", total, free)], self.fields, lambda a: measure_engine(self.folder, a)[1]
         ).budget()
         decision = budget.tightest
         assert not decision.capped

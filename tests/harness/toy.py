@@ -76,10 +76,10 @@ class Pair:
         return ThreadRequest(lambda: self.receiver.serve(*tickets))
 
     def sleep_and_wake(self, *also):
-        self.receiver.keepsakes.save()
+        self.receiver.sleep_backup.save()
         for tensor in (*self.engine.parameters(), *also):
             tensor.untyped_storage().fill_(0xFF)
-        self.receiver.keepsakes.restore()
+        self.receiver.sleep_backup.restore()
         self.slept = True
 
     def sync(self):

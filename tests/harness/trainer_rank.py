@@ -19,19 +19,19 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
 from harness.faults import signal_at_second_call, usage
-from verl_sglang_fast.bench.meter import gpu_bytes_in_use, peak
-from verl_sglang_fast.glue.common.param_gather import gather_when_training_ends
-from verl_sglang_fast.glue.verl09 import patches
-from verl_sglang_fast.glue.verl09.trainer import trainer_of
+from verl_sglang_fast.cli.bench.meter import gpu_bytes_in_use, peak
+from verl_sglang_fast.integrations.megatron.param_gather import gather_when_training_ends
+from verl_sglang_fast.integrations.verl.v09 import patches
+from verl_sglang_fast.integrations.verl.v09.trainer import trainer_of
+from verl_sglang_fast.kernels import table
+from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.sender import Sender
 from verl_sglang_fast.sender.waking import check_room
-from verl_sglang_fast.transport import table
-from verl_sglang_fast.transport.copier import Copier
-from verl_sglang_fast.transport.copy_stream import CopyStream
+from verl_sglang_fast.transport.async_copies import AsyncCopies
+from verl_sglang_fast.transport.ipc import shared_memory
 from verl_sglang_fast.transport.ring import Ring
-from verl_sglang_fast.transport.shared_memory import shared_memory
 
 
 class Doors:
@@ -103,7 +103,7 @@ class TrainerRank:
         self.doors.finish()
 
     def signal_self_mid_sync(self, number):
-        signal_at_second_call(Ring, "hand_over", number)
+        signal_at_second_call(Ring, "submit", number)
 
     def break_export(self):
         export = self.engine.get_per_tensor_param
@@ -136,7 +136,7 @@ class TrainerRank:
         """Returns when this rank had offloaded, and when it was allowed to wake its engine."""
         time.sleep(late_s)
         offloaded = time.time()
-        check_room(self.sender._team, {"kv_cache": 1}, get_torch_device())
+        check_room(self.sender._group, {"kv_cache": 1}, get_torch_device())
         return offloaded, time.time()
 
     def timed_sync(self):
@@ -224,7 +224,7 @@ class MegatronRank(TrainerRank):
         chunks = self.engine.module
         flats = [buffer.param_data for chunk in chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
         versions = [flat.cpu_data._version for flat in flats]
-        freed, read, staged, run, copy = [], [], [], Copier.run, CopyStream.copy
+        freed, read, staged, run, copy = [], [], [], Copier.run, AsyncCopies.copy
 
         def on_host(address):
             return any(0 <= address - flat.cpu_data.data_ptr() < flat.cpu_data.nbytes for flat in flats)
@@ -240,9 +240,9 @@ class MegatronRank(TrainerRank):
                     read.append(2 * int(count))
             run(copier, sources, targets)
 
-        Copier.run, CopyStream.copy = watched_run, watched_copy
+        Copier.run, AsyncCopies.copy = watched_run, watched_copy
         self.sync()
-        Copier.run, CopyStream.copy = run, copy
+        Copier.run, AsyncCopies.copy = run, copy
         return {
             "stayed freed": all(freed),
             "copied back": versions != [flat.cpu_data._version for flat in flats],

@@ -22,14 +22,14 @@ from verl.utils.tokenizer import continuous_token_wiring, hf_tokenizer
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import get_rollout_replica_class
 
+from verl_sglang_fast.cli.plan.compose import compose_job
+from verl_sglang_fast.cli.plan.run import question_for
+from verl_sglang_fast.cli.plan.work import make_plan
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.common.config import ROLLOUT
-from verl_sglang_fast.glue.verl09 import patches
-from verl_sglang_fast.glue.verl09.stale import CommandLine
+from verl_sglang_fast.integrations.verl.config import ROLLOUT
+from verl_sglang_fast.integrations.verl.v09 import patches
+from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.log import logger
-from verl_sglang_fast.plan.compose import compose_job
-from verl_sglang_fast.plan.run import question_for
-from verl_sglang_fast.plan.work import make_plan
 
 
 class _RayWouldStart(Exception):
@@ -122,7 +122,7 @@ class VerlConfig:
 
     def metrics(self):
         """For one replica that has synced once."""
-        from verl_sglang_fast.glue.verl09.replica import FastReplica, step_metrics
+        from verl_sglang_fast.integrations.verl.v09.replica import FastReplica, step_metrics
         from verl_sglang_fast.sender.sender import SyncReport
 
         replica = object.__new__(FastReplica)

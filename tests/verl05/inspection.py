@@ -46,13 +46,14 @@ def inspect(scheduler, parameters):
     now = tensors_of(runner.model)
     for name, tensor in now.items():
         addresses.setdefault(name, (tensor, tensor.data_ptr()))
-    receiver = getattr(sys.modules.get("verl_sglang_fast.glue.sglang_scheduler"), "_receivers", {}).get(runner.model)
+    scheduler = sys.modules.get("verl_sglang_fast.integrations.sglang.scheduler")
+    receiver = getattr(scheduler, "_receivers", {}).get(runner.model)
     found = {
         "progress_bars": list(progress_bars),
         "fused": getattr(runner.model, "n_share_experts_fusion", getattr(runner.model, "num_fused_shared_experts", 0)),
         "weights": sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in now.values()}),
         "cache": int(torch.tensor(runner.token_to_kv_pool.get_kv_size_bytes()).sum()),
-        "saved": receiver.keepsakes.nbytes if receiver else None,
+        "saved": receiver.sleep_backup.nbytes if receiver else None,
         "tokens": runner.max_total_num_tokens,
         "fraction": runner.server_args.mem_fraction_static,
     }

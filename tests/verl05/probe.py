@@ -24,19 +24,19 @@ class Probe:
         return [module.async_server_class(rollout_backend=name).__ray_metadata__.class_name for module in modules]
 
     def budget(self, folder):
-        from verl_sglang_fast.glue.common.fitting import Fitting
-        from verl_sglang_fast.glue.verl05.tuning import setup_of
-        from verl_sglang_fast.glue.verl05.weighing import weigh
-        from verl_sglang_fast.memory.survey import Reading, Share
+        from verl_sglang_fast.integrations.sglang.v04.meta_model import measure
+        from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
+        from verl_sglang_fast.integrations.verl.v05.tuning import setup_of
+        from verl_sglang_fast.memory.inputs import GpuSnapshot, ParameterCounts
         from verl_sglang_fast.portable.published_models import PUBLISHED
 
         fields = {**PUBLISHED["DeepSeek-V3"], "architectures": ["DeepseekV3ForCausalLM"]}
         (folder / "config.json").write_text(json.dumps(fields))
         offload = [f"{MEGATRON}.{what}_offload=True" for what in ("param", "optimizer")]
         job = compose([*FAST, *offload, "trainer.nnodes=2", f"{ROLLOUT}.tensor_model_parallel_size=16"])
-        readings = [Reading("host", 140 << 30, shares={"actor": Share(1 << 30, layers=4)})] * 16
-        budget = Fitting(
-            setup_of(job.actor_rollout_ref, 1), readings, fields, functools.partial(weigh, str(folder))
+        snapshots = [GpuSnapshot("host", 140 << 30, shares={"actor": ParameterCounts(1 << 30, layers=4)})] * 16
+        budget = Tuner(
+            setup_of(job.actor_rollout_ref, 1), snapshots, fields, functools.partial(measure, str(folder))
         ).budget()
         parts = {
             name: {part.name: part.nbytes for part in usage.parts} for name, usage in budget.tightest.phases.items()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from verl05.jobs import ACTOR, FAST, MEGATRON, OURS, ROLLOUT, tiny_job
-from verl_sglang_fast.demo import task
+from verl_sglang_fast.cli.demo import task
 from verl_sglang_fast.portable.environment import portable_environment
 from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
 from verl_sglang_fast.portable.tiny_models import make_checkpoint

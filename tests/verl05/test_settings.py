@@ -94,7 +94,7 @@ def test_other_sglangs_and_the_commands_that_need_verl_09(tmp_path, monkeypatch,
 
 def test_the_cuda_bindings_may_have_their_old_name_or_be_absent(monkeypatch):
     from verl_sglang_fast.errors import ConfigError
-    from verl_sglang_fast.transport.shared_memory import cuda_driver
+    from verl_sglang_fast.transport.ipc import cuda_driver
 
     with pytest.raises(ConfigError, match="Install the cuda-python"):
         cuda_driver()

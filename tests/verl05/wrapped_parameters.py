@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_map_only
 
-from verl_sglang_fast.glue.verl05.manager import FastMegatronSGLangShardingManager
+from verl_sglang_fast.integrations.verl.v05.manager import FastMegatronSGLangShardingManager
 
 
 class Wrapped(torch.Tensor):

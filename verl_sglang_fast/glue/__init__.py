@@ -1,1 +1,1 @@
-"""Where this package meets verl and SGLang."""
+"""Keeps the documented import path of verl 0.5's sharding manager. The code is in `integrations`."""

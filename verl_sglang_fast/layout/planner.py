@@ -9,11 +9,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.layout.contents import Fill, Opaque, Piece, Ref
-from verl_sglang_fast.layout.directory import Directory
 from verl_sglang_fast.layout.dtypes import cast_route, dtype_named
+from verl_sglang_fast.layout.elementwise import Steps, split_steps
 from verl_sglang_fast.layout.moves import Move, join, overlap
-from verl_sglang_fast.layout.steps import Steps, split_steps
+from verl_sglang_fast.layout.provenance import Fill, Opaque, Piece, Ref
+from verl_sglang_fast.layout.shard_index import ShardIndex
 
 
 class Copy(NamedTuple):
@@ -34,7 +34,7 @@ class Copy(NamedTuple):
         return self.move.numel * self.wire_itemsize
 
 
-class Rework(NamedTuple):
+class PostOp(NamedTuple):
     """Steps to take in place, on the elements of tensor number `target` that are the move's "here"."""
 
     target: int
@@ -48,22 +48,22 @@ class Pulls:
 
     copies: dict[int, list[Copy]] = field(default_factory=lambda: defaultdict(list))
     """By the trainer rank that sends them."""
-    echoes: list[Copy] = field(default_factory=list)
+    local_copies: list[Copy] = field(default_factory=list)
     """Copies whose source is another target, which run last. MLA's `w_kc` and `w_vc` repeat `kv_b_proj`."""
     fills: list[Copy] = field(default_factory=list)
     """Copies whose source is one of `constants`."""
     constants: list[Fill] = field(default_factory=list)
-    reworks: list[Rework] = field(default_factory=list)
-    """Arithmetic on what the copies and the fills wrote. The echoes read its results."""
+    post_ops: list[PostOp] = field(default_factory=list)
+    """Arithmetic on what the copies and the fills wrote. The local copies read its results."""
 
     @property
     def received_bytes(self) -> int:
         return sum(copy.wire_bytes for copies in self.copies.values() for copy in copies)
 
 
-def plan_pulls(rank: int, wanted: dict[str, list[Piece]], directory: Directory) -> Pulls:
-    """Plan for the engine rank that shares a GPU with trainer rank `rank`. `Copy.target` is a position in `wanted`."""
-    planner = _Planner(rank, directory)
+def find_pulls(rank: int, wanted: dict[str, list[Piece]], index: ShardIndex) -> Pulls:
+    """For the engine rank that receiver `rank` feeds. `Copy.target` is a position in `wanted`."""
+    planner = _Planner(rank, index)
     for target, (name, pieces) in enumerate(wanted.items()):
         for piece in pieces:
             try:
@@ -74,10 +74,10 @@ def plan_pulls(rank: int, wanted: dict[str, list[Piece]], directory: Directory) 
 
 
 class _Planner:
-    def __init__(self, rank: int, directory: Directory) -> None:
+    def __init__(self, rank: int, index: ShardIndex) -> None:
         self.pulls = Pulls()
         self._rank = rank
-        self._directory = directory
+        self._index = index
         self._pulled: dict[Ref, list[tuple[int, Move]]] = defaultdict(list)
 
     def add(self, target: int, piece: Piece) -> None:
@@ -91,14 +91,14 @@ class _Planner:
         for earlier_target, earlier in self._pulled[exported]:
             if overlap(region, earlier) == region.numel:
                 for move in join(region, earlier):
-                    self.pulls.echoes.append(self._copy(target, earlier_target, move, exported.steps[-1:]))
+                    self.pulls.local_copies.append(self._copy(target, earlier_target, move, exported.steps[-1:]))
                 return
         self._pull(target, exported, region)
         self._pulled[exported].append((target, region))
 
     def _pull(self, target: int, exported: Ref, region: Move) -> None:
         found = 0
-        for holder, source, (origin, held) in self._directory.lookup(self._rank, exported.tensor, region):
+        for holder, source, (origin, held) in self._index.lookup(self._rank, exported.tensor, region):
             for move in join(region, held):
                 found += move.numel
                 if isinstance(origin, Opaque):
@@ -116,10 +116,10 @@ class _Planner:
         self.pulls.constants.append(fill)
 
     def _copy(self, target: int, source: int, move: Move, steps: Steps) -> Copy:
-        """The copy that takes the first of the steps. Any others become a rework."""
+        """The copy that takes the first of the steps. Any others become a post-op."""
         route, rest = _route(steps)
         if rest:
-            self.pulls.reworks.append(Rework(target, move.footprint(), rest))
+            self.pulls.post_ops.append(PostOp(target, move.footprint(), rest))
         return Copy(target, source, move, route)
 
 

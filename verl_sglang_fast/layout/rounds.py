@@ -14,11 +14,11 @@ ALIGNMENT = 16
 """Bytes. The copy kernel's widest load, and a multiple of every element size."""
 
 Uses = tuple[tuple[Copy, ...], ...]
-"""For each region of a stream, the copies that one rank makes of it."""
+"""For each region of a batch, the copies that one rank makes of it."""
 
 
 @dataclass
-class Stream:
+class Batch:
     """Regions of the sender's tensors that the same set of ranks wants, laid end to end."""
 
     uses: dict[int, Uses]
@@ -43,17 +43,17 @@ class Slice(NamedTuple):
 
 
 @dataclass
-class Share:
-    """One round's part of a stream."""
+class Portion:
+    """One round's part of a batch."""
 
     nbytes: int = 0
     slices: list[Slice] = field(default_factory=list)
 
 
-def streams_for(requests: Mapping[int, list[Copy]], whole_tensors: bool = False) -> list[Stream]:
+def batches_for(requests: Mapping[int, list[Copy]], whole_tensors: bool = False) -> list[Batch]:
     """Group what each rank asks for by who else wants it. Engine replicas want the same regions.
 
-    With `whole_tensors`, tensors that are split among different ranks go into different streams. The streams that
+    With `whole_tensors`, tensors that are split among different ranks go into different batches. The batches that
     share a tensor then run in step, and its slices fall into the same round.
     """
     wanted_by: dict[tuple[int, tuple[str, ...], Move], dict[int, list[Copy]]] = defaultdict(lambda: defaultdict(list))
@@ -69,50 +69,50 @@ def streams_for(requests: Mapping[int, list[Copy]], whole_tensors: bool = False)
         region = wanted_by[key]
         by_ranks[tuple(region), frozenset(takers[key[0]])].append(region)
     return [
-        Stream({rank: tuple(tuple(region[rank]) for region in regions) for rank in ranks})
+        Batch({rank: tuple(tuple(region[rank]) for region in regions) for rank in ranks})
         for (ranks, _), regions in by_ranks.items()
     ]
 
 
-def count_rounds(nbytes: int, streams: int, bucket_bytes: int) -> int:
-    """Rounds in which `nbytes`, spread over some streams, fit a bucket. Each stream's share is rounded up."""
-    room = bucket_bytes // ALIGNMENT - streams + 1
+def count_rounds(nbytes: int, batches: int, bucket_bytes: int) -> int:
+    """Rounds in which `nbytes`, spread over some batches, fit a bucket. Each batch's portion is rounded up."""
+    room = bucket_bytes // ALIGNMENT - batches + 1
     if room < 1:
-        raise ValueError(f"a bucket of {bucket_bytes} bytes is too small for {streams} streams; raise bucket_mb")
+        raise ValueError(f"a bucket of {bucket_bytes} bytes is too small for {batches} batches; raise bucket_mb")
     return -(-nbytes // (room * ALIGNMENT))
 
 
-def cut(stream: Stream, rounds: int) -> list[Share]:
-    """Give every round the same share, cutting inside regions where needed.
+def cut(batch: Batch, rounds: int) -> list[Portion]:
+    """Give every round the same portion, cutting inside regions where needed.
 
     Filling rounds in checkpoint order instead would have one pipeline stage send while the others wait.
     """
-    shares = [Share() for _ in range(rounds)]
-    share_bytes, position = _aligned(-(-stream.nbytes // rounds)), 0
-    for number, region in enumerate(stream.regions):
+    portions = [Portion() for _ in range(rounds)]
+    portion_bytes, position = _aligned(-(-batch.nbytes // rounds)), 0
+    for number, region in enumerate(batch.regions):
         itemsize, numel, done = region.wire_itemsize, region.move.numel, 0
         while done < numel:
-            index, offset = divmod(position + done * itemsize, share_bytes)
-            count = min(numel - done, (share_bytes - offset) // itemsize)
-            shares[index].slices.append(Slice(number, done, done + count, offset // itemsize))
-            shares[index].nbytes = _aligned(offset + count * itemsize)
+            index, offset = divmod(position + done * itemsize, portion_bytes)
+            count = min(numel - done, (portion_bytes - offset) // itemsize)
+            portions[index].slices.append(Slice(number, done, done + count, offset // itemsize))
+            portions[index].nbytes = _aligned(offset + count * itemsize)
             done += count
         position += _aligned(region.wire_bytes)
-    return shares
+    return portions
 
 
-def fetches(regions: list[Copy], share: Share) -> Iterator[Copy]:
+def fetches(regions: list[Copy], portion: Portion) -> Iterator[Copy]:
     """From the sender's tensors into a staging buffer, which is tensor number 0."""
-    for piece in share.slices:
+    for piece in portion.slices:
         _, source, move, (source_dtype, wire, _) = regions[piece.region]
         for part, at, packed in _staged(move.flipped().footprint(), piece):
             dims = ((n, stride, a) for (n, a, _), stride in zip(part.dims, packed, strict=True))
             yield Copy(0, source, make_move(at, part.here, dims), (source_dtype, wire, wire))
 
 
-def scatters(uses: Uses, share: Share) -> Iterator[Copy]:
+def scatters(uses: Uses, portion: Portion) -> Iterator[Copy]:
     """From a staging buffer, which is tensor number 0, into one receiver's tensors."""
-    for piece in share.slices:
+    for piece in portion.slices:
         for target, _, move, (_, wire, target_dtype) in uses[piece.region]:
             for part, at, packed in _staged(move.flipped(), piece):
                 dims = ((n, b, stride) for (n, _, b), stride in zip(part.dims, packed, strict=True))

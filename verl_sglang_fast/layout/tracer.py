@@ -15,12 +15,12 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from verl_sglang_fast.layout.contents import Contents, Fill, Opaque, Origin, Piece
 from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_name
+from verl_sglang_fast.layout.elementwise import Arithmetic, addition
 from verl_sglang_fast.layout.moves import Move, make_move, row_major
 from verl_sglang_fast.layout.outside import OutsideUse
+from verl_sglang_fast.layout.provenance import Fill, Opaque, Origin, Piece, Provenance
 from verl_sglang_fast.layout.state import is_plain
-from verl_sglang_fast.layout.steps import Arithmetic, addition
 from verl_sglang_fast.layout.value_reads import depends_on_values
 
 aten, functional = torch.ops.aten, torch.ops._c10d_functional
@@ -33,7 +33,7 @@ class Buffer:
     """What the tracer knows of one storage. Offsets count elements of `dtype`."""
 
     dtype: torch.dtype
-    contents: Contents = field(default_factory=Contents)
+    contents: Provenance = field(default_factory=Provenance)
     old_values_used: bool = False
     """Some operation read a part that nothing had written."""
     written: bool = False

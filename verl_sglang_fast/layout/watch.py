@@ -87,17 +87,17 @@ class _Objects:
     """The tree of modules, the parameters and buffers that are None, and the objects on the way to some tensors."""
 
     def __init__(self, graph: ObjectGraph, reached: Iterable[Binding], also: Iterable[Binding] = ()) -> None:
-        places: dict[tuple[int, Any], tuple[Any, Any]] = {}
+        pointers: dict[tuple[int, Any], tuple[Any, Any]] = {}
         for registry in _registries(graph):
             for key, value in registry.items():
                 if not isinstance(value, Tensor):
-                    places[id(registry), key] = registry, key
+                    pointers[id(registry), key] = registry, key
         for place in (*also, *(binding.parent for binding in reached)):
-            while place is not None and (id(place.owner), place.key) not in places:
-                places[id(place.owner), place.key] = place.owner, place.key
+            while place is not None and (id(place.owner), place.key) not in pointers:
+                pointers[id(place.owner), place.key] = place.owner, place.key
                 place = place.parent
-        self._owners = [owner for owner, _ in places.values()]
-        self._keys = [key for _, key in places.values()]
+        self._owners = [owner for owner, _ in pointers.values()]
+        self._keys = [key for _, key in pointers.values()]
         self._values = list(map(getitem, self._owners, self._keys))
 
     def unchanged(self) -> bool:

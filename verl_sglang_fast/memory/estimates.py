@@ -25,7 +25,7 @@ _FRAGMENTATION = 1.5
 
 
 @dataclass(frozen=True)
-class Widths:
+class ModelDims:
     """Of a whole model, in numbers for each token."""
 
     layers: int
@@ -58,28 +58,28 @@ def engine_process(size: int) -> int:
     return CUDA_CONTEXT + 2 * _COMMUNICATOR * (size > 1)
 
 
-def engine_workspace(widths: Widths, size: int, running: int, context: int, graph_batch: int, piecewise: bool) -> int:
+def engine_workspace(dims: ModelDims, size: int, running: int, context: int, graph_batch: int, piecewise: bool) -> int:
     """The terms for the engine's size and for piecewise graphs are SGLang's own rules of thumb."""
     token_table = 4 * running * context
-    graphs = GIB + graph_batch * (2 * MIB + 12 * widths.vocabulary) if graph_batch else 0
+    graphs = GIB + graph_batch * (2 * MIB + 12 * dims.vocabulary) if graph_batch else 0
     return GIB + token_table + graphs + 3 * GIB // 2 * piecewise + size * GIB // 8 * (size > 1)
 
 
-def engine_activations(widths: Widths, size: int, attention_size: int, prefill_tokens: int, running: int) -> int:
+def engine_activations(dims: ModelDims, size: int, attention_size: int, prefill_tokens: int, running: int) -> int:
     """One layer of a full prefill chunk, and the logits of a full batch with the sampler's copies of them."""
-    numbers = (6 + widths.experts) * widths.hidden + widths.attention // attention_size + 3 * widths.mlp // size
-    return int(_FRAGMENTATION * (2 * numbers * prefill_tokens + 32 * running * widths.vocabulary)) + GIB // 2
+    numbers = (6 + dims.experts) * dims.hidden + dims.attention // attention_size + 3 * dims.mlp // size
+    return int(_FRAGMENTATION * (2 * numbers * prefill_tokens + 32 * running * dims.vocabulary)) + GIB // 2
 
 
-def layer_activations(widths: Widths, tokens: int) -> int:
+def layer_activations(dims: ModelDims, tokens: int) -> int:
     """What one layer saves for its backward pass."""
-    return 2 * tokens * ((6 + 2 * widths.experts) * widths.hidden + widths.attention + 3 * widths.mlp)
+    return 2 * tokens * ((6 + 2 * dims.experts) * dims.hidden + dims.attention + 3 * dims.mlp)
 
 
-def layer_input(widths: Widths, tokens: int) -> int:
-    return 2 * tokens * widths.hidden
+def layer_input(dims: ModelDims, tokens: int) -> int:
+    return 2 * tokens * dims.hidden
 
 
-def logits(widths: Widths, tokens: int) -> int:
+def logits(dims: ModelDims, tokens: int) -> int:
     """In bf16, with the copies that log-probabilities and entropy take."""
-    return 10 * tokens * widths.vocabulary
+    return 10 * tokens * dims.vocabulary

@@ -84,7 +84,7 @@ def remedy(overrides: list[str] | None) -> str:
     return f"It fits with: {' '.join(overrides)}"
 
 
-def cautions(budget: Budget) -> list[str]:
+def warnings(budget: Budget) -> list[str]:
     """What may go wrong in a job that is allowed to start."""
     found = []
     if uneven := next(filter(is_uneven, budget.decisions), None):

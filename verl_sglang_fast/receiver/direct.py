@@ -7,49 +7,50 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.kernels.copier import Copier
+from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
+from verl_sglang_fast.kernels.table import load_table
 from verl_sglang_fast.layout.dtypes import dtype_named
-from verl_sglang_fast.layout.planner import Rework
-from verl_sglang_fast.layout.steps import apply_steps
-from verl_sglang_fast.transport.copier import Copier, Places
+from verl_sglang_fast.layout.elementwise import apply_steps
+from verl_sglang_fast.layout.planner import PostOp
 from verl_sglang_fast.transport.device import synchronize
+from verl_sglang_fast.transport.ipc import Block
 from verl_sglang_fast.transport.messages import CopyInPlace, Install
-from verl_sglang_fast.transport.shared_memory import Block, bytes_at
-from verl_sglang_fast.transport.table import load_table
 
 
-class Program:
-    def __init__(self, tables: Install, targets: Places, device: torch.device) -> None:
+class CopyTables:
+    def __init__(self, tables: Install, targets: PointerTable, device: torch.device) -> None:
         self._targets = targets
         self._device = device
         self._in_place = Copier(load_table(tables.in_place), device)
         self._rounds = [Copier(load_table(data), device) for data in tables.rounds]
         self._fills = Copier(load_table(tables.fills), device)
-        self._echoes = Copier(load_table(tables.echoes), device)
-        self._reworks = [(rework.steps, _elements_of(rework, targets, device)) for rework in tables.reworks]
+        self._local_copies = Copier(load_table(tables.local_copies), device)
+        self._post_ops = [(post_op.steps, _elements_of(post_op, targets, device)) for post_op in tables.post_ops]
         self._constants = [
             torch.tensor(fill.value, dtype=dtype_named(str(fill.steps[0])), device=device) for fill in tables.constants
         ]
-        self._constant_places = Places.of(self._constants, device)
-        self._lent: tuple[CopyInPlace, list[Block], Places] | None = None
+        self._constant_pointers = PointerTable.of(self._constants, device)
+        self._shared: tuple[CopyInPlace, list[Block], PointerTable] | None = None
 
     def copy_in_place(self, command: CopyInPlace, blocks: list[Block]) -> None:
-        if self._lent is None or self._lent[:2] != (command, blocks):
-            self._lent = command, blocks, _places_in(blocks, command, self._device)
-        self._in_place.run(self._lent[2], self._targets)
+        if self._shared is None or self._shared[:2] != (command, blocks):
+            self._shared = command, blocks, _pointers_into(blocks, command, self._device)
+        self._in_place.run(self._shared[2], self._targets)
 
-    def scatter(self, number: int, slot: Places) -> None:
+    def scatter(self, number: int, slot: PointerTable) -> None:
         self._rounds[number].run(slot, self._targets)
         synchronize(self._device)  # the answer lets the trainer refill the slot
 
     def complete(self) -> None:
-        self._fills.run(self._constant_places, self._targets)
-        for steps, elements in self._reworks:
+        self._fills.run(self._constant_pointers, self._targets)
+        for steps, elements in self._post_ops:
             apply_steps(steps, elements)
-        self._echoes.run(self._targets, self._targets)
+        self._local_copies.run(self._targets, self._targets)
 
 
-def _elements_of(rework: Rework, targets: Places, device: torch.device) -> Tensor:
-    number, move, steps = rework
+def _elements_of(post_op: PostOp, targets: PointerTable, device: torch.device) -> Tensor:
+    number, move, steps = post_op
     dtype, shape, strides = dtype_named(str(steps[-1])), [n for n, _, _ in move.dims], [a for _, a, _ in move.dims]
     sane = 0 <= number < len(targets.sizes) and move.here >= 0 and all(size > 0 for size in shape + strides)
     if not sane or move.end * dtype.itemsize > int(targets.sizes[number]):
@@ -58,7 +59,7 @@ def _elements_of(rework: Rework, targets: Places, device: torch.device) -> Tenso
     return memory.view(dtype).as_strided(shape, strides, move.here)
 
 
-def _places_in(blocks: list[Block], command: CopyInPlace, device: torch.device) -> Places:
+def _pointers_into(blocks: list[Block], command: CopyInPlace, device: torch.device) -> PointerTable:
     numbers = np.frombuffer(command.block_of_source, dtype=np.int64)
     offsets = np.frombuffer(command.offset_of_source, dtype=np.int64)
     if (offsets < 0).any():
@@ -66,4 +67,4 @@ def _places_in(blocks: list[Block], command: CopyInPlace, device: torch.device) 
     # A source in no block has number -1, which picks the empty entry at the end.
     starts = np.array([block.address for block in blocks] + [0])
     sizes = np.array([block.nbytes for block in blocks] + [0])
-    return Places(starts[numbers] + offsets, sizes[numbers] - offsets, device)
+    return PointerTable(starts[numbers] + offsets, sizes[numbers] - offsets, device)

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
-from verl_sglang_fast.layout.contents import Opaque, Ref
 from verl_sglang_fast.layout.dtypes import dtype_name
-from verl_sglang_fast.layout.learn import LoadTrace, trace_load
 from verl_sglang_fast.layout.moves import make_move, overlap
+from verl_sglang_fast.layout.provenance import Opaque, Ref
+from verl_sglang_fast.layout.trace import LoadTrace, trace_load
 
 
-class Interlock:
+class ForwardGuard:
     """From a sync's first write until all ranks have finished it, the model cannot run."""
 
     def __init__(self, model: nn.Module) -> None:

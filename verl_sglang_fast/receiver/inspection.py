@@ -8,12 +8,12 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from verl_sglang_fast.kernels.checksum import checksums
 from verl_sglang_fast.layout.object_graph import ObjectGraph
 from verl_sglang_fast.layout.state import flat_storages, storages_in
-from verl_sglang_fast.transport.checksum import checksums
 from verl_sglang_fast.transport.device import release_cached_memory
+from verl_sglang_fast.transport.ipc import shared_memory
 from verl_sglang_fast.transport.messages import Inspected
-from verl_sglang_fast.transport.shared_memory import shared_memory
 
 _POISON = -11
 """0xFFF5. Repeated, it is a NaN in every floating-point type, with bits that neither a cast nor arithmetic gives."""

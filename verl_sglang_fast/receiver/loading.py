@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
-from verl_sglang_fast.layout.contents import Opaque
-from verl_sglang_fast.layout.learn import LoadTrace, Spec, Weights, trace_load
+from verl_sglang_fast.layout.provenance import Opaque
+from verl_sglang_fast.layout.trace import LoadTrace, Spec, Weights, trace_load
 from verl_sglang_fast.log import logger
 
 Load = Callable[[Weights], object]

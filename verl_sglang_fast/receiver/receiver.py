@@ -5,29 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import cached_property
-from typing import Any
 
 import msgspec
-from torch import Tensor
+from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
-from verl_sglang_fast.layout.learn import Spec, Unsure
+from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.layout.rebinding import bindings_of
+from verl_sglang_fast.layout.trace import Spec, Unsure
 from verl_sglang_fast.layout.watch import EngineWatch
 from verl_sglang_fast.log import logger
-from verl_sglang_fast.receiver.direct import Program
-from verl_sglang_fast.receiver.guards import Interlock, check_precision, check_reloadable, unwritten
+from verl_sglang_fast.receiver.direct import CopyTables
+from verl_sglang_fast.receiver.guards import ForwardGuard, check_precision, check_reloadable, unwritten
 from verl_sglang_fast.receiver.inspection import inspect, poison, shows_poison
 from verl_sglang_fast.receiver.loading import Loader
-from verl_sglang_fast.receiver.sleep import Keepsakes
+from verl_sglang_fast.receiver.sleep import SleepBackup
 from verl_sglang_fast.receiver.stream import load_stream
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Channel
-from verl_sglang_fast.transport.copier import Places
 from verl_sglang_fast.transport.device import device_id, host_id
 from verl_sglang_fast.transport.fence import Fence
+from verl_sglang_fast.transport.ipc import Block, shared_memory
 from verl_sglang_fast.transport.ring import slots_of
-from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
 _FIRST_WRITES = (say.Poison, say.CopyInPlace, say.StartStream)
 _LOADS_FOLLOWED = 2
@@ -35,27 +34,29 @@ _LOADS_FOLLOWED = 2
 
 
 class Receiver:
-    def __init__(self, model: Any, keepsakes: Callable[..., Keepsakes] = Keepsakes, draft: Any = None) -> None:
-        """`keepsakes` is for an engine that knows better what its sleep must save. A `draft` saves itself."""
+    def __init__(
+        self, model: nn.Module, sleep_backup: Callable[..., SleepBackup] = SleepBackup, draft: nn.Module | None = None
+    ) -> None:
+        """`sleep_backup` is for an engine that knows better what its sleep must save. A `draft` saves itself."""
         self._model = model
         self._draft = draft
         self._device = next(model.parameters()).device
-        self.keepsakes = keepsakes(model, self._device)
-        self._interlock = Interlock(model)
+        self.sleep_backup = sleep_backup(model, self._device)
+        self._forward_guard = ForwardGuard(model)
         self._watch: EngineWatch | None = None
-        self._as_learnt = self._may_rebind = True
+        self._as_traced = self._may_rebind = True
         self._loads = 0
         """Since the last dry run."""
         self._targets: list[Tensor] = []
         self._droppable: list[Tensor] = []
         self._poisoned: list[Tensor] = []
-        self._program: Program | None = None
+        self._tables: CopyTables | None = None
         self._memory = shared_memory(self._device)
         self._fence = Fence(self._device)
-        self._lent: dict[tuple[bytes, int], Block] = {}
+        self._shared: dict[tuple[bytes, int], Block] = {}
         self._ring: Block | None = None
         self._slots: list[Tensor] = []
-        self._slot_places: list[Places] = []
+        self._slot_pointers: list[PointerTable] = []
 
     def serve(self, ticket_json: str) -> None:
         """Never raises, since that would kill SGLang's scheduler. Errors go to the trainer, which raises them."""
@@ -68,10 +69,10 @@ class Receiver:
             while not isinstance(command := channel.receive(), say.Finish):
                 if isinstance(command, _FIRST_WRITES):
                     wrote = True
-                    self._interlock.close()
+                    self._forward_guard.close()
                 channel.send(self._carry_out(command, channel) or say.Done())
             if wrote:
-                self._interlock.open()
+                self._forward_guard.open()
             # SGLang flushes its cache and answers while the last copies run. Its own work queues behind them.
             channel.send(say.Finishing(self._fence.place()))
         except Exception as error:
@@ -93,71 +94,71 @@ class Receiver:
     def _carry_out(self, command: say.Message, channel: Channel) -> say.Message | None:
         loader = self._loader
         match command:
-            case say.Learn(manifest):
-                return self._learn(manifest)
+            case say.TraceLoader(manifest):
+                return self._trace_loader(manifest)
             case say.Check(slept):
                 self._confirm_sleep(slept)
-                return say.Checked(self._as_learnt)
+                return say.Checked(self._as_traced)
             case say.Install():
-                self._program = Program(command, Places.of(self._targets, self._device), self._device)
-            case say.CopyInPlace() if not self._as_learnt:
-                pass  # the trainer's head start, which would write memory that may now hold something else
-            case say.CopyInPlace(blocks) if self._program:
-                self._program.copy_in_place(command, self._map_only(blocks))
+                self._tables = CopyTables(command, PointerTable.of(self._targets, self._device), self._device)
+            case say.CopyInPlace() if not self._as_traced:
+                pass  # the trainer's early start, which would write memory that may now hold something else
+            case say.CopyInPlace(blocks) if self._tables:
+                self._tables.copy_in_place(command, self._map_only(blocks))
             case say.Unmap():
                 self._map_only([])
             case say.OpenRing(handle, slots, slot_bytes):
                 self._ring = self._memory.open(handle, slots * slot_bytes)
                 self._slots = slots_of(self._ring, slot_bytes, self._device)
-                self._slot_places = [Places.of([slot], self._device) for slot in self._slots]
-            case say.Scatter(slot, number) if self._program:
-                self._program.scatter(number, self._slot_places[slot])
-            case say.Complete() if self._program:
-                self._program.complete()
-                self.keepsakes.dropped = []
+                self._slot_pointers = [PointerTable.of([slot], self._device) for slot in self._slots]
+            case say.Scatter(slot, number) if self._tables:
+                self._tables.scatter(number, self._slot_pointers[slot])
+            case say.Complete() if self._tables:
+                self._tables.complete()
+                self.sleep_backup.dropped = []
             case say.StartStream():
                 channel.send(say.Done())
                 self._load(channel)
             case say.CloseRing():
                 self._close_ring()
             case say.Poison(sleep_drops):
-                self._poisoned = [*self._droppable, *(self.keepsakes.dropped if sleep_drops else ())]
+                self._poisoned = [*self._droppable, *(self.sleep_backup.dropped if sleep_drops else ())]
                 poison(self._poisoned)
             case say.Inspect(with_digests):
                 poisoned, self._poisoned = self._poisoned, []
-                return inspect(loader.model, self._targets, poisoned, self.keepsakes.unlisted, with_digests)
+                return inspect(loader.model, self._targets, poisoned, self.sleep_backup.unlisted, with_digests)
             case _:
                 raise SyncError(f"the trainer sent {type(command).__name__} out of turn")
         return None
 
-    def _learn(self, manifest: list[Spec]) -> say.Learnt:
-        self._targets, self._droppable, self._program, self._watch = [], [], None, None
-        self._as_learnt, self._may_rebind, self._loads = True, True, 0
+    def _trace_loader(self, manifest: list[Spec]) -> say.LoaderTraced:
+        self._targets, self._droppable, self._tables, self._watch = [], [], None, None
+        self._as_traced, self._may_rebind, self._loads = True, True, 0
         self._map_only([])
-        self.keepsakes.drop([], lambda: False)
+        self.sleep_backup.drop([], lambda: False)
         model = self._loader.model
         try:
             trace = self._loader.trace(manifest)
         except NotDirect as obstacle:
             missed = unwritten(model, obstacle.trace) if isinstance(obstacle, Unsure) else None
-            return say.Learnt({}, str(obstacle), missed, [], self.keepsakes.nbytes)
+            return say.LoaderTraced({}, str(obstacle), missed, [], self.sleep_backup.nbytes)
         check_precision(trace)
         droppable = [name for name in trace.overwritten if shows_poison(trace.targets[name])]
         self._targets, self._droppable = list(trace.targets.values()), [trace.targets[name] for name in droppable]
         self._may_rebind = bool(trace.rebound or trace.copied_back)
         self._watch = EngineWatch(model, self._targets, trace.inputs)
-        self.keepsakes.drop(self._droppable, self._watch.intact)
+        self.sleep_backup.drop(self._droppable, self._watch.intact)
         elsewhere = [name for name, flat in trace.targets.items() if flat.device != self._device]
         problem = trace.obstacle or (
             f"the engine keeps {name_some(elsewhere)} off {self._device}" if elsewhere else None
         )
-        return say.Learnt(trace.wanted, problem, unwritten(model, trace), droppable, self.keepsakes.nbytes)
+        return say.LoaderTraced(trace.wanted, problem, unwritten(model, trace), droppable, self.sleep_backup.nbytes)
 
     def _confirm_sleep(self, slept: bool) -> None:
         try:
-            self.keepsakes.confirm(slept)
+            self.sleep_backup.confirm(slept)
         except SyncError:
-            self._interlock.close()
+            self._forward_guard.close()
             raise
 
     def _load(self, channel: Channel) -> None:
@@ -167,29 +168,29 @@ class Receiver:
         if before is not None and before.copy_back(bindings_of(model)):
             self._may_rebind = True
         self._loads += 1
-        self.keepsakes.dropped = []
+        self.sleep_backup.dropped = []
         self._look_for_changes()
 
     def _look_for_changes(self) -> None:
-        self._as_learnt = self._as_learnt and (self._watch is None or self._watch.unchanged())
+        self._as_traced = self._as_traced and (self._watch is None or self._watch.unchanged())
 
     def _map_only(self, wanted: list[tuple[bytes, int]]) -> list[Block]:
         """Mapping a whole model takes milliseconds, so a resident trainer's memory stays mapped between syncs."""
-        for key in self._lent.keys() - set(wanted):
-            self._memory.close(self._lent.pop(key))
+        for key in self._shared.keys() - set(wanted):
+            self._memory.close(self._shared.pop(key))
         for key in wanted:
-            if key not in self._lent:
-                self._lent[key] = self._memory.open(*key)
-        return [self._lent[key] for key in wanted]
+            if key not in self._shared:
+                self._shared[key] = self._memory.open(*key)
+        return [self._shared[key] for key in wanted]
 
     def _close_ring(self) -> None:
         """While a block is mapped here, the trainer cannot really free it."""
-        ring, self._ring, self._slots, self._slot_places = self._ring, None, [], []
+        ring, self._ring, self._slots, self._slot_pointers = self._ring, None, [], []
         if ring is not None:
             self._memory.close(ring)
 
 
-def refuse(ticket_json: str, model: Any, error: Exception) -> None:
+def refuse(ticket_json: str, model: nn.Module, error: Exception) -> None:
     """Tell the trainer why this rank has no receiver. Like `Receiver.serve`, it never raises."""
     logger.error("sglang_fast: this engine rank could not set up its receiver", exc_info=error)
     channel = _connect(ticket_json, model)
@@ -198,7 +199,7 @@ def refuse(ticket_json: str, model: Any, error: Exception) -> None:
             channel.send(say.Failure(f"could not set up its receiver: {describe(error)}"))
 
 
-def _connect(ticket_json: str, model: Any) -> Channel | None:
+def _connect(ticket_json: str, model: nn.Module) -> Channel | None:
     try:
         device = device_id(next(model.parameters()).device)
         ticket = msgspec.json.decode(ticket_json, type=say.Ticket)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.kernels.pointers import bytes_at
 from verl_sglang_fast.layout.state import flat_storages
-from verl_sglang_fast.transport.shared_memory import bytes_at
 
 
-class Keepsakes:
+class SleepBackup:
     """The memory that sleep saves: everything, until `drop`. Tensors that are made later lie outside what it frees."""
 
     def __init__(

@@ -8,14 +8,15 @@ from contextlib import closing, contextmanager
 import torch
 from torch import Tensor
 
+from verl_sglang_fast.kernels.copier import Copier
+from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.sender.schedule import ExchangeRound
 from verl_sglang_fast.sender.sources import Location
-from verl_sglang_fast.transport.copier import Copier, Places
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 from verl_sglang_fast.transport.host_fetch import STAGING_BUFFERS, HostFetch
 from verl_sglang_fast.transport.messages import Scatter
+from verl_sglang_fast.transport.rank_group import RankGroup
 from verl_sglang_fast.transport.ring import SLOTS, Ring
-from verl_sglang_fast.transport.team import Team
 
 _BUCKETS = 4
 """What a sync may hold: the ring's two slots, the inbox and the outbox."""
@@ -30,11 +31,11 @@ def round_bytes(bucket_bytes: int, offloads: bool) -> int:
 
 class Exchange:
     def __init__(
-        self, team: Team, rounds: list[ExchangeRound], offloads: bool, bucket_bytes: int, device: torch.device
+        self, group: RankGroup, rounds: list[ExchangeRound], offloads: bool, bucket_bytes: int, device: torch.device
     ) -> None:
         self.rounds = rounds
         self.slot_bytes = max((sum(step.received) for step in rounds), default=0)
-        self._team = team
+        self._group = group
         self._offloads = offloads
         self._device = device
         self._box_bytes = [
@@ -47,7 +48,7 @@ class Exchange:
         self._fetches = [] if offloads else [Copier(step.fetch, device) for step in rounds]
         self._host_fetch: HostFetch | None = None
         if rounds:
-            team.open_exchange(device)
+            group.open_exchange(device)
 
     def run(self, sources: Location, ring: Ring) -> None:
         """While one round is on the network, the next is fetched and the engine scatters the last."""
@@ -56,21 +57,21 @@ class Exchange:
         host_fetch = self._host_fetch_for(sources)
         staging_bytes = [host_fetch.staging_bytes] * STAGING_BUFFERS if host_fetch else []
         with _scratch([*self._box_bytes, *staging_bytes], self._device) as (fetched, outgoing, *staging):
-            inbox, outbox = Places.of([fetched], self._device), Places.of([outgoing], self._device)
+            inbox, outbox = PointerTable.of([fetched], self._device), PointerTable.of([outgoing], self._device)
             if host_fetch:
-                fetches = host_fetch.rounds(sources.places, inbox, staging)
+                fetches = host_fetch.rounds(sources.pointers, inbox, staging)
             else:
-                fetches = self._fetch_on_device(sources.places, inbox)
+                fetches = self._fetch_on_device(sources.pointers, inbox)
             with closing(fetches):
                 next(fetches)
                 for number, (step, fan_out) in enumerate(zip(self.rounds, self._fan_outs, strict=True)):
                     fan_out.run(inbox, outbox)
                     slot = ring.acquire()
-                    exchange = self._team.exchange(ring.slots[slot], outgoing, step.received, step.sent)
+                    exchange = self._group.exchange(ring.slots[slot], outgoing, step.received, step.sent)
                     next(fetches, None)
-                    self._team.complete(exchange, self._device)
+                    self._group.complete(exchange, self._device)
                     synchronize(self._device)
-                    ring.hand_over(slot, Scatter(slot, number))
+                    ring.submit(slot, Scatter(slot, number))
 
     def _host_fetch_for(self, sources: Location) -> HostFetch | None:
         if self._offloads and (self._host_fetch is None or not self._host_fetch.layout.matches(sources.layout)):
@@ -78,7 +79,7 @@ class Exchange:
             self._host_fetch = HostFetch(tables, sources.layout, self._most_staged, self._device)
         return self._host_fetch
 
-    def _fetch_on_device(self, sources: Places, inbox: Places) -> Generator[None, None, None]:
+    def _fetch_on_device(self, sources: PointerTable, inbox: PointerTable) -> Generator[None, None, None]:
         for fetch in self._fetches:
             fetch.run(sources, inbox)
             yield

@@ -1,6 +1,6 @@
 """Random values that stand in for the trainer's weights during the proof. The trainer's own memory is never written.
 
-Real weights can hide a wrong plan: at step 0 biases are zero, norms are one, and experts may be copies of each other.
+Real weights can hide a wrong schedule: at step 0 biases are zero, norms are one, and experts may all be equal.
 """
 
 from __future__ import annotations
@@ -22,16 +22,16 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from verl_sglang_fast.layout.contents import Ref
-from verl_sglang_fast.layout.directory import Held
-from verl_sglang_fast.layout.learn import Weights
+from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
+from verl_sglang_fast.layout.provenance import Ref
+from verl_sglang_fast.layout.shard_index import Held
 from verl_sglang_fast.layout.state import ModelState, byte_span, is_plain, overlapping
-from verl_sglang_fast.sender.sources import Loan, Location
-from verl_sglang_fast.transport.copier import Places
+from verl_sglang_fast.layout.trace import Weights
+from verl_sglang_fast.sender.sources import IpcExport, Location
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 from verl_sglang_fast.transport.host_fetch import HostLayout
+from verl_sglang_fast.transport.ipc import shared_memory
 from verl_sglang_fast.transport.messages import CopyInPlace
-from verl_sglang_fast.transport.shared_memory import bytes_at, shared_memory
 
 _PERIOD = 1_048_573
 """The noise repeats after this many elements, so it takes the memory of one tensor, not of a model.
@@ -100,13 +100,13 @@ class Noise:
             for dtype, nbytes in sizes.items():
                 _tile(bytes_at(block.address + starts[dtype], nbytes, device), _one_period(dtype).to(device), 0)
             synchronize(device)
-            numbers = np.where(real.loan.lent, 0, -1).astype(np.int64)
-            lent_offsets = np.where(real.loan.lent, offsets, 0)
-            command = CopyInPlace([(block.handle or b"", block.nbytes)], numbers.tobytes(), lent_offsets.tobytes())
+            numbers = np.where(real.ipc_export.shared, 0, -1).astype(np.int64)
+            shared_offsets = np.where(real.ipc_export.shared, offsets, 0)
+            command = CopyInPlace([(block.handle or b"", block.nbytes)], numbers.tobytes(), shared_offsets.tobytes())
             # The sources overlap here, so each counts as an allocation of its own.
             layout = HostLayout(np.arange(len(offsets)), offsets)
-            places = Places(block.address + offsets, real.places.sizes, device)
-            yield Location(places, layout, Loan(command, real.loan.lent, [block], set()))
+            pointers = PointerTable(block.address + offsets, real.pointers.sizes, device)
+            yield Location(pointers, layout, IpcExport(command, real.ipc_export.shared, [block], set()))
         finally:
             memory.free(block)
 

@@ -1,4 +1,4 @@
-"""Show that a plan gives the same bits as the engine's own loader, and that a load writes all that sleep drops."""
+"""Show that a schedule gives the same bits as the engine's own loader, and that a load writes all that sleep drops."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import hashlib
 from collections.abc import Collection
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
+from verl_sglang_fast.kernels.checksum import differing
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import PREFIX
-from verl_sglang_fast.transport.checksum import differing
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import Inspect, Inspected
-from verl_sglang_fast.transport.team import Team
+from verl_sglang_fast.transport.rank_group import RankGroup
 
 Digests = dict[str, bytes]
 
@@ -19,36 +19,36 @@ Digests = dict[str, bytes]
 class Proof:
     """The checks of one sync. Each is a collective, and raises on all ranks if it fails on any."""
 
-    def __init__(self, team: Team, link: Link) -> None:
-        self._team = team
+    def __init__(self, group: RankGroup, link: Link) -> None:
+        self._group = group
         self._link = link
 
     def digests(self) -> Digests:
-        with self._team.together():
+        with self._group.raise_on_all_ranks():
             return self._link.ask(Inspect(with_digests=True), Inspected).digests
 
     def check_no_poison_is_left(self, with_digests: bool) -> Digests:
         """Call it after a load of the trainer's weights. It also warns of NaNs among them."""
-        with self._team.together():
+        with self._group.raise_on_all_ranks():
             seen = self._link.ask(Inspect(with_digests), Inspected)
             if seen.poisoned:
                 raise SyncError(
                     f"the engine's loader does not write all of {name_some(seen.poisoned)}, although its dry run "
                     f"does. Set {PREFIX}.path=stream and {PREFIX}.sleep=backup for this model."
                 )
-        with_nan = list(dict.fromkeys(name for names in self._team.gather(seen.with_nan) for name in names))
-        if with_nan and self._team.rank == 0:
+        with_nan = list(dict.fromkeys(name for names in self._group.all_gather(seen.with_nan) for name in names))
+        if with_nan and self._group.rank == 0:
             logger.warning("sglang_fast: the trainer's weights put NaNs into the engine's %s", name_some(with_nan))
         return seen.digests
 
     def check_same(self, direct: Digests, stream: Digests) -> None:
-        with self._team.together():
+        with self._group.raise_on_all_ranks():
             if wrong := differing(direct, stream):
                 raise NotDirect(f"the proof found a difference in {name_some(wrong)}")
 
     def check_no_noise_is_left(self, before: Digests, after: Digests, poisoned: Collection[str]) -> None:
         """The digests are from two loads of the same weights, one on each side of a proof that failed."""
-        with self._team.together():
+        with self._group.raise_on_all_ranks():
             if wrong := sorted(set(differing(before, after)).intersection(before, after).difference(poisoned)):
                 raise SyncError(
                     f"the engine's loader gives another {name_some(wrong)} each time, so the proof's test values "
@@ -57,7 +57,7 @@ class Proof:
 
     def check_dry_run_was_harmless(self, before: Digests) -> None:
         after = self.digests()
-        with self._team.together():
+        with self._group.raise_on_all_ranks():
             if wrong := differing(before, after):
                 raise SyncError(
                     f"a dry run of the engine's loader really changed {name_some(wrong)}, as a thread or a kernel of "
@@ -66,7 +66,7 @@ class Proof:
 
     def announce(self, digests: Digests, written: list[str]) -> None:
         """Two runs of one engine layout log the same fingerprint exactly if their engines hold the same weights."""
-        each = self._team.gather(hashlib.blake2b(b"".join(map(digests.__getitem__, written))).digest())
-        if self._team.rank == 0:
+        each = self._group.all_gather(hashlib.blake2b(b"".join(map(digests.__getitem__, written))).digest())
+        if self._group.rank == 0:
             said = "sglang_fast: direct gives the same bits as SGLang's own loader, on every rank (weights %s)"
             logger.info(said, hashlib.blake2b(b"".join(each), digest_size=8).hexdigest())

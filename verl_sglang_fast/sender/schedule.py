@@ -1,21 +1,19 @@
-"""Turn every rank's pulls into rounds: what this rank fetches and sends, and what its engine rank scatters."""
+"""Turn requests into rounds: what one rank fetches and sends, and what its engine rank scatters.
+
+Nothing here communicates. `planning` carries the messages between these steps.
+"""
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from verl_sglang_fast.layout.directory import Directory, Held, Holders
-from verl_sglang_fast.layout.planner import Copy
-from verl_sglang_fast.layout.rounds import Stream, Uses, count_rounds, cut, fetches, scatters, streams_for
-from verl_sglang_fast.transport.table import (
+from verl_sglang_fast.kernels.table import (
     SOURCE_OFFSET,
     TARGET_OFFSET,
     Table,
@@ -23,9 +21,9 @@ from verl_sglang_fast.transport.table import (
     load_table,
     make_table,
 )
-from verl_sglang_fast.transport.team import Team
+from verl_sglang_fast.layout.planner import Copy
+from verl_sglang_fast.layout.rounds import Batch, Uses, batches_for, count_rounds, cut, fetches, scatters
 
-T = TypeVar("T")
 Integers = NDArray[np.int64]
 
 
@@ -52,50 +50,65 @@ class ExchangeRound:
     received: list[int]
 
 
-def gather_directory(team: Team, host: str, held: Held) -> Directory:
-    """A collective. Of the ranks that hold the same, only the first says what."""
-    encoded = msgspec.msgpack.encode(held)
-    hosts, digests = zip(*team.gather((host, hashlib.blake2b(encoded).digest())), strict=True)
-    alike = defaultdict(list)
-    for rank, digest in enumerate(digests):
-        alike[digest].append(rank)
-    told = team.broadcast_each(encoded if alike[digests[team.rank]][0] == team.rank else b"")
-    groups = [Holders(ranks, msgspec.msgpack.decode(told[ranks[0]], type=Held)) for ranks in alike.values()]
-    return Directory(groups, hosts)
+class Parcel(msgspec.Struct, array_like=True):
+    """A sender's word to one receiver on how to scatter what it will get. The fields are arrays, as bytes."""
+
+    rows: bytes
+    round_of_row: bytes
+    bytes_in_round: bytes
+
+
+@dataclass
+class Sends:
+    """The sending half of one rank's rounds."""
+
+    fetch: list[Table]
+    fan_out: list[Table]
+    fetched: Integers
+    sent: Integers
+    """By rank and round."""
+    parcels: dict[int, Parcel]
 
 
 def local_rounds(copies: list[Copy], bucket_bytes: int) -> list[LocalRound]:
     rounds = []
-    for stream in streams_for({0: copies}):
-        regions = stream.regions
-        for share in cut(stream, count_rounds(stream.nbytes, 1, bucket_bytes)):
-            fetch, scatter = make_table(fetches(regions, share)), make_table(scatters(stream.uses[0], share))
-            rounds.append(LocalRound(fetch, scatter, share.nbytes))
+    for batch in batches_for({0: copies}):
+        regions = batch.regions
+        for portion in cut(batch, count_rounds(batch.nbytes, 1, bucket_bytes)):
+            fetch, scatter = make_table(fetches(regions, portion)), make_table(scatters(batch.uses[0], portion))
+            rounds.append(LocalRound(fetch, scatter, portion.nbytes))
     return rounds
 
 
-def exchange_rounds(
-    team: Team, pulls: dict[int, list[Copy]], bucket_bytes: int, whole_tensors: bool
-) -> list[ExchangeRound]:
-    """A collective. Only a sender knows who else wants a region, so it makes the cuts for its receivers too."""
-    requests = _trade(team, pulls, list[Copy])
-    streams = streams_for(requests, whole_tensors)
-    del requests
-    count = _agree_on_rounds(team, streams, bucket_bytes)
-    if count == 0:
-        return []
+def batch_sizes(batches: list[Batch]) -> dict[int, list[int]]:
+    """For each receiver, the bytes of each batch that it gets."""
+    sizes = defaultdict(list)
+    for batch in batches:
+        nbytes = batch.nbytes
+        for rank in batch.uses:
+            sizes[rank].append(nbytes)
+    return sizes
 
-    # The parcel for each rank, and the inbox, hold the shares of their streams end to end.
-    fetched, sent = np.zeros(count, dtype=np.int64), np.zeros((team.size, count), dtype=np.int64)
+
+def rounds_needed(sizes: dict[int, list[int]], bucket_bytes: int) -> int:
+    """To send or receive batches of these sizes, with at most a bucket in each round."""
+    every = [nbytes for some in sizes.values() for nbytes in some]
+    return count_rounds(sum(every), len(every), bucket_bytes)
+
+
+def cut_sends(batches: list[Batch], count: int, ranks: int) -> Sends:
+    """Only a sender knows who else wants a region, so it makes the cuts for its receivers too."""
+    # The parcel for each rank, and the inbox, hold the portions of their batches end to end.
+    fetched, sent = np.zeros(count, dtype=np.int64), np.zeros((ranks, count), dtype=np.int64)
     fetch, parcels, runs = _Rows(), defaultdict[int, _Rows](_Rows), []
-    for stream in streams:
-        shares, regions = cut(stream, count), stream.regions
-        sizes = np.array([share.nbytes for share in shares])
-        fetch.add(*_numbered(fetches(regions, share) for share in shares), TARGET_OFFSET, fetched)
+    for batch in batches:
+        portions, regions = cut(batch, count), batch.regions
+        sizes = np.array([portion.nbytes for portion in portions])
+        fetch.add(*_numbered(fetches(regions, portion) for portion in portions), TARGET_OFFSET, fetched)
         tables: dict[Uses, tuple[Table, Integers]] = {}  # replicas scatter alike
-        for rank, uses in stream.uses.items():
+        for rank, uses in batch.uses.items():
             if uses not in tables:
-                tables[uses] = _numbered(scatters(uses, share) for share in shares)
+                tables[uses] = _numbered(scatters(uses, portion) for portion in portions)
             parcels[rank].add(*tables[uses], SOURCE_OFFSET, sent[rank])
             runs.append((rank, fetched.copy(), sent[rank].copy(), sizes))
             sent[rank] += sizes
@@ -107,40 +120,25 @@ def exchange_rounds(
         table = block_table(in_inbox[used], in_parcel[used], sizes[used])
         fan_out.add(table, used, TARGET_OFFSET, outbox_starts[rank])
 
-    scatter, received = _Rows(), np.zeros((team.size, count), dtype=np.int64)
+    told = {}
+    for rank, rows in parcels.items():
+        table, numbers = rows.joined()
+        told[rank] = Parcel(table.tobytes(), numbers.tobytes(), sent[rank].tobytes())
+    return Sends(fetch.by_round(count), fan_out.by_round(count), fetched, sent, told)
+
+
+def join_rounds(sends: Sends, parcels: dict[int, Parcel]) -> list[ExchangeRound]:
+    """One rank's rounds, from what it sends and from its senders' parcels."""
+    count = len(sends.fetched)
+    scatter, received = _Rows(), np.zeros_like(sends.sent)
     in_slot = np.zeros(count, dtype=np.int64)
-    outgoing = {
-        rank: (*(part.tobytes() for part in rows.joined()), sent[rank].tobytes()) for rank, rows in parcels.items()
-    }
-    for rank, (rows, numbers, nbytes) in _trade(team, outgoing, tuple[bytes, bytes, bytes]).items():
-        scatter.add(load_table(rows), np.frombuffer(numbers, dtype=np.int64), SOURCE_OFFSET, in_slot)
-        received[rank] = np.frombuffer(nbytes, dtype=np.int64)
+    for rank, parcel in sorted(parcels.items()):  # the all-to-all lays them out in order of rank
+        numbers = np.frombuffer(parcel.round_of_row, dtype=np.int64)
+        scatter.add(load_table(parcel.rows), numbers, SOURCE_OFFSET, in_slot)
+        received[rank] = np.frombuffer(parcel.bytes_in_round, dtype=np.int64)
         in_slot += received[rank]
-
-    tables_by_round = (rows.by_round(count) for rows in (fetch, fan_out, scatter))
-    return list(map(ExchangeRound, *tables_by_round, fetched.tolist(), sent.T.tolist(), received.T.tolist()))
-
-
-def _agree_on_rounds(team: Team, streams: list[Stream], bucket_bytes: int) -> int:
-    """Enough that no rank sends or receives more than a bucket in one."""
-    outgoing: dict[int, list[int]] = defaultdict(list)
-    for stream in streams:
-        nbytes = stream.nbytes
-        for rank in stream.uses:
-            outgoing[rank].append(nbytes)
-    incoming = _trade(team, outgoing, list[int])
-    with team.together():
-        needed = max(
-            count_rounds(sum(map(sum, side.values())), sum(map(len, side.values())), bucket_bytes)
-            for side in (outgoing, incoming)
-        )
-    return team.most(needed)
-
-
-def _trade(team: Team, outgoing: dict[int, T], kind: Any) -> dict[int, T]:
-    """Send each rank its value, if it has one. Returns those that came here, in order of rank."""
-    encoded = [msgspec.msgpack.encode(outgoing[rank]) if rank in outgoing else b"" for rank in range(team.size)]
-    return {rank: msgspec.msgpack.decode(data, type=kind) for rank, data in enumerate(team.trade(encoded)) if data}
+    tables = sends.fetch, sends.fan_out, scatter.by_round(count)
+    return list(map(ExchangeRound, *tables, sends.fetched.tolist(), sends.sent.T.tolist(), received.T.tolist()))
 
 
 def _numbered(rounds: Iterable[Iterable[Copy]]) -> tuple[Table, Integers]:

@@ -13,22 +13,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect
+from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.layout.state import ModelState, byte_span
-from verl_sglang_fast.transport.copier import Places
 from verl_sglang_fast.transport.host_fetch import HostLayout
+from verl_sglang_fast.transport.ipc import Block, shared_memory
 from verl_sglang_fast.transport.messages import CopyInPlace
-from verl_sglang_fast.transport.shared_memory import Block, shared_memory
 
 _MOST_BLOCKS = 32
 """Each is looked up at every sync. Smaller allocations beyond these go through the ring."""
 
 
 @dataclass
-class Loan:
+class IpcExport:
     """The part of the sources that the engine reads where it lies."""
 
     command: CopyInPlace
-    lent: NDArray[np.bool_]
+    shared: NDArray[np.bool_]
     blocks: list[Block]
     storages: set[torch.UntypedStorage]
     """The engine keeps the blocks mapped between syncs, so they must outlive a tensor that is replaced."""
@@ -37,18 +37,18 @@ class Loan:
 class Location(NamedTuple):
     """Where a replay reads the sources."""
 
-    places: Places
+    pointers: PointerTable
     layout: HostLayout
-    loan: Loan
+    ipc_export: IpcExport
 
 
 class Sources:
     location: Location
 
-    def __init__(self, state: ModelState, lendable: Collection[int], device: torch.device) -> None:
+    def __init__(self, state: ModelState, shareable: Collection[int], device: torch.device) -> None:
         self._state = state
         self._device = device
-        self._lendable = np.isin(np.arange(len(state.names)), list(lendable))
+        self._shareable = np.isin(np.arange(len(state.names)), list(shareable))
         self._sizes = [len(byte_span(tensor)) for tensor in state.tensors()]
         self._addresses: list[int] | None = None
 
@@ -56,17 +56,21 @@ class Sources:
         """Find the tensors. Their shapes, strides and dtypes must be as they were."""
         tensors = self._state.tensors()
         addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses != self._addresses or not self.loan_stands():
+        if addresses != self._addresses or not self.ipc_export_is_valid():
             storages = list(map(Tensor.untyped_storage, tensors))
             self._check_readable(tensors, storages)
-            places = Places(addresses, self._sizes, self._device)
+            pointers = PointerTable(addresses, self._sizes, self._device)
             starts = np.array(list(map(torch.UntypedStorage.data_ptr, storages)), dtype=np.int64)
-            self.location = Location(places, HostLayout.of(places.addresses, starts), self._lend(places, storages))
+            self.location = Location(
+                pointers, HostLayout.of(pointers.addresses, starts), self._share(pointers, storages)
+            )
             self._addresses = addresses
 
-    def loan_stands(self) -> bool:
-        """Whether the lent blocks still exist. A new one may have the address of an old one, but never its handle."""
-        return all(shared_memory(self._device).find(block.address) == block for block in self.location.loan.blocks)
+    def ipc_export_is_valid(self) -> bool:
+        """Whether the shared blocks still exist. A new one may have the address of an old one, but never its handle."""
+        return all(
+            shared_memory(self._device).find(block.address) == block for block in self.location.ipc_export.blocks
+        )
 
     def _check_readable(self, tensors: list[Tensor], storages: list[torch.UntypedStorage]) -> None:
         """A GPU can read its own memory and pinned host memory. Anything else would crash the kernel."""
@@ -77,13 +81,13 @@ class Sources:
             if not storage.nbytes() or not (tensor.device == self._device or tensor.is_pinned()):
                 raise NotDirect(f"the trainer's {name} is neither on {self._device} nor in pinned memory")
 
-    def _lend(self, places: Places, storages: list[torch.UntypedStorage]) -> Loan:
+    def _share(self, pointers: PointerTable, storages: list[torch.UntypedStorage]) -> IpcExport:
         """The work grows with allocations, of which Megatron makes few."""
         memory = shared_memory(self._device)
-        starts, sizes = places.addresses, places.sizes
+        starts, sizes = pointers.addresses, pointers.sizes
         numbers, offsets = np.full(len(starts), -1, dtype=np.int64), np.zeros(len(starts), dtype=np.int64)
         blocks: list[Block] = []
-        unseen = self._lendable.copy()
+        unseen = self._shareable.copy()
         for _ in range(_MOST_BLOCKS):
             if not unseen.any():
                 break
@@ -92,11 +96,11 @@ class Sources:
             block = memory.find(int(starts[largest]))
             if block is None:
                 continue
-            inside = self._lendable & (starts >= block.address) & (starts + sizes <= block.address + block.nbytes)
+            inside = self._shareable & (starts >= block.address) & (starts + sizes <= block.address + block.nbytes)
             unseen &= ~inside
             if block.handle is not None:
                 numbers[inside], offsets[inside] = len(blocks), starts[inside] - block.address
                 blocks.append(block)
         handles = [(block.handle or b"", block.nbytes) for block in blocks]
         command = CopyInPlace(handles, numbers.tobytes(), offsets.tobytes())
-        return Loan(command, numbers >= 0, blocks, set(storages) if blocks else set())
+        return IpcExport(command, numbers >= 0, blocks, set(storages) if blocks else set())

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from verl_sglang_fast.layout.learn import Spec, Weights
 from verl_sglang_fast.layout.moves import row_major
+from verl_sglang_fast.layout.trace import Spec, Weights
 from verl_sglang_fast.transport.device import synchronize
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import Bucket, Chunk, EndStream, Run, StartStream
@@ -72,7 +72,7 @@ class _Packer:
     def flush(self) -> None:
         if self._bucket is not None:
             synchronize(self._device)
-            self._ring.hand_over(self._bucket.slot, self._bucket)
+            self._ring.submit(self._bucket.slot, self._bucket)
             self._bucket = None
 
     def _send_in_chunks(self, spec: Spec, tensor: Tensor) -> None:
@@ -80,4 +80,4 @@ class _Packer:
             slot = self._ring.acquire()
             self._ring.slots[slot][: len(part)].copy_(part)
             synchronize(self._device)
-            self._ring.hand_over(slot, Chunk(slot, len(part), spec))
+            self._ring.submit(slot, Chunk(slot, len(part), spec))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from verl_sglang_fast.layout.learn import Weights
+from verl_sglang_fast.layout.trace import Weights
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from typing import Any
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.memory.job import GIB, MIB
 from verl_sglang_fast.memory.report import gib
-from verl_sglang_fast.transport.team import Team
+from verl_sglang_fast.transport.rank_group import RankGroup
 
 _NAMES = {"weights": "weights", "kv_cache": "KV cache"}
 _ROUNDING = 6 * MIB
 """SGLang reports sizes in hundredths of a GiB."""
 
 
-def check_room(team: Team, needs: dict[str, int], device_module: Any) -> None:
+def check_room(group: RankGroup, needs: dict[str, int], device_module: Any) -> None:
     """A collective, so no engine wakes while a trainer rank is still offloading. `needs` has bytes by SGLang's tag."""
-    with team.together():
+    with group.raise_on_all_ranks():
         needed = sum(needs.values()) - _ROUNDING
         free, total = device_module.mem_get_info()
         if free < needed:

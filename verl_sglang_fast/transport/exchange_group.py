@@ -16,7 +16,7 @@ _CHANNELS = 8
 See https://github.com/NVIDIA/nccl/issues/1685
 """
 _NEVER = timedelta(days=7)
-"""NCCL's own timeout would end the process. `Team` waits with a shorter one, and raises."""
+"""NCCL's own timeout would end the process. `RankGroup` waits with a shorter one, and raises."""
 
 
 @cache

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from verl_sglang_fast.transport import table as columns
-from verl_sglang_fast.transport.copier import Copier, Places, check_reach
-from verl_sglang_fast.transport.copy_stream import CopyStream
-from verl_sglang_fast.transport.table import SOURCE, SOURCE_OFFSET, Table
+from verl_sglang_fast.kernels import table as columns
+from verl_sglang_fast.kernels.copier import Copier, check_reach
+from verl_sglang_fast.kernels.pointers import PointerTable
+from verl_sglang_fast.kernels.table import SOURCE, SOURCE_OFFSET, Table
+from verl_sglang_fast.transport.async_copies import AsyncCopies
 
 Integers = NDArray[np.int64]
 
@@ -72,7 +73,7 @@ class HostFetch:
         """`most_staged` bounds the bytes of each staging buffer."""
         self.layout = layout
         self._device = device
-        self._stream = CopyStream(device)
+        self._stream = AsyncCopies(device)
         self._reach = columns.reach(np.concatenate(tables), SOURCE)
         self._rounds = []
         for table in tables:
@@ -81,10 +82,12 @@ class HostFetch:
         ends = [run.staged_at + run.nbytes for step in self._rounds for run in step.runs]
         self.staging_bytes = _aligned(max(ends, default=0))
 
-    def rounds(self, sources: Places, inbox: Places, staging: Sequence[torch.Tensor]) -> Generator[None, None, None]:
+    def rounds(
+        self, sources: PointerTable, inbox: PointerTable, staging: Sequence[torch.Tensor]
+    ) -> Generator[None, None, None]:
         """Each step queues the next round's copies into the inbox, on the current stream. Close it afterwards."""
         check_reach("read", self._reach, sources)
-        buffers = [Places.of([buffer], self._device) for buffer in staging]
+        buffers = [PointerTable.of([buffer], self._device) for buffer in staging]
         addresses = sources.addresses.tolist()
 
         def stage(number: int) -> object:

@@ -1,4 +1,4 @@
-"""The trainer's side of one conversation with its engine rank."""
+"""The trainer's side of one connection to its engine rank."""
 
 from __future__ import annotations
 

@@ -1,16 +1,16 @@
 """What a trainer rank and its engine rank say to each other.
 
 The engine connects and sends `Hello`. From then on the trainer sends commands and the engine answers
-each one, in order, with `Done` unless another reply is named. `Failure` ends the conversation.
+each one, in order, with `Done` unless another reply is named. `Failure` ends the exchange of messages.
 """
 
 from __future__ import annotations
 
 from msgspec import Struct
 
-from verl_sglang_fast.layout.contents import Fill, Piece
-from verl_sglang_fast.layout.learn import Spec
-from verl_sglang_fast.layout.planner import Rework
+from verl_sglang_fast.layout.planner import PostOp
+from verl_sglang_fast.layout.provenance import Fill, Piece
+from verl_sglang_fast.layout.trace import Spec
 
 
 class Endpoint(Struct, frozen=True):
@@ -47,13 +47,13 @@ class Failure(_Message):
     reason: str
 
 
-class Learn(_Message):
-    """Dry-run the loader on these tensors. The reply is `Learnt`."""
+class TraceLoader(_Message):
+    """Dry-run the loader on these tensors. The reply is `LoaderTraced`."""
 
     manifest: list[Spec]
 
 
-class Learnt(_Message):
+class LoaderTraced(_Message):
     wanted: dict[str, list[Piece]]
     obstacle: str | None
     """Why `direct` cannot serve this engine."""
@@ -74,7 +74,7 @@ class Check(_Message):
 
 class Checked(_Message):
     unchanged: bool
-    """The engine's model is as it was at the last `Learn`."""
+    """The engine's model is as it was at the last `TraceLoader`."""
 
 
 class Install(_Message):
@@ -84,8 +84,8 @@ class Install(_Message):
     rounds: list[bytes]
     fills: bytes
     constants: list[Fill]
-    echoes: bytes
-    reworks: list[Rework] = []
+    local_copies: bytes
+    post_ops: list[PostOp] = []
 
 
 class CopyInPlace(_Message):
@@ -115,7 +115,7 @@ class Scatter(_Message):
 
 
 class Complete(_Message):
-    """Start the fills, the reworks and the echoes. All copies must have run afresh since the last `Complete`."""
+    """Start the fills, the post-ops and the local copies. All copies must have run afresh since the last `Complete`."""
 
 
 class StartStream(_Message):
@@ -161,7 +161,7 @@ class Poison(_Message):
     """Fill the droppable tensors with a NaN that nothing else makes."""
 
     sleep_drops: bool
-    """Then also fill those that the last sleep dropped, which differ after a `Learn`."""
+    """Then also fill those that the last sleep dropped, which differ after a `TraceLoader`."""
 
 
 class Inspect(_Message):
@@ -192,8 +192,8 @@ Message = (
     Hello
     | Done
     | Failure
-    | Learn
-    | Learnt
+    | TraceLoader
+    | LoaderTraced
     | Check
     | Checked
     | Install

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from verl_sglang_fast.kernels.pointers import bytes_at
+from verl_sglang_fast.transport.ipc import Block, shared_memory
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import CloseRing, Message, OpenRing
-from verl_sglang_fast.transport.shared_memory import Block, bytes_at, shared_memory
 
 SLOTS = 2
 
@@ -30,7 +31,7 @@ class Ring:
         self._link.wait(self._awaited[slot])
         return slot
 
-    def hand_over(self, slot: int, command: Message) -> None:
+    def submit(self, slot: int, command: Message) -> None:
         """The slot's contents must be complete, not merely queued on the device."""
         self._awaited[slot] = self._link.post(command)
 

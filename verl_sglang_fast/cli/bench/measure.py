@@ -1,0 +1,164 @@
+"""The benchmark's trainer process. It is run as a module, in a folder that holds `model/config.json`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import deque
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from verl_sglang_fast.cli.bench.arena import SYNCS, Arena, timed
+from verl_sglang_fast.cli.bench.results import Contender, StockResults, SyncResults, say
+from verl_sglang_fast.cli.bench.server import HOST, Server
+from verl_sglang_fast.options import DEFAULT_BUCKET_MB
+from verl_sglang_fast.sender.trainer import Trainer
+from verl_sglang_fast.transport.device import release_cached_memory
+from verl_sglang_fast.versions import imported_version
+
+_SLEEPERS = ["kv_cache", "weights"]
+_PACKAGES = ("verl", "sglang", "megatron-core", "torch", "torch-memory-saver")
+_ORDER = (
+    "per_tensor",
+    "stock",
+    "flattened_bucket",
+    "stream",
+    "direct",
+    "device_copy",
+    "stock_offloaded",
+    "direct_offloaded",
+    "host_to_device_copy",
+)
+
+
+class Bench:
+    def __init__(self, device: torch.device, with_ours: bool) -> None:
+        self.found: dict[str, Contender] = {}
+        self.exports: list[float] = []
+        self.loads: list[float] = []
+        self._device = device
+        self._model = Path("model").resolve()
+        say("Starting SGLang")
+        self._backed_up = Server(self._model, device.type, host_backup=True)
+        self._plain = Server(self._model, device.type, host_backup=False) if with_ours else None
+        # Imported while the servers start.
+        from verl_sglang_fast.cli.bench import contenders
+        from verl_sglang_fast.cli.bench.trainer import MegatronModel
+
+        self._contenders = contenders
+        os.environ.update(RANK="0", RAY_LOCAL_WORLD_SIZE="1")
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        if self._plain is not None:
+            self._plain.wait_until_up()
+        self._backed_up.wait_until_up()
+        # The card holds two copies of the model, not three. This is also stock's first sleep, which is never timed.
+        self._backed_up.client.release(_SLEEPERS)
+        say("Building the Megatron model")
+        self.trainer = MegatronModel(self._model, device)
+
+    def time_ours(self) -> None:
+        """And slime's method, which also needs no host backup."""
+        server, trainer, device = self._plain, self.trainer, self._device
+        assert server is not None
+        arena = Arena(server, trainer, device)
+
+        def time_path(contender: str, path: str, source: Trainer, **options: Any) -> None:
+            say(f"Timing {contender}")
+            ours = self._contenders.our_adapter(path, self._model, server, device.type)
+            connect = partial(ours.connect, source, HOST, server.port, None)
+            self._record(contender, arena.measure(ours, connect, **options), DEFAULT_BUCKET_MB)
+
+        def time_halves() -> None:
+            self.exports.append(timed(lambda: deque(trainer.export(), maxlen=0), device))
+            self.loads.append(arena.time_load_weights())
+
+        time_path("direct", "direct", Trainer(trainer.models, trainer.export), runs=21)
+        # All three are bound by Python and drift with the host's load, so they take turns, and many.
+        time_path("stream", "stream", Trainer(trainer.models, trainer.export), after_each=time_halves, runs=61)
+        print(f"exports={self.exports} loads={self.loads}")
+        say("Offloading the Megatron model")
+        trainer.offload()
+        time_path("direct_offloaded", "direct", trainer.offloaded(), offloaded=True)
+        trainer.reload()
+        self._record("host_to_device_copy", _plain_copy(trainer.flat, vars(trainer.flat)["cpu_data"]))
+        say("Timing flattened_bucket")
+        for bucket_mb in (512, 2048):  # slime's default and verl's; the faster counts
+            flattened = self._adapter(self._contenders.FlattenedBucket, server)
+            flattened.bucket_bytes = bucket_mb << 20
+            self._record("flattened_bucket", arena.measure(flattened, runs=5), bucket_mb)
+        server.stop()
+        say("Timing a device copy")
+        self._record("device_copy", _plain_copy(torch.zeros_like(trainer.flat), trainer.flat))
+        release_cached_memory(device)
+
+    def time_stock(self, per_tensor: bool) -> None:
+        say("Timing stock verl, offloaded")
+        server = self._backed_up
+        server.client.resume(_SLEEPERS)
+        arena = Arena(server, self.trainer, self._device)
+        stock = self._adapter(self._contenders.ServerAdapter, server)
+        bucket_mb = stock.config.checkpoint_engine.update_weights_bucket_megabytes
+        # Offloaded first. Stock shares the whole buffer again for each tensor, PyTorch chains those references, and
+        # to free the chain of ten resident syncs overflows the stack.
+        self.trainer.offload()
+        self._record("stock_offloaded", arena.measure(stock, runs=5, stock=True, offloaded=True), bucket_mb)
+        say("Timing stock verl")
+        self.trainer.reload()
+        self._record("stock", arena.measure(stock, runs=5, stock=True), bucket_mb)
+        if per_tensor:
+            say("Timing one request per tensor")
+            self._record("per_tensor", arena.measure_sample(self._adapter(self._contenders.PerTensor, server)))
+        server.stop()
+
+    def _adapter(self, kind: type, server: Server) -> Any:
+        return self._contenders.verl_adapter(kind, self._model, server, self._device.type)
+
+    def _record(self, contender: str, result: Contender, bucket_mb: float | None = None) -> None:
+        result.bucket_mb = bucket_mb
+        print(contender, result)  # so that the log of a failed run has the figures so far
+        if contender not in self.found or result.sync_s < self.found[contender].sync_s:
+            self.found[contender] = result
+
+
+def main(part: str, name: str, device: torch.device) -> SyncResults | StockResults:
+    everything = part == "sync"
+    bench = Bench(device, with_ours=everything)
+    if everything:
+        bench.time_ours()
+    bench.time_stock(per_tensor=everything)
+
+    card = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
+    versions = {package: imported_version(package) or "unknown" for package in _PACKAGES}
+    if not everything:
+        return StockResults(name, card, versions, bench.found)
+    sizes = [spec.nbytes for spec in bench.trainer.manifest]
+    return SyncResults(
+        model=name,
+        device=card,
+        versions=versions,
+        tensors=len(sizes),
+        model_bytes=sum(sizes),
+        largest_tensor_bytes=max(sizes),
+        export_alone_s=median(bench.exports),
+        load_weights_alone_s=median(bench.loads),
+        contenders={key: bench.found[key] for key in _ORDER},
+    )
+
+
+def _plain_copy(target: torch.Tensor, source: torch.Tensor) -> Contender:
+    runs = [timed(lambda: target.copy_(source, non_blocking=True), target.device) for _ in range(SYNCS + 1)][1:]
+    parts = zip(source.split(1 << 26), target.split(1 << 26), strict=True)
+    exact = all(torch.equal(sent.to(target.device), arrived) for sent, arrived in parts)
+    return Contender(median(runs), exact, sync_runs_s=runs)
+
+
+if __name__ == "__main__":
+    part_name, model_name, device_name = sys.argv[1:]
+    Path("results.json").write_bytes(msgspec.json.encode(main(part_name, model_name, torch.device(device_name))))

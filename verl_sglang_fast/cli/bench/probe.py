@@ -1,0 +1,65 @@
+"""A second `custom_weight_loader`, through which the benchmark looks inside the engine. It uses no sync code."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import torch
+
+from verl_sglang_fast.cli.bench.random_weights import random_weight
+from verl_sglang_fast.kernels.checksum import checksums
+from verl_sglang_fast.layout.dtypes import dtype_named
+from verl_sglang_fast.layout.state import flat_storages
+from verl_sglang_fast.layout.trace import Spec
+from verl_sglang_fast.transport.device import release_cached_memory, synchronize
+
+
+class Order(msgspec.Struct):
+    action: Literal["load", "poison", "checksum", "time_load"]
+    answer_file: str
+    manifest: list[Spec] = []
+    names: list[str] = []
+    seed: int = 0
+    tied: bool = False
+
+
+class Answer(msgspec.Struct):
+    digests: dict[str, bytes] = {}
+    seconds: float = 0.0
+
+
+def load(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
+    order = msgspec.json.decode(named_tensors[0][0], type=Order)
+    device = next(model.parameters()).device
+    answer = Answer()
+    if order.action == "load":
+        model.load_weights((spec.name, random_weight(spec, order.seed, order.tied, device)) for spec in order.manifest)
+    elif order.action == "poison":
+        storages = flat_storages(model)
+        for name in order.names:
+            storages[name].view(torch.uint8).fill_(0xFF)
+    elif order.action == "checksum":
+        answer.digests = checksums(flat_storages(model))
+    else:
+        answer.seconds = _time_load(model, order.manifest, device)
+    synchronize(device)
+    release_cached_memory(device)
+    Path(order.answer_file).write_bytes(msgspec.msgpack.encode(answer))
+
+
+def _time_load(model: Any, manifest: list[Spec], device: torch.device) -> float:
+    """The tensors exist beforehand. They share memory, since a second copy of the model would not fit."""
+    sizes = [spec.nbytes for spec in manifest]
+    scratch = torch.randint(0, 64, (max(sizes),), dtype=torch.uint8, device=device)
+    weights = [
+        (name, scratch[:size].view(dtype_named(dtype)).view(shape))
+        for (name, shape, dtype), size in zip(manifest, sizes, strict=True)
+    ]
+    synchronize(device)
+    started = time.perf_counter()
+    model.load_weights(weights)
+    synchronize(device)
+    return time.perf_counter() - started

@@ -1,0 +1,245 @@
+"""What the benchmark found. The field names are those of `bench --json`."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from verl_sglang_fast.cli.text_table import text_table
+
+PROGRESS_MARK = "bench: "
+"""Starts the lines of the log that the user sees as progress."""
+
+
+def say(text: str) -> None:
+    print(f"\n{PROGRESS_MARK}{text}", flush=True)
+
+
+class Contender(Struct):
+    """Times are medians. None means not measured."""
+
+    sync_s: float
+    exact: bool
+    """After every timed sync and switch, the engine's bits equalled those of one `load_weights` call."""
+    scaled: bool = False
+    """`sync_s` is a sample's time, scaled up to all tensors."""
+    bucket_mb: float | None = None
+    switch_s: float | None = None
+    first_sync_s: float | None = None
+    extra_gpu_bytes: int | None = None
+    gpu_bytes_left: int | None = None
+    extra_host_bytes: int | None = None
+    sync_runs_s: list[float] = []
+    switch_runs_s: list[float] = []
+
+
+class SyncResults(Struct):
+    model: str
+    device: str
+    versions: dict[str, str]
+    tensors: int
+    model_bytes: int
+    largest_tensor_bytes: int
+    export_alone_s: float
+    load_weights_alone_s: float
+    contenders: dict[str, Contender]
+
+    def wrong(self) -> list[str]:
+        """Stock verl's errors are shown, but do not fail the run."""
+        return [
+            name for name, found in self.contenders.items() if name.startswith(("stream", "direct")) and not found.exact
+        ]
+
+    def as_text(self) -> str:
+        sync = {name: found.sync_s for name, found in self.contenders.items()}
+        switch = {name: found.switch_s for name, found in self.contenders.items() if found.switch_s}
+        ratios = {
+            "direct / device copy": sync["direct"] / sync["device_copy"],
+            "offloaded direct / host-to-device copy": sync["direct_offloaded"] / sync["host_to_device_copy"],
+            "offloaded stock / direct, sync": sync["stock_offloaded"] / sync["direct_offloaded"],
+            "offloaded stock / direct, whole switch": switch["stock_offloaded"] / switch["direct_offloaded"],
+            "stock / direct, sync": sync["stock"] / sync["direct"],
+            "stock / direct, whole switch": switch["stock"] / switch["direct"],
+            "stream / the slower of those two": sync["stream"] / max(self.export_alone_s, self.load_weights_alone_s),
+        }
+        figures = [[name, f"{ratio:,.2f}x"] for name, ratio in ratios.items()]
+        figures[-1:-1] = [
+            ["export alone", _seconds(self.export_alone_s)],
+            ["load_weights alone", _seconds(self.load_weights_alone_s)],
+        ]
+        model = f"{self.model}: {self.tensors:,} tensors, {_size(self.model_bytes)}"
+        return "\n\n".join([_contenders_text(model, self), text_table(figures)])
+
+
+class StockResults(Struct):
+    model: str
+    device: str
+    versions: dict[str, str]
+    contenders: dict[str, Contender]
+
+    def wrong(self) -> list[str]:
+        return []
+
+    def as_text(self) -> str:
+        return _contenders_text(self.model, self)
+
+
+def _contenders_text(model: str, results: SyncResults | StockResults) -> str:
+    rows = [["", "sync", "whole switch", "first sync", "extra GPU", "left on GPU", "extra host", "result"]]
+    for name, found in results.contenders.items():
+        rows.append(
+            [
+                name + (" (scaled)" if found.scaled else ""),
+                *map(_seconds, (found.sync_s, found.switch_s, found.first_sync_s)),
+                *map(_size, (found.extra_gpu_bytes, found.gpu_bytes_left, found.extra_host_bytes)),
+                _verdict(found.exact),
+            ]
+        )
+    saver = results.versions["torch-memory-saver"]
+    return f"{model}, on {results.device}, with torch-memory-saver {saver}. Medians.\n\n{text_table(rows)}"
+
+
+class GrpoRun(Struct):
+    update_weights_s: float
+    update_weights_runs_s: list[float]
+    lowest_agreement: float
+
+
+class GrpoResults(Struct):
+    device: str
+    rollouts: dict[str, GrpoRun]
+
+    def wrong(self) -> list[str]:
+        return [name for name, run in self.rollouts.items() if not run.lowest_agreement > 0.9]
+
+    def as_text(self) -> str:
+        rows = [["rollout.name", "timing_s/update_weights", "lowest agreement"]]
+        rows += [[name, _seconds(r.update_weights_s), f"{r.lowest_agreement:.3f}"] for name, r in self.rollouts.items()]
+        return f"main_ppo with offloaded parameters, on {self.device}. Medians.\n\n{text_table(rows)}"
+
+
+class KernelSpeed(Struct):
+    moves: int
+    nbytes: int
+    kernel_s: float
+    device_copy_s: float
+    exact: bool
+
+
+class KernelResults(Struct):
+    device: str
+    kinds: dict[str, KernelSpeed]
+
+    def wrong(self) -> list[str]:
+        return [kind for kind, speed in self.kinds.items() if not speed.exact]
+
+    def as_text(self) -> str:
+        rows = [["", "moves", "bytes", "kernel", "of a device copy's speed", "result"]]
+        rows += [
+            [
+                kind,
+                f"{s.moves:,}",
+                _size(s.nbytes),
+                _seconds(s.kernel_s),
+                f"{s.device_copy_s / s.kernel_s:.0%}",
+                _verdict(s.exact),
+            ]
+            for kind, s in self.kinds.items()
+        ]
+        return f"One TP16 rank of DeepSeek-V3, on {self.device}. Medians.\n\n{text_table(rows)}"
+
+
+class FetchSpeed(Struct):
+    rounds: int
+    nbytes: int
+    fetch_s: float
+    host_to_device_copy_s: float
+    exact: bool
+
+
+class FetchResults(Struct):
+    device: str
+    jobs: dict[str, FetchSpeed]
+
+    def wrong(self) -> list[str]:
+        return [name for name, speed in self.jobs.items() if not speed.exact]
+
+    def as_text(self) -> str:
+        rows = [["", "rounds", "bytes", "fetch", "over a host-to-device copy", "result"]]
+        for name, speed in self.jobs.items():
+            ratio = f"{speed.fetch_s / speed.host_to_device_copy_s:.2f}x"
+            rows.append(
+                [name, str(speed.rounds), _size(speed.nbytes), _seconds(speed.fetch_s), ratio, _verdict(speed.exact)]
+            )
+        return f"One offloaded rank of eight, on {self.device}. Medians.\n\n{text_table(rows)}"
+
+
+class Cost(Struct):
+    cpu_s: float
+    peak_bytes: int
+
+
+class ScaleJob(Struct):
+    """Bytes are for one rank, and count those that it sends to itself."""
+
+    ranks: int
+    kept_bytes: int
+    most_received_bytes: int
+    mean_received_bytes: int
+    most_sent_bytes: int
+    stock_received_bytes: int
+    rounds: int
+    stages_in_every_round: int
+    stages: int
+    export_trace: Cost
+    load_trace: Cost
+    planning: dict[int, Cost]
+    """By the number of ranks."""
+    faults: list[str]
+
+
+class ScaleResults(Struct):
+    jobs: dict[str, ScaleJob]
+
+    def wrong(self) -> list[str]:
+        return [name for name, job in self.jobs.items() if job.faults]
+
+    def as_text(self) -> str:
+        columns = [_traffic(job) for job in self.jobs.values()]
+        rows = [["", *self.jobs], *([label, *(column[label] for column in columns)] for label in columns[0])]
+        costs = [["", "CPU time", "peak memory"]]
+        for name, job in self.jobs.items():
+            parts = {"tracing the export": job.export_trace, "tracing the loader": job.load_trace}
+            parts |= {f"planning for {ranks:,} ranks": cost for ranks, cost in job.planning.items()}
+            costs += [[f"{name}: {part}", _seconds(c.cpu_s), _size(c.peak_bytes)] for part, c in parts.items()]
+        return "\n\n".join(["For one rank, computed from the plans:", text_table(rows), "Measured:", text_table(costs)])
+
+
+def _traffic(job: ScaleJob) -> dict[str, str]:
+    busiest, stock = max(job.most_sent_bytes, job.most_received_bytes), job.stock_received_bytes
+    return {
+        "ranks": str(job.ranks),
+        "keeps": f"{job.kept_bytes / 1e9:,.2f} GB",
+        "receives / keeps": f"{job.most_received_bytes / job.kept_bytes:.3f}x",
+        "stock receives / keeps": f"{stock / job.kept_bytes:.1f}x",
+        "busiest sender / mean received": f"{job.most_sent_bytes / job.mean_received_bytes:.3f}x",
+        "rounds": str(job.rounds),
+        "stages that send in every round": f"{job.stages_in_every_round} of {job.stages}",
+        **{
+            f"{who} at {speed} GB/s": _seconds(nbytes / speed / 1e9)
+            for speed in (50, 450)
+            for who, nbytes in (("direct", busiest), ("stock", stock))
+        },
+        "every byte from its source": _verdict(not job.faults),
+    }
+
+
+def _seconds(value: float | None) -> str:
+    return "-" if value is None else f"{value * 1000:,.1f} ms" if value < 1 else f"{value:,.2f} s"
+
+
+def _size(value: int | None) -> str:
+    return "-" if value is None else f"{value / 2**20:,.0f} MiB"
+
+
+def _verdict(exact: bool) -> str:
+    return "exact" if exact else "WRONG"

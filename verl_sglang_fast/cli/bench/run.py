@@ -1,0 +1,148 @@
+"""Run one part of the benchmark in processes of its own, show its progress, and print its results."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import TypeVar
+
+import msgspec
+import psutil
+import torch
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.cli.bench.model_config import write_config
+from verl_sglang_fast.cli.bench.results import (
+    PROGRESS_MARK,
+    FetchResults,
+    GrpoResults,
+    GrpoRun,
+    KernelResults,
+    ScaleResults,
+    StockResults,
+    SyncResults,
+)
+from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.demo.run import AGREEMENT, train
+from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.model_folder import read_config
+from verl_sglang_fast.options import PREFIX
+from verl_sglang_fast.portable.environment import default_device, portable_environment
+from verl_sglang_fast.portable.published_models import PUBLISHED
+from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, scratch_folder, supervised
+from verl_sglang_fast.portable.tiny_models import tiny_config
+
+T = TypeVar("T")
+
+_HEADROOM_BYTES = 10 << 30
+"""For three CUDA contexts, a KV cache and stock verl's buckets."""
+_GRPO_STEPS = 5
+
+
+def run_bench(part: str, model: Path | None, as_json: bool) -> None:
+    device = default_device()
+    if model is not None and part not in ("sync", "stock"):
+        raise ConfigError(f"--part {part} has its own model. Leave out --model.")
+    if part in ("grpo", "kernel", "fetch") and device != "cuda":
+        raise ConfigError(f"--part {part} needs a GPU, and PyTorch finds none.")
+    with _workspace() as (folder, log):
+        results: SyncResults | StockResults | GrpoResults | KernelResults | FetchResults | ScaleResults
+        if part == "sync":
+            results = _sync(SyncResults, part, model, device, folder, log)
+        elif part == "stock":
+            results = _sync(StockResults, part, model, device, folder, log)
+        elif part == "fetch":
+            _run_module(["fetch_rounds"], "cpu", folder, log)
+            results = _results_of(FetchResults, ["fetch_speed"], device, folder, log)
+        elif part == "grpo":
+            results = _grpo(log)
+        elif part == "kernel":
+            write_config("DeepSeek-V3", PUBLISHED["DeepSeek-V3"], folder / "model")
+            results = _results_of(KernelResults, ["kernel_speed"], device, folder, log)
+        else:
+            results = _results_of(ScaleResults, ["scale"], "cpu", folder, log)
+    print(msgspec.json.format(msgspec.json.encode(results).decode()) if as_json else results.as_text())
+    if wrong := results.wrong():
+        raise Failed(f"Wrong results from: {', '.join(wrong)}.", log)
+
+
+@contextmanager
+def _workspace() -> Iterator[tuple[Path, Path]]:
+    log = new_log("bench")
+    try:
+        with scratch_folder() as folder:
+            yield Path(folder), log
+    finally:
+        if not log.stat().st_size:
+            log.unlink()
+
+
+def _sync(kind: type[T], part: str, model: Path | None, device: str, folder: Path, log: Path) -> T:
+    if model is not None:
+        name, fields = model.resolve().name, read_config(model)
+    elif device == "cuda":
+        name, fields = "Moonlight-16B", PUBLISHED["Moonlight-16B"]
+    else:
+        name, fields = "tiny Moonlight", tiny_config("moonlight")
+    _check_room(name, write_config(name, fields, folder / "model"), device)
+    return _results_of(kind, ["measure", part, name, "cuda:0" if device == "cuda" else "cpu"], device, folder, log)
+
+
+def _grpo(log: Path) -> GrpoResults:
+    runs = {}
+    for rollout in ("sglang", ROLLOUT_NAME):
+        Progress().say(f"Training with rollout.name={rollout}. Log: {log}")
+        overrides = [
+            *job.overrides(rollout, "cuda", _GRPO_STEPS),
+            "actor_rollout_ref.actor.megatron.param_offload=True",
+            "actor_rollout_ref.actor.optim.lr=1e-5",
+            f"+{PREFIX}.sleep=drop",  # as in a job that fills its cards; this one could keep its weights
+        ]
+        steps = train(overrides, "cuda", log, model="wide")
+        times = [step["timing_s/update_weights"] for step in steps]
+        runs[rollout] = GrpoRun(median(times), times, min(step[AGREEMENT] for step in steps))
+    return GrpoResults(torch.cuda.get_device_name(), runs)
+
+
+def _results_of(kind: type[T], words: list[str], device: str, folder: Path, log: Path) -> T:
+    _run_module(words, device, folder, log)
+    return msgspec.json.decode((folder / "results.json").read_bytes(), type=kind)
+
+
+def _run_module(words: list[str], device: str, folder: Path, log: Path) -> None:
+    progress, shown = Progress(), len(_progress_lines(log))
+    progress.say(f"Log: {log}")
+    command = [sys.executable, "-m", f"{__package__}.{words[0]}", *words[1:]]
+    env = {**portable_environment(device), "TMPDIR": str(folder)}
+    if device == "cpu":
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    with supervised(command, env, log, folder) as process:
+        while process.poll() is None:
+            time.sleep(0.5)
+            marked = _progress_lines(log)
+            for line in marked[shown:]:
+                progress.say(line.removeprefix(PROGRESS_MARK))
+            shown = len(marked)
+            progress.keep_alive()
+    if process.returncode:
+        raise Failed(f"The benchmark failed with status {process.returncode}.", log)
+
+
+def _progress_lines(log: Path) -> list[str]:
+    return [line for line in log.read_text(errors="replace").split("\n") if line.startswith(PROGRESS_MARK)]
+
+
+def _check_room(name: str, model_bytes: int, device: str) -> None:
+    if device == "cuda":
+        kind, needed, there = "GPU", 2 * model_bytes + _HEADROOM_BYTES, torch.cuda.get_device_properties().total_memory
+    else:
+        kind, needed, there = "host", 5 * model_bytes, psutil.virtual_memory().available
+    if needed > there:
+        raise ConfigError(
+            f"{name} needs {needed / 2**30:,.0f} GiB of {kind} memory here, and there are {there / 2**30:,.0f}. "
+            "Pass --model a folder whose config.json has fewer layers."
+        )

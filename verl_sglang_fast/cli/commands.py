@@ -1,0 +1,131 @@
+"""The `verl-sglang-fast` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.packages import import_as_a_job_would
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 on success, 1 on failure or if the job does not fit, 2 for bad input, 128 + N after signal N."""
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if args.command == "plan":  # argparse takes only one run of positional arguments
+        args.overrides += [word for word in rest if not word.startswith("-")]
+        rest = [word for word in rest if word.startswith("-")]
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        return _run(args)
+    except ConfigError as error:
+        print(f"verl-sglang-fast: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(args: argparse.Namespace) -> int:
+    import_as_a_job_would()
+    if args.command == "doctor":
+        from verl_sglang_fast.cli.doctor.run import run_doctor
+
+        return 0 if run_doctor(args.address, args.json, args.py_executable) else 1
+
+    from verl_sglang_fast.versions import check_versions
+
+    check_versions(also_needed=("megatron-core", "megatron-bridge"))
+    from verl_sglang_fast.portable.supervisor import Failed
+
+    try:
+        if args.command == "plan":
+            from verl_sglang_fast.cli.plan.run import run_plan
+            from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+
+            line = CommandLine(args.config_name, args.overrides)
+            return 0 if run_plan(line, args.config_path, args.gpu_memory_gb, args.json) else 1
+        if args.command == "demo":
+            from verl_sglang_fast.cli.demo.run import run_demo
+
+            run_demo(args.rollout, args.steps, args.model)
+        else:
+            os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns as it is imported
+            from verl_sglang_fast.cli.bench.run import run_bench
+
+            run_bench(args.part, args.model, args.json)
+    except Failed as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="verl-sglang-fast", description="Fast, bit-exact weight sync for verl.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    summary = "train a tiny DeepSeek-V3 or your own model with GRPO, on a GPU if there is one and else on the CPU"
+    demo = commands.add_parser("demo", help=summary, description=summary)
+    demo.add_argument(
+        "--rollout", choices=[ROLLOUT_NAME, "sglang"], default=ROLLOUT_NAME, help="sglang runs stock verl, to compare"
+    )
+    demo.add_argument(
+        "--model", metavar="ID_OR_FOLDER", help="a chat model from the Hugging Face hub or a folder, to train instead"
+    )
+    demo.add_argument("--steps", type=_positive, default=8, help="training steps (default: %(default)s)")
+
+    summary = "time each way of syncing a Megatron model with random weights into an SGLang server"
+    bench = commands.add_parser("bench", help=summary, description=summary)
+    bench.add_argument(
+        "--model",
+        type=Path,
+        metavar="DIR",
+        help="a folder with a config.json (default: Moonlight-16B's shapes on a GPU, a tiny Moonlight on the CPU)",
+    )
+    bench.add_argument(
+        "--part",
+        choices=["sync", "stock", "grpo", "kernel", "fetch", "scale"],
+        default="sync",
+        help="sync (the default): as above; stock: stock verl alone; grpo: under main_ppo, beside stock; kernel: the "
+        "copy kernel on DeepSeek-V3's moves; fetch: one offloaded rank of eight reading its host copy; "
+        "scale: plan three full-size models for their real rank counts, with no GPU",
+    )
+    bench.add_argument("--json", action="store_true", help="print the results as JSON")
+
+    summary = "say whether a job fits its GPUs, and with which memory settings; it needs only the model's config.json"
+    plan = commands.add_parser("plan", help=summary, description=summary)
+    plan.add_argument(
+        "--gpu-memory-gb", type=_card, default=80, metavar="N", help="the card's advertised size (default: %(default)s)"
+    )
+    plan.add_argument("--json", action="store_true", help="print the results as JSON")
+    plan.add_argument("--config-name", "-cn", metavar="NAME", help="as for main_ppo")
+    plan.add_argument("--config-path", "-cp", metavar="DIR", help="as for main_ppo")
+    plan.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="the Hydra overrides that you give main_ppo")
+
+    summary = "check the versions, the plugin, CUDA IPC and shared memory, here or on every node of a Ray cluster"
+    doctor = commands.add_parser("doctor", help=summary, description=summary)
+    doctor.add_argument("--address", metavar="HOST:PORT", help="the Ray head's address, or auto")
+    doctor.add_argument(
+        "--py-executable", metavar="COMMAND", help='the Python of Ray\'s workers, as the job gives it: "uv run ..."'
+    )
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    return parser
+
+
+def _card(text: str) -> float:
+    with suppress(ValueError):
+        if 1 <= float(text) <= 4096:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a card's size in GB, such as 80, 96 or 141")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

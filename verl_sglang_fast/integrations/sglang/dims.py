@@ -1,0 +1,25 @@
+"""A model's widths, from SGLang's `ModelConfig`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from verl_sglang_fast.memory.estimates import ModelDims
+
+
+def dims_of(config: Any) -> ModelDims:
+    def field(name: str) -> int:
+        value = getattr(config.hf_text_config, name, None)
+        return value if isinstance(value, int) else 0
+
+    experts, dense = field("num_experts_per_tok"), field("intermediate_size") or 4 * config.hidden_size
+    mlp = (experts + field("n_shared_experts")) * (field("moe_intermediate_size") or dense) if experts else dense
+    heads = config.num_attention_heads + config.num_key_value_heads
+    return ModelDims(
+        layers=config.num_hidden_layers,
+        hidden=config.hidden_size,
+        attention=heads * (config.head_dim + getattr(config, "v_head_dim", config.head_dim)),
+        mlp=mlp,
+        experts=experts,
+        vocabulary=config.vocab_size,
+    )

@@ -1,0 +1,127 @@
+"""SGLang's real model class as any one rank of an engine, on meta tensors.
+
+It replaces SGLang's process-wide state, so it belongs in a process that will not serve or train.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import sglang.srt.models.registry  # noqa: F401  (it imports every model, which fails under a meta default device)
+import torch
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import AttentionArch, ModelConfig
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers.dp_attention import get_attention_tp_size, initialize_dp_attention
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.pool_configurator import DefaultPoolConfigurator
+from sglang.srt.model_loader import loader
+from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from verl_sglang_fast.errors import ConfigError, describe
+from verl_sglang_fast.integrations.sglang.client import with_our_server_args
+from verl_sglang_fast.integrations.sglang.dims import dims_of
+from verl_sglang_fast.layout.state import flat_storages
+from verl_sglang_fast.memory.inputs import EngineFootprint
+
+_SHAPING = {
+    *("device", "dtype", "trust_remote_code", "json_model_override_args", "context_length", "model_impl"),
+    *("quantization", "kv_cache_dtype", "disable_shared_experts_fusion", "enforce_shared_experts_fusion"),
+    *("tp_size", "dp_size", "ep_size", "enable_dp_attention", "enable_dp_lm_head", "moe_dense_tp_size"),
+    "ep_num_redundant_experts",
+}
+"""The arguments that change the model's tensors. The others choose kernels, which need not be installed here."""
+
+
+@dataclass(frozen=True)
+class MetaEngine:
+    model: Any
+    config: Any
+    server_args: Any
+
+
+def meta_engine(folder: Path | str, rank: int, **arguments: Any) -> MetaEngine:
+    """Only the process groups are stand-ins: loading weights asks them for ranks and sends nothing."""
+    arguments = {name: value for name, value in with_our_server_args(arguments).items() if name in _SHAPING}
+    arguments.setdefault("device", "cuda" if torch.cuda.is_available() else "cpu")
+    server_args = ServerArgs(model_path=str(folder), disable_piecewise_cuda_graph=True, **arguments)
+    size = server_args.tp_size
+
+    def group_of(groups: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        members = next(members for members in groups if rank in members)
+        return SimpleNamespace(
+            rank=rank,
+            ranks=members,
+            local_rank=0,
+            rank_in_group=members.index(rank),
+            world_size=len(members),
+            is_first_rank=rank == members[0],
+            is_last_rank=rank == members[-1],
+            **dict.fromkeys(("device_group", "cpu_group", "pynccl_comm")),
+        )
+
+    for name, value in vars(parallel_state).items():
+        if isinstance(value, SimpleNamespace):  # left by an earlier call
+            setattr(parallel_state, name, None)
+    parallel_state._WORLD = group_of([list(range(size))])
+    with (
+        mock.patch.object(parallel_state, "init_model_parallel_group", group_of),
+        mock.patch.multiple("torch.distributed", is_initialized=lambda: True, get_world_size=lambda: size),
+    ):
+        parallel_state.initialize_model_parallel(
+            size,
+            expert_model_parallel_size=server_args.ep_size,
+            attention_data_parallel_size=server_args.dp_size if server_args.enable_dp_attention else 1,
+            backend="gloo",
+        )
+
+    set_global_server_args_for_scheduler(server_args)
+    config = ModelConfig.from_server_args(server_args)
+    initialize_dp_attention(server_args, config)
+    quantization = loader._get_quantization_config(config, LoadConfig())
+    with set_default_torch_dtype(config.dtype), torch.device("meta"):
+        model = loader._initialize_model(config, LoadConfig(), quantization)
+    if quantization is None:  # otherwise it runs kernels
+        loader._post_load_weights(model)  # as at launch, this makes the derived tensors
+    return MetaEngine(model, config, server_args)
+
+
+def measure_engine(folder: Path | str, arguments: dict[str, Any]) -> tuple[Any, EngineFootprint]:
+    """Rank 0's model and its sizes."""
+    try:
+        engine = meta_engine(folder, 0, **arguments)
+        return engine.model, _footprint(engine)
+    except Exception as error:
+        raise ConfigError(
+            f"SGLang cannot build this model on {arguments['tp_size']} GPUs: {describe(error)}"
+        ) from error
+
+
+def _footprint(engine: MetaEngine) -> EngineFootprint:
+    config, text = engine.config, engine.config.hf_text_config
+    runner: Any = SimpleNamespace(
+        model=engine.model,
+        model_config=config,
+        server_args=engine.server_args,
+        dtype=config.dtype,
+        mambaish_config=None,
+        num_effective_layers=config.num_hidden_layers,
+        use_mla_backend=config.attention_arch == AttentionArch.MLA,
+        spec_algorithm=SpeculativeAlgorithm.NONE,
+    )
+    ModelRunner.configure_kv_cache_dtype(runner)
+    return EngineFootprint(
+        weights=sum(flat.nbytes for flat in flat_storages(engine.model).values()),
+        token_bytes=DefaultPoolConfigurator(runner)._cell_size,
+        plain_cache=not (config.is_hybrid_swa or hasattr(type(text), "mamba2_cache_params")),
+        attention_size=get_attention_tp_size(),
+        context=config.context_len,
+        multimodal=bool(config.is_multimodal),
+        dims=dims_of(config),
+    )

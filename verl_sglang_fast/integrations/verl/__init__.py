@@ -1,0 +1,1 @@
+"""verl: its seams, its config as a typed spec, the choice of a path, and the classes that it loads."""

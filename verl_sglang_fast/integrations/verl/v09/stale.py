@@ -1,0 +1,71 @@
+"""Settings that verl 0.9 refuses late, or silently ignores. Most are from verl 0.4's time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from verl_sglang_fast.integrations.verl.autotune.trainer_memory import ROLES
+from verl_sglang_fast.integrations.verl.config import ROLLOUT
+from verl_sglang_fast.integrations.verl.v09.unread import unread_keys
+
+_GONE = re.compile(r"(?P<engine>[\w.]+\.(megatron|fsdp_config))\.grad_offload")
+_OLD_CONFIG = "ppo_megatron_trainer"
+_EXTRAS = {f"{role}.megatron.extra": role for role in ROLES.values()}
+_EXTRAS["actor_rollout_ref.megatron.extra"] = ROLES["actor"]
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    """What the composed config no longer shows."""
+
+    config_name: str | None = None
+    overrides: Sequence[str] = ()
+
+    def without_removed(self) -> list[str]:
+        """The overrides, less those that would stop Hydra before the rest could be checked."""
+        return [override for override in self.overrides if not _GONE.fullmatch(_key(override))]
+
+
+@dataclass(frozen=True)
+class Stale:
+    message: str
+    fatal: bool = False
+    meant: dict[str, Any] = field(default_factory=dict)
+    """Today's settings for what an ignored one asked."""
+
+
+def stale_settings(job: Any, line: CommandLine) -> Iterator[Stale]:
+    keys = list(dict.fromkeys(map(_key, line.overrides)))
+    rollout, megatron = job.actor_rollout_ref.rollout, job.actor_rollout_ref.actor.strategy == "megatron"
+    for gone in filter(None, map(_GONE.fullmatch, keys)):
+        yield Stale(f"{gone[0]} no longer exists. Remove it: gradients follow {gone['engine']}.param_offload.", True)
+    if rollout.mode == "sync":
+        yield Stale(f"{ROLLOUT}.mode=sync no longer exists. Remove it, or write {ROLLOUT}.mode=async.", True)
+    for extra, role in _EXTRAS.items():
+        settings = OmegaConf.select(job, extra)
+        for name, value in settings.items() if OmegaConf.is_dict(settings) else ():
+            today = f"{role}.megatron.override_transformer_config.{name}"
+            yield Stale(f"{extra}.{name} is ignored. Write +{today}={value}.", meant={today: value})
+    for unread in unread_keys(job, line.overrides):
+        if unread.key.rpartition(".")[0] not in _EXTRAS:
+            yield Stale(unread.message)
+    for model, role in (("actor_rollout_ref.model", ROLES["actor"]), ("critic.model", ROLES["critic"])):
+        if megatron and (key := f"{model}.enable_gradient_checkpointing") in keys:
+            recompute = f"{role}.megatron.override_transformer_config.recompute"
+            yield Stale(
+                f"{key} is ignored by Megatron. To recompute activations, write {recompute}_granularity=full "
+                f"{recompute}_method=uniform {recompute}_num_layers=1."
+            )
+    if (line.config_name or "").removesuffix(".yaml") == _OLD_CONFIG:
+        yield Stale(f"--config-name={_OLD_CONFIG} is deprecated. Write model_engine=megatron.")
+    if job.algorithm.adv_estimator == "grpo" and rollout.n == 1:
+        yield Stale(f"GRPO has no baseline with one sample a prompt. Write {ROLLOUT}.n=4 or more.")
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

@@ -1,0 +1,58 @@
+"""Run a table of copies: with the Triton kernel on a GPU, and with its plain-PyTorch twin on the CPU."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
+from verl_sglang_fast.kernels.table import DTYPE_CODES, SOURCE, TARGET, Table, reach
+
+
+class Copier:
+    """A table that is ready to run. The work is queued on the current stream."""
+
+    def __init__(self, table: Table, device: torch.device) -> None:
+        self._table = table
+        self._source_reach, self._target_reach = reach(table, SOURCE), reach(table, TARGET)
+        self._checked: tuple[PointerTable, PointerTable] | None = None
+        self._launches = None
+        if device.type == "cuda":
+            from verl_sglang_fast.kernels.triton_copy import prepare_launches
+
+            self._launches = prepare_launches(table, device)
+
+    def run(self, sources: PointerTable, targets: PointerTable) -> None:
+        if self._checked != (sources, targets):
+            check_reach("read", self._source_reach, sources)
+            check_reach("write", self._target_reach, targets)
+            self._checked = sources, targets
+        if self._launches is None:
+            _copy_rows(self._table, sources, targets)
+        else:
+            for launch in self._launches:
+                launch.run(sources.on_device, targets.on_device)
+
+
+def check_reach(verb: str, needed: NDArray[np.int64], pointers: PointerTable) -> None:
+    """No way of copying checks its bounds, and a stray write would corrupt weights silently."""
+    if len(needed) > len(pointers.sizes) or (needed > pointers.sizes[: len(needed)]).any():
+        raise SyncError(f"a planned copy would {verb} outside its tensor")
+
+
+def _copy_rows(table: Table, sources: PointerTable, targets: PointerTable) -> None:
+    for source, source_offset, target, target_offset, *rest in table.tolist():
+        counts, source_strides, target_strides, codes = (rest[start : start + 3] for start in range(0, 12, 3))
+        source_dtype, wire_dtype, target_dtype = (DTYPE_CODES[code] for code in codes)
+        values = _box(int(sources.addresses[source]) + source_offset, counts, source_strides, source_dtype)
+        box = _box(int(targets.addresses[target]) + target_offset, counts, target_strides, target_dtype)
+        box.copy_(values.to(wire_dtype))
+
+
+def _box(address: int, counts: list[int], strides: list[int], dtype: torch.dtype) -> Tensor:
+    nbytes = dtype.itemsize + sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
+    flat = bytes_at(address, nbytes, torch.device("cpu")).view(dtype)
+    return flat.as_strided(counts, [stride // dtype.itemsize for stride in strides])

@@ -1,0 +1,30 @@
+"""Which ranks of a sync send weights, and which receive them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Topology:
+    """All numbers are ranks of one group."""
+
+    hosts: Sequence[str]
+    """Of every rank."""
+    senders: Sequence[int]
+    """The ranks that hold the trainer's shards."""
+    receivers: Sequence[int]
+    """The ranks that each feed the engine rank on their own GPU. Each run of `engine_size` serves one replica."""
+    engine_size: int
+
+    @classmethod
+    def colocated(cls, hosts: Sequence[str], engine_size: int) -> Topology:
+        """Every trainer rank shares its GPU with an engine rank."""
+        ranks = range(len(hosts))
+        return cls(hosts, senders=ranks, receivers=ranks, engine_size=engine_size)
+
+    def replica_of(self, receiver: int) -> Sequence[int]:
+        """The receivers of that one's replica, in the engine's order."""
+        first = self.receivers.index(receiver) // self.engine_size * self.engine_size
+        return self.receivers[first : first + self.engine_size]

@@ -1,0 +1,60 @@
+"""What has been found out about the GPUs and the model: measured at a launch, and worked out in `plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl_sglang_fast.memory.estimates import ModelDims
+from verl_sglang_fast.memory.job import Host
+
+
+@dataclass(frozen=True)
+class EngineFootprint:
+    """One rank of the engine's real model, built without memory."""
+
+    weights: int
+    token_bytes: int
+    plain_cache: bool
+    """Every layer caches every token. Otherwise `token_bytes` is only an upper bound."""
+    attention_size: int
+    """The ranks that share one sequence's attention."""
+    context: int
+    multimodal: bool
+    dims: ModelDims
+
+
+@dataclass(frozen=True)
+class ParameterCounts:
+    """The numbers of parameters that one trainer rank holds of one model."""
+
+    dense: int
+    expert: int = 0
+    frozen: int = 0
+    stage: int = 0
+    layers: int = 0
+    """In this pipeline stage, or 0 if the rank runs all of them."""
+
+    @classmethod
+    def of(cls, modules: Iterable[Any], stage: int = 0) -> ParameterCounts:
+        counts, layers = [0, 0, 0], 0
+        for module in modules:
+            for name, parameter in module.named_parameters():
+                kind = int(".mlp.experts." in name) if parameter.requires_grad else 2
+                counts[kind] += getattr(parameter, "_local_tensor", parameter).numel()
+            layers += sum(getattr(part, "num_layers_per_pipeline_rank", 0) for part in module.modules())
+        return cls(counts[0], counts[1], counts[2], stage, layers)
+
+
+@dataclass(frozen=True)
+class GpuSnapshot:
+    """One GPU, when the trainer has started and the engine has not."""
+
+    host: str
+    total: int
+    free: int | None = None
+    """None where there is no GPU to ask."""
+    shares: Mapping[str, ParameterCounts] = field(default_factory=dict)
+    """By role."""
+    host_memory: Host | None = None

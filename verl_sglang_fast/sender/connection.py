@@ -1,0 +1,100 @@
+"""One request to the engine, during which each trainer rank has a link to its engine rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Protocol, TypeVar
+
+import msgspec
+import torch
+
+from verl_sglang_fast.errors import SyncError, describe
+from verl_sglang_fast.layout.topology import Topology
+from verl_sglang_fast.transport import messages as say
+from verl_sglang_fast.transport.channel import Listener
+from verl_sglang_fast.transport.device import device_id, host_id, synchronize_all_streams
+from verl_sglang_fast.transport.fence import wait_for_fence
+from verl_sglang_fast.transport.link import Link
+from verl_sglang_fast.transport.rank_group import RankGroup
+
+T = TypeVar("T")
+
+
+class Request(Protocol):
+    """A request in flight. Its descriptor becomes readable when the engine has answered."""
+
+    def fileno(self) -> int: ...
+
+    def finish(self) -> None:
+        """Wait for the answer, and raise if it is an error."""
+
+    def close(self) -> None: ...
+
+
+class Engine(Protocol):
+    def enter_receivers(self, tickets: list[str], flush_cache: bool) -> Request:
+        """Have each rank of the engine call `Receiver.serve` with its ticket, exactly once."""
+
+
+class EngineConnector:
+    """Making one is a collective."""
+
+    def __init__(
+        self, group: RankGroup, topology: Topology, engine: Engine, timeout_s: float, device: torch.device
+    ) -> None:
+        self._group = group
+        self._engine = engine
+        self._timeout_s = timeout_s
+        self._device = device
+        self._listener = Listener()
+        here = say.Endpoint(self._listener.address, self._listener.token, host_id(), device_id(device))
+        endpoints = group.all_gather(here)
+        replica = topology.replica_of(group.rank)
+        self._tickets: list[str] = []
+        if group.rank == replica[0]:  # one rank makes the request for its whole replica
+            peers = [endpoints[rank] for rank in replica]
+            patience = 3 * timeout_s  # longer than the trainer's, which can say who is to blame
+            for engine_rank in range(len(peers)):
+                self._tickets.append(msgspec.json.encode(say.Ticket(engine_rank, peers, patience)).decode())
+
+    @contextmanager
+    def open(self, flush_cache: bool, meanwhile: Callable[[], T]) -> Iterator[tuple[Link, T]]:
+        """If anything in it fails on any rank, it raises on all.
+
+        `meanwhile` runs while the request is on its way, and its result comes with the link.
+        """
+        request, link = None, None
+        with ExitStack() as stack:
+            try:
+                with self._group.raise_on_all_ranks():
+                    with self._group.raise_on_all_ranks():
+                        if self._tickets:
+                            request = self._engine.enter_receivers(self._tickets, flush_cache)
+                            stack.callback(request.close)
+                        synchronize_all_streams(self._device)  # an optimizer's writes may still be queued
+                        result = meanwhile()
+                        link = stack.enter_context(closing(self._accept(request)))
+                    yield link, result
+                    link.check()
+                with self._group.raise_on_all_ranks():
+                    fence = link.ask(say.Finish(), say.Finishing).fence
+                    if request is not None:
+                        request.finish()
+                    wait_for_fence(fence, self._device, self._timeout_s)
+            except BaseException as error:
+                if link is not None:
+                    link.post(say.Failure(describe(error)))
+                raise
+
+    def _accept(self, request: Request | None) -> Link:
+        accepted = self._listener.accept(self._timeout_s, unless=request)
+        if accepted is None:
+            assert request is not None
+            request.finish()
+            raise SyncError("the engine answered without connecting to the trainer; its own log has the cause")
+        channel, hello = accepted
+        if hello.device != device_id(self._device):
+            channel.close()
+            raise SyncError(f"the trainer is on {device_id(self._device)} but its engine rank is on {hello.device}")
+        return Link(channel)

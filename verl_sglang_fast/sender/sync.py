@@ -1,0 +1,104 @@
+"""One sync, and what the sender keeps of the engine's dry run from one sync to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from verl_sglang_fast.errors import SyncError, name_some
+from verl_sglang_fast.layout.provenance import Piece
+from verl_sglang_fast.layout.trace import Spec, Weights
+from verl_sglang_fast.log import logger
+from verl_sglang_fast.options import Options
+from verl_sglang_fast.sender.coverage import coverage_warning
+from verl_sglang_fast.sender.proof import Proof
+from verl_sglang_fast.sender.sources import IpcExport
+from verl_sglang_fast.sender.stream import send_stream
+from verl_sglang_fast.transport import messages as say
+from verl_sglang_fast.transport.link import Link
+from verl_sglang_fast.transport.rank_group import RankGroup
+
+_NOTHING, _TRAINER, _ENGINE = range(3)
+_CHANGED = {_NOTHING: None, _TRAINER: "trainer", _ENGINE: "engine"}
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    path: str
+    nbytes: int
+    """Received by all engine ranks together."""
+    proved: bool
+    """This sync also ran the proof, and so took longer."""
+
+
+@dataclass
+class LoaderTrace:
+    """What the last dry run of the engine's loader showed. Its `manifest` is empty before the first."""
+
+    manifest: list[Spec] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    droppable: list[str] = field(default_factory=list)
+    obstacle: str | None = None
+    kept_bytes: int = 0
+    coverage: str | None = None
+    streams: int = 0
+    """Syncs by `stream` since then."""
+
+
+class Sync:
+    """It lives while one request is inside the engine. Every method is a collective."""
+
+    def __init__(
+        self, group: RankGroup, link: Link, loader: LoaderTrace, options: Options, device: torch.device
+    ) -> None:
+        self.group = group
+        self.link = link
+        self.loader = loader
+        self.options = options
+        self.proof = Proof(group, link)
+        self.started: IpcExport | None = None
+        """The memory from which the engine began to copy before the models were checked."""
+        self._device = device
+
+    def changed_model(self, trainer_is_unchanged: Callable[[], bool], slept: bool = False) -> str | None:
+        """The model that is no longer as it was traced on some rank, if any. Both sides check at the same time."""
+        with self.group.raise_on_all_ranks():
+            self.link.post(say.Check(slept))
+            changed = _NOTHING if trainer_is_unchanged() else _TRAINER
+            if not self.link.last_reply(say.Checked).unchanged:
+                changed = _ENGINE
+        return _CHANGED[self.group.all_reduce_max(changed)]
+
+    def trace_loader(self, manifest: list[Spec]) -> dict[str, list[Piece]]:
+        """Have the engine dry-run its loader on these tensors. Returns what each of its own tensors wants."""
+        with self.group.raise_on_all_ranks():
+            traced = self.link.ask(say.TraceLoader(manifest), say.LoaderTraced)
+        coverage = coverage_warning(self.group.all_gather(traced.unwritten))
+        if coverage not in (None, self.loader.coverage) and self.group.rank == 0:
+            logger.warning(coverage)
+        targets = sorted(traced.wanted)
+        self.loader = LoaderTrace(manifest, targets, traced.droppable, traced.obstacle, traced.kept_bytes, coverage)
+        return traced.wanted
+
+    def stream(self, weights: Weights) -> tuple[list[Spec], int]:
+        """Pass these through the engine's loader. Returns what was sent, and its bytes."""
+        with self.group.raise_on_all_ranks(), self.group.bounding_collectives() as progress:
+            manifest, nbytes = send_stream(self.link, progress.of(weights), self.options.bucket_bytes, self._device)
+            self.link.check()
+        self.check_complete(manifest)
+        return manifest, nbytes
+
+    def check_complete(self, manifest: list[Spec]) -> None:
+        """Sleep has dropped the old values, so a tensor that is left out would be garbage, not merely stale."""
+        with self.group.raise_on_all_ranks():
+            names = {spec.name for spec in manifest}
+            missing = [spec.name for spec in self.loader.manifest if spec.name not in names]
+            if missing:
+                raise SyncError(f"the trainer's export now lacks {name_some(missing)}")
+            if not manifest:
+                raise SyncError("the trainer exported no tensors")
+
+    def report(self, path: str, received_bytes: int, proved: bool) -> SyncReport:
+        return SyncReport(path, self.group.all_reduce_sum(received_bytes), proved)
