@@ -39,6 +39,7 @@ dry_run=${DRY_RUN:-0} && dry_run=${dry_run#0}
 # verl may be a checkout. This package must be installed, for its entry point.
 installed='import importlib.metadata as m, verl_sglang_fast.versions as v
 m.version("verl-sglang-fast"); print(v.find_package("verl").version)'
+verl_05='import sys, verl_sglang_fast.packages as p; sys.exit(not p.verl_has_sharding_managers())'
 if [[ -z ${PYTHON:-} ]]; then
   PYTHON=python3
   "$PYTHON" -c "$installed" &>/dev/null || [[ ! -x $recipes/../.venv/bin/python ]] || PYTHON=$recipes/../.venv/bin/python
@@ -46,6 +47,7 @@ fi
 verl=$("$PYTHON" -c "$installed" 2>/dev/null) || fail "$PYTHON lacks verl or verl-sglang-fast. Install them, or set PYTHON."
 refusal=$("$PYTHON" -c 'import sys, verl_sglang_fast.versions as v; print(v.verl_refusal(sys.argv[1]) or "")' "$verl")
 [[ -z $refusal ]] || fail "$refusal"
+is_verl_05=$("$PYTHON" -c "$verl_05" && echo yes) || true
 
 model=$(hydra_path "$MODEL_PATH")
 train_files=$(data_files TRAIN_FILES)
@@ -90,7 +92,7 @@ TRAINER=(
   trainer.test_freq=10
 )
 
-if [[ $verl == 0.5.* ]]; then
+if [[ -n $is_verl_05 ]]; then
   ref=actor_rollout_ref.ref.megatron # here it does not follow the actor
   trainer=--config-name=ppo_megatron_trainer
   SETTINGS+=(
@@ -130,7 +132,7 @@ if [[ -n $dry_run ]]; then
   printf '%q -m verl.trainer.main_ppo' "$PYTHON"
   printf ' \\\n  %q' "${overrides[@]}"
   printf '\n\n'
-  if [[ $verl == 0.5.* ]]; then
+  if [[ -n $is_verl_05 ]]; then
     "$PYTHON" -m verl.trainer.main_ppo --cfg job "${overrides[@]}" >/dev/null || fail "verl $verl refuses this command."
     echo "verl $verl knows these settings. Memory is not checked: plan needs verl 0.9. The job checks it as it starts."
     exit

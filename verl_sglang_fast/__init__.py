@@ -5,6 +5,8 @@ Every process that imports verl imports this module, so it must import nothing h
 
 from verl_sglang_fast.registration import register_on_import
 
+__version__ = "0.1.0"
+
 ROLLOUT_NAME = "sglang_fast"
 PATHS_BY_CODE = ("stock", "stream", "direct")
 """The `sglang_fast/path` metric is a position in this, because verl's loggers take only numbers."""

@@ -43,6 +43,34 @@ def find_package(name: str) -> Package | None:
     return Package(name, _version_in_source(path) or _version_in_metadata(name, path, module), path)
 
 
+def module_file(module: str) -> Path | None:
+    """The source of a module of verl, SGLang or another package of the stack. Nothing is imported."""
+    top, *inner = module.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    if spec is None:
+        return None
+    for folder in spec.submodule_search_locations or ():  # Megatron's packages share a namespace
+        path = Path(folder, *inner)
+        for file in (path / "__init__.py", path.with_suffix(".py")):
+            if file.is_file():
+                return file
+    return None
+
+
+def verl_has_sharding_managers() -> bool:
+    """Whether verl syncs through a sharding manager, as 0.5 does. That decides which of our two integrations runs."""
+    return module_file("verl.workers.sharding_manager.megatron_sglang") is not None
+
+
+def verl_loads_plugins() -> bool:
+    """Whether verl reads our entry point, as it does from 0.9."""
+    file = module_file("verl")
+    return file is not None and "verl.plugins" in _read(file)
+
+
 def import_as_a_job_would() -> None:
     """Have this command and its children, which start in other folders, import what a job started here would.
 

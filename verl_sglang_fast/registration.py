@@ -3,15 +3,15 @@
 import importlib
 import logging
 import sys
-from typing import Any
 
 
-def register(verl: Any) -> None:
-    """An unsupported verl gets the nearer line's hooks, which refuse it if our rollout is asked for."""
+def register() -> None:
+    """An unsupported verl gets the nearer integration's hooks, which refuse it if our rollout is asked for."""
     try:
-        importlib.import_module(
-            f"verl_sglang_fast.integrations.verl.{'v05' if _release(verl) < (0, 7) else 'v09'}.patches"
-        )
+        from verl_sglang_fast.packages import verl_has_sharding_managers
+
+        integration = "v05" if verl_has_sharding_managers() else "v09"
+        importlib.import_module(f"verl_sglang_fast.integrations.verl.{integration}.patches")
     except Exception:
         # verl would log this at DEBUG, and the user would see only "Unknown rollout mode".
         logger = logging.getLogger("verl_sglang_fast")
@@ -25,19 +25,21 @@ def register_on_import() -> None:
     if verl is None:  # by the time verl imports us, that import will do nothing
         from verl_sglang_fast.import_hooks import after_import
 
-        after_import("verl")(lambda verl: register(verl) if _is_old(verl) else None)
+        after_import("verl")(_register_unless_verl_does)
         return
-    if _is_old(verl):  # so the user asked for us, and this is the first chance to answer
+    from verl_sglang_fast.packages import verl_loads_plugins
+
+    if not verl_loads_plugins():  # so the user asked for us, and this is the first chance to answer
         from verl_sglang_fast.versions import verl_refusal
 
-        if refusal := verl_refusal(verl.__version__):
+        refusal = verl_refusal(getattr(verl, "__version__", None))
+        if refusal:
             raise ImportError(refusal)  # Ray could not send an error of ours, from a package that failed to import
-    register(verl)
+    register()
 
 
-def _is_old(verl: Any) -> bool:
-    return () < _release(verl) < (0, 9)
+def _register_unless_verl_does(_: object) -> None:
+    from verl_sglang_fast.packages import verl_loads_plugins
 
-
-def _release(verl: Any) -> tuple[int, ...]:
-    return tuple(int(part) for part in getattr(verl, "__version__", "").split(".")[:2] if part.isdigit())
+    if not verl_loads_plugins():
+        register()

@@ -1,6 +1,10 @@
-"""Folders that record a version as each project's source does. They have no metadata, and no code."""
+"""Checkouts of the stack: empty ones that only record a version, and edited copies of what is installed."""
 
+import os
+import shutil
 import sys
+
+from verl_sglang_fast.packages import find_package
 
 
 def write(root, name, version):
@@ -26,3 +30,16 @@ def put_first(monkeypatch, root, versions):
         write(root, name, version)
         monkeypatch.delitem(sys.modules, name.replace("-", "."), raising=False)
     monkeypatch.syspath_prepend(root)
+
+
+def edited(root, name, edits):
+    """The installed package under `root`, with each (file, old, new) applied. Its other files are links."""
+    shutil.copytree(
+        find_package(name).path, root / name, copy_function=os.symlink, ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for file, old, new in edits:
+        path = root / name / file
+        text = path.read_text()
+        assert old in text, f"{file} has no {old}"
+        path.unlink()
+        path.write_text(text.replace(old, new))

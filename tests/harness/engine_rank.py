@@ -3,24 +3,21 @@
 import threading
 import time
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
-from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel, set_custom_all_reduce
-from sglang.srt.layers.dp_attention import initialize_dp_attention
-from sglang.srt.managers import scheduler_update_weights_mixin as sleeping
+from sglang.srt.distributed import init_distributed_environment, set_custom_all_reduce
 from sglang.srt.model_loader.loader import DummyModelLoader
-from sglang.srt.server_args import ServerArgs, set_global_server_args_for_scheduler
 
 from harness.faults import signal_at_second_call, usage
 from harness.oracle import bits, tensors_of
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.integrations.sglang import scheduler
-from verl_sglang_fast.integrations.sglang.client import with_our_server_args
+from verl_sglang_fast.integrations.sglang import process_state, scheduler, seams
+from verl_sglang_fast.integrations.sglang.arguments import make_server_args, with_our_server_args
 from verl_sglang_fast.portable.environment import sglang_arguments
 from verl_sglang_fast.receiver import stream
 from verl_sglang_fast.receiver.direct import CopyTables
@@ -30,15 +27,13 @@ from verl_sglang_fast.transport.ipc import shared_memory
 class EngineRank:
     def __init__(self, device, folder, layout, rank, store, door):
         self.device = device
-        attention_dp = layout.extra.get("dp_size", 1)
         arguments = {**sglang_arguments(device), "tp_size": layout.tp, "ep_size": layout.ep, **layout.extra}
-        server_args = ServerArgs(model_path=str(folder), **with_our_server_args(arguments))
-        set_global_server_args_for_scheduler(server_args)
+        self.server_args = make_server_args(model_path=str(folder), **with_our_server_args(arguments))
+        process_state.publish(self.server_args, rank)
         set_custom_all_reduce(False)  # it needs a GPU for each rank
         init_distributed_environment(layout.tp, rank, f"file://{store}", local_rank=0, backend="gloo")
-        initialize_model_parallel(layout.tp, layout.ep, attention_data_parallel_size=attention_dp, backend="gloo")
-        self.config = ModelConfig.from_server_args(server_args)
-        initialize_dp_attention(server_args, self.config)
+        process_state.make_groups(self.server_args)
+        self.config = process_state.set_up_attention(self.server_args)
         self.pool = torch.cuda.MemPool() if device == "cuda" else None  # as the memory saver has
         with torch.cuda.use_mem_pool(self.pool) if self.pool else nullcontext():
             self.model = self._build()
@@ -83,10 +78,10 @@ class EngineRank:
 
     def sleep_and_wake(self):
         """As the scheduler does it. Every byte of the model is garbage in between."""
-        state = sleeping._export_static_state(self.model)
+        state = seams.BEFORE_SLEEP.get()(self.model)
         for tensor in [*tensors_of(self.model).values(), *([self.unlisted] if self.pool else [])]:
             tensor.untyped_storage().fill_(0xFF)
-        sleeping._import_static_state(self.model, state)
+        seams.AFTER_WAKING.get()(self.model, state)
 
     def kept_bytes(self):
         return scheduler._receivers[self.model].sleep_backup.nbytes
@@ -121,6 +116,7 @@ class EngineRank:
 
     def hide_the_sleep_hook(self, hidden):
         """As a release would that has moved it. Our patch is applied once a process, so this must come first."""
+        sleeping = import_module(seams.BEFORE_SLEEP.find().partition(":")[0])
         names = "_export_static_state", "_hidden"
         setattr(sleeping, names[hidden], vars(sleeping).pop(names[not hidden]))
 

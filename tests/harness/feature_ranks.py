@@ -1,10 +1,10 @@
 """Trainer and engine ranks for FP8, LoRA and draft models."""
 
 import copy
+from types import SimpleNamespace
 
 import torch
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.server_args import get_global_server_args
 
 from harness.engine_rank import EngineRank
 from harness.feature_models import in_fp8
@@ -48,19 +48,25 @@ class Fp8EngineRank(EngineRank):
 
 
 class DraftingEngineRank(EngineRank):
-    """As SGLang's EAGLE worker builds a draft model and calls a loader."""
+    """As SGLang's EAGLE worker builds a draft model and calls a loader. Releases differ in which goes first."""
 
-    draft = None
+    draft, requests = None, 0
 
     def _draft_for(self, target):
         own = copy.deepcopy(self.config)  # a draft's config renames the architecture in a cached one
-        self.config = ModelConfig.from_server_args(get_global_server_args(), is_draft_model=True)
+        self.config = ModelConfig.from_server_args(self.server_args, is_draft_model=True)
         draft, self.config = self._build(), own
         draft.set_embed_and_head(*target.get_embed_and_head())
         return draft
 
     def _call_loader(self, named_tensors):
-        for model in (self.draft, self.model):
+        models = [self.model, self.draft]
+        if not self.requests:
+            for model in models:
+                runner = SimpleNamespace(model=model, is_draft_worker=model is self.draft)
+                scheduler._load_and_note_runner(lambda runner: None, runner)
+        self.requests += 1
+        for model in models if self.requests % 2 else reversed(models):
             scheduler.load_with_draft(model, named_tensors)
 
     def load_reference(self, folder):

@@ -3,14 +3,15 @@
 import gc
 import json
 import time
-from importlib import import_module
 from types import SimpleNamespace
 
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from harness.faults import usage
-from verl_sglang_fast.integrations.sglang import scheduler
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.integrations.sglang import scheduler, seams
 from verl_sglang_fast.kernels.checksum import checksums
 from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.receiver.receiver import Receiver
@@ -55,8 +56,34 @@ def holdings(model):
 
 def bypass_sleep_hooks(model):
     """As a release would that no longer calls the functions that we wrap."""
-    sleeping = import_module("sglang.srt.managers.scheduler_update_weights_mixin")
-    sleeping._export_static_state, sleeping._import_static_state = lambda model: {}, lambda model, state: None
+    seams.BEFORE_SLEEP.set(lambda model: {})
+    seams.AFTER_WAKING.set(lambda model, state: None)
+
+
+def is_the_noted_target(model):
+    return [(runner.model is model, runner.is_draft_worker) for runner in scheduler._runners] == [(True, False)]
+
+
+def rearrange_after_updates(model):
+    """As a back end would whose step after loading is a kernel, which a dry run does not see."""
+    layer = model.model.layers[0].mlp.down_proj
+
+    def step(layer):
+        if _get_current_dispatch_mode() is None:
+            layer.weight.data.copy_(layer.weight.data.flip(0))
+
+    layer.quant_method.process_weights_after_loading = step
+
+
+def bypass_end_of_update_hook(model):
+    seams.END_UPDATE.set(lambda updater, run_post_load: None)
+
+
+def refuses_to_run(model):
+    try:
+        model.forward()
+    except (SyncError, TypeError) as error:
+        return isinstance(error, SyncError)
 
 
 def let_a_helper_hold_the_cache(model):

@@ -71,7 +71,7 @@ class Remote:
 
 
 def te_overlay():
-    assert TE_OVERLAY.is_dir(), "Transformer Engine is not set up. Run scripts/setup_te.sh."
+    assert TE_OVERLAY.is_dir(), "Transformer Engine is not set up. scripts/test.sh does that."
     return str(TE_OVERLAY)
 
 

@@ -10,7 +10,7 @@ from verl_sglang_fast.cli.bench.model_config import write_config
 from verl_sglang_fast.cli.bench.server import HOST, Server
 from verl_sglang_fast.integrations.sglang.meta_model import measure_engine
 from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-from verl_sglang_fast.integrations.verl.spec import Setup
+from verl_sglang_fast.integrations.verl.config import parse_job
 from verl_sglang_fast.memory.inputs import GpuSnapshot
 from verl_sglang_fast.memory.job import GIB
 from verl_sglang_fast.portable.published_models import PUBLISHED
@@ -27,7 +27,7 @@ class SizedServer:
         job = verl_job(f"{ROLLOUT}.tensor_model_parallel_size=1", "data.max_response_length=30000")
         free, total = torch.cuda.mem_get_info()
         budget = Tuner(
-            Setup.of(job), [GpuSnapshot("here", total, free)], self.fields, lambda a: measure_engine(self.folder, a)[1]
+            parse_job(job), [GpuSnapshot("here", total, free)], self.fields, lambda a: measure_engine(self.folder, a)[1]
         ).budget()
         decision = budget.tightest
         assert not decision.capped

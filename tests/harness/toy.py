@@ -58,6 +58,8 @@ class ThreadRequest:
 
 
 class Pair:
+    post_processes = False
+
     def __init__(self, source, engine, export=None, trainer=None, receiver=None, **options):
         self.source, self.engine = source, engine
         self.export = (lambda: export(source)) if export else source.named_parameters

@@ -20,9 +20,7 @@ from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHe
 
 from harness.faults import signal_at_second_call, usage
 from verl_sglang_fast.cli.bench.meter import gpu_bytes_in_use, peak
-from verl_sglang_fast.integrations.megatron.param_gather import gather_when_training_ends
-from verl_sglang_fast.integrations.verl.v09 import patches
-from verl_sglang_fast.integrations.verl.v09.trainer import trainer_of
+from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends, save_what_is_trained, trainer_of
 from verl_sglang_fast.kernels import table
 from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.log import logger
@@ -36,6 +34,8 @@ from verl_sglang_fast.transport.ring import Ring
 
 class Doors:
     """Stands in for SGLang's HTTP server: it passes each engine rank its ticket."""
+
+    post_processes = False
 
     def __init__(self, doors):
         self.doors = doors
@@ -211,7 +211,7 @@ class MegatronRank(TrainerRank):
         getattr(self.engine, f"{action}_checkpoint")(str(folder))
 
     def save_what_is_trained(self):
-        patches.save_what_is_trained(self.engine)
+        save_what_is_trained(self.engine)
 
     def cast_router_bias(self, dtype):
         """Megatron does this to a bf16 bias at the first forward."""

@@ -26,7 +26,7 @@ from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.cli.plan.run import question_for
 from verl_sglang_fast.cli.plan.work import make_plan
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.config import ROLLOUT
+from verl_sglang_fast.integrations.verl.spec import ROLLOUT
 from verl_sglang_fast.integrations.verl.v09 import patches
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.log import logger
@@ -122,12 +122,12 @@ class VerlConfig:
 
     def metrics(self):
         """For one replica that has synced once."""
-        from verl_sglang_fast.integrations.verl.v09.replica import FastReplica, step_metrics
-        from verl_sglang_fast.sender.sender import SyncReport
+        from verl_sglang_fast.integrations.verl.v09.replica import FastReplica, Switch, step_metrics
+        from verl_sglang_fast.sender.sync import SyncReport
 
         replica = object.__new__(FastReplica)
         replica.sleep_s, replica.workers = 0.1, [SimpleNamespace(__ray_call__=mock.Mock())]
-        with mock.patch("ray.get", lambda _: [(0.2, 0.3, SyncReport("direct", 8, True))]):
+        with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, SyncReport("direct", 8, True))]):
             return step_metrics([replica])
 
     def plan(self, gb, overrides):

@@ -26,7 +26,7 @@ class Probe:
     def budget(self, folder):
         from verl_sglang_fast.integrations.sglang.v04.meta_model import measure
         from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-        from verl_sglang_fast.integrations.verl.v05.tuning import setup_of
+        from verl_sglang_fast.integrations.verl.v05.config import parse_workers_config
         from verl_sglang_fast.memory.inputs import GpuSnapshot, ParameterCounts
         from verl_sglang_fast.portable.published_models import PUBLISHED
 
@@ -34,9 +34,9 @@ class Probe:
         (folder / "config.json").write_text(json.dumps(fields))
         offload = [f"{MEGATRON}.{what}_offload=True" for what in ("param", "optimizer")]
         job = compose([*FAST, *offload, "trainer.nnodes=2", f"{ROLLOUT}.tensor_model_parallel_size=16"])
-        snapshots = [GpuSnapshot("host", 140 << 30, shares={"actor": ParameterCounts(1 << 30, layers=4)})] * 16
+        snapshots = [GpuSnapshot("host", 140 << 30, parameters={"actor": ParameterCounts(1 << 30, layers=4)})] * 16
         budget = Tuner(
-            setup_of(job.actor_rollout_ref, 1), snapshots, fields, functools.partial(measure, str(folder))
+            parse_workers_config(job.actor_rollout_ref, 1), snapshots, fields, functools.partial(measure, str(folder))
         ).budget()
         parts = {
             name: {part.name: part.nbytes for part in usage.parts} for name, usage in budget.tightest.phases.items()

@@ -76,20 +76,29 @@ def test_an_unsupported_verl_gets_one_message(tmp_path, version):
     assert done.stderr.count("Error") == 2  # the line that raises it, and the message
     assert done.stderr.splitlines()[-1].startswith(
         "ImportError: verl-sglang-fast works with verl 0.5.0 and sglang 0.4.6.post5 or 0.4.8.post1, "
-        f"and with verl 0.9.1 and sglang 0.5.12, but Python imports verl {version} at {tmp_path / 'verl'}."
+        f"and with verl 0.9.0 or later and sglang 0.5.12 or later, "
+        f"but Python imports verl {version} at {tmp_path / 'verl'}."
     )
 
 
+def test_every_seam_is_there():
+    from verl_sglang_fast.integrations.verl.stack import V05, check_stack
+
+    assert not any("Turned off" in warning for warning in check_stack(V05))
+
+
 def test_other_sglangs_and_the_commands_that_need_verl_09(tmp_path, monkeypatch, capsys):
-    from verl_sglang_fast import versions
     from verl_sglang_fast.cli import main
     from verl_sglang_fast.errors import ConfigError
+    from verl_sglang_fast.integrations.verl.stack import V05, check_stack
 
-    assert main(["plan"]) == 2 and "needs verl 0.9.1, and Python imports verl 0.5.0 at" in capsys.readouterr().err
+    assert (
+        main(["plan"]) == 2 and "needs verl 0.9.0 or later, and Python imports verl 0.5.0 at" in capsys.readouterr().err
+    )
     for sglang in ("0.4.6.post4", "0.4.9", "0.5.12"):
         checkouts.put_first(monkeypatch, tmp_path / sglang, {"sglang": sglang})
         with pytest.raises(ConfigError, match=f"but Python imports sglang {sglang} at"):
-            versions.check_versions(stack=versions.VERL_05)
+            check_stack(V05)
 
 
 def test_the_cuda_bindings_may_have_their_old_name_or_be_absent(monkeypatch):

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast import ROLLOUT_NAME, __version__
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.packages import import_as_a_job_would
+from verl_sglang_fast.packages import find_package, import_as_a_job_would
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,11 +37,9 @@ def _run(args: argparse.Namespace) -> int:
     if args.command == "doctor":
         from verl_sglang_fast.cli.doctor.run import run_doctor
 
-        return 0 if run_doctor(args.address, args.json, args.py_executable) else 1
+        return 0 if run_doctor(args.address, args.json, args.py_executable, args.seams) else 1
 
-    from verl_sglang_fast.versions import check_versions
-
-    check_versions(also_needed=("megatron-core", "megatron-bridge"))
+    _check_stack(warn=args.command != "plan")  # which has the warnings in its answer
     from verl_sglang_fast.portable.supervisor import Failed
 
     try:
@@ -66,8 +64,20 @@ def _run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _check_stack(warn: bool) -> None:
+    from verl_sglang_fast.integrations.verl.stack import V09, check_stack
+
+    warnings = check_stack(V09)
+    absent = [name for name in ("megatron-core", "megatron-bridge") if not find_package(name)]
+    if absent:
+        raise ConfigError(f"this needs {' and '.join(absent)}. scripts/setup.sh installs the whole stack.")
+    for warning in warnings if warn else ():
+        print(f"verl-sglang-fast: {warning}", file=sys.stderr)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="verl-sglang-fast", description="Fast, bit-exact weight sync for verl.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     summary = "train a tiny DeepSeek-V3 or your own model with GRPO, on a GPU if there is one and else on the CPU"
@@ -94,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         default="sync",
         help="sync (the default): as above; stock: stock verl alone; grpo: under main_ppo, beside stock; kernel: the "
         "copy kernel on DeepSeek-V3's moves; fetch: one offloaded rank of eight reading its host copy; "
-        "scale: plan three full-size models for their real rank counts, with no GPU",
+        "scale: schedule the syncs of three full-size models for their real rank counts, with no GPU",
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
 
@@ -114,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--py-executable", metavar="COMMAND", help='the Python of Ray\'s workers, as the job gives it: "uv run ..."'
     )
+    doctor.add_argument("--seams", action="store_true", help="also list all that we use of verl, SGLang and Megatron")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     return parser
 

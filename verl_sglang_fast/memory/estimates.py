@@ -46,7 +46,9 @@ def usable_bytes(advertised_gb: float) -> int:
 
 def trainer_process(ranks: int) -> int:
     """With verl's communicator over all ranks, and that of our exchange. A launch measures this instead."""
-    return CUDA_CONTEXT + (_COMMUNICATOR + _EXCHANGE) * (ranks > 1)
+    if ranks == 1:
+        return CUDA_CONTEXT
+    return CUDA_CONTEXT + _COMMUNICATOR + _EXCHANGE
 
 
 def trainer_growth(parallel_kinds: int) -> int:
@@ -55,14 +57,22 @@ def trainer_growth(parallel_kinds: int) -> int:
 
 
 def engine_process(size: int) -> int:
-    return CUDA_CONTEXT + 2 * _COMMUNICATOR * (size > 1)
+    if size == 1:
+        return CUDA_CONTEXT
+    return CUDA_CONTEXT + 2 * _COMMUNICATOR
 
 
 def engine_workspace(dims: ModelDims, size: int, running: int, context: int, graph_batch: int, piecewise: bool) -> int:
     """The terms for the engine's size and for piecewise graphs are SGLang's own rules of thumb."""
     token_table = 4 * running * context
-    graphs = GIB + graph_batch * (2 * MIB + 12 * dims.vocabulary) if graph_batch else 0
-    return GIB + token_table + graphs + 3 * GIB // 2 * piecewise + size * GIB // 8 * (size > 1)
+    nbytes = GIB + token_table
+    if graph_batch:
+        nbytes += GIB + graph_batch * (2 * MIB + 12 * dims.vocabulary)
+    if piecewise:
+        nbytes += 3 * GIB // 2
+    if size > 1:
+        nbytes += size * GIB // 8
+    return nbytes
 
 
 def engine_activations(dims: ModelDims, size: int, attention_size: int, prefill_tokens: int, running: int) -> int:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast.memory.estimates import ModelDims
 from verl_sglang_fast.memory.job import Host
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,19 @@ class ParameterCounts:
     """In this pipeline stage, or 0 if the rank runs all of them."""
 
     @classmethod
-    def of(cls, modules: Iterable[Any], stage: int = 0) -> ParameterCounts:
-        counts, layers = [0, 0, 0], 0
+    def of(cls, modules: Iterable[nn.Module], stage: int = 0) -> ParameterCounts:
+        dense = expert = frozen = layers = 0
         for module in modules:
             for name, parameter in module.named_parameters():
-                kind = int(".mlp.experts." in name) if parameter.requires_grad else 2
-                counts[kind] += getattr(parameter, "_local_tensor", parameter).numel()
+                count = getattr(parameter, "_local_tensor", parameter).numel()
+                if not parameter.requires_grad:
+                    frozen += count
+                elif ".mlp.experts." in name:
+                    expert += count
+                else:
+                    dense += count
             layers += sum(getattr(part, "num_layers_per_pipeline_rank", 0) for part in module.modules())
-        return cls(counts[0], counts[1], counts[2], stage, layers)
+        return cls(dense, expert, frozen, stage, layers)
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,6 @@ class GpuSnapshot:
     total: int
     free: int | None = None
     """None where there is no GPU to ask."""
-    shares: Mapping[str, ParameterCounts] = field(default_factory=dict)
+    parameters: Mapping[str, ParameterCounts] = field(default_factory=dict)
     """By role."""
     host_memory: Host | None = None

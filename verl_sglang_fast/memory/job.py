@@ -40,20 +40,29 @@ class Model:
 
     def resting(self, stepped: bool) -> int:
         """What it leaves on the GPU between its turns."""
-        optimizer = self.masters + self.moments * stepped
-        return (
-            self.parameters * self.parameters_stay
-            + self.gradients * self.gradients_stay
-            + optimizer * self.optimizer_stays
-        )
+        nbytes = 0
+        if self.parameters_stay:
+            nbytes += self.parameters
+        if self.gradients_stay:
+            nbytes += self.gradients
+        if self.optimizer_stays:
+            nbytes += self._optimizer(stepped)
+        return nbytes
 
     @property
     def working(self) -> int:
         return self.parameters + self.gradients + self.masters + self.moments
 
     def offloaded(self, stepped: bool) -> int:
-        optimizer = self.masters + self.moments * stepped
-        return self.parameters * (not self.parameters_stay) + optimizer * (not self.optimizer_stays)
+        nbytes = 0
+        if not self.parameters_stay:
+            nbytes += self.parameters
+        if not self.optimizer_stays:
+            nbytes += self._optimizer(stepped)
+        return nbytes
+
+    def _optimizer(self, stepped: bool) -> int:
+        return self.masters + self.moments if stepped else self.masters
 
 
 @dataclass(frozen=True)
@@ -82,7 +91,7 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class Sync:
+class SyncBuffers:
     bucket: int | None
     """None leaves its size to the budget."""
     buckets: int
@@ -106,7 +115,7 @@ class Job:
     gpus: tuple[Gpu, ...]
     """In rank order. Each run of `engine.size` of them is a replica."""
     engine: Engine
-    sync: Sync | None
+    sync: SyncBuffers | None
     sequence_tokens: int
     useful_tokens: int | None
     """The most KV cache that the workload can fill, where that is known."""

@@ -52,7 +52,7 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
     later = [*always, Part("trainer growth", gpu.growth, "estimated")]
     resting = sum(model.resting(stepped=True) for model in gpu.models)
     cache_asleep = [] if job.cache_sleeps else [cache]
-    asleep = [weights] * choices.keep_weights + cache_asleep
+    asleep = [weights, *cache_asleep] if choices.keep_weights else cache_asleep
 
     def trainer(nbytes: int) -> Part:
         return Part("trainer tensors", nbytes, "computed" if job.training_is_known else "estimated")
@@ -65,22 +65,21 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
         "generation": [*later, trainer(resting), weights, cache, activations(engine.activations)],
         "sleep": [*later, trainer(resting), *asleep],
     }
-    if turns := [
-        (
-            resting - model.resting(stepped=True) + model.working,
-            model.activations if longest else model.likely_activations,
-        )
-        for model in gpu.models
-    ]:
+    turns = []
+    for model in gpu.models:
+        others = resting - model.resting(stepped=True)
+        turns.append((others + model.working, model.activations if longest else model.likely_activations))
+    if turns:
         tensors, saved = max(turns, key=sum)
         found[TRAINING] = [*later, trainer(tensors), activations(saved), *asleep]
-    if sync := job.sync:
-        away = sum(model.parameters for model in gpu.models if model.role == "actor" and not model.parameters_stay)
-        staging = Part(
-            "sync buffers", sync.buckets * choices.bucket + _EXPORT_COPIES * sync.largest_tensor, "estimated"
-        )
-        awake = [cache] if sync.beside_cache else cache_asleep
-        found["sync"] = [*later, trainer(resting + away * sync.reloads_actor), weights, staging, *awake]
+    if job.sync is not None:
+        tensors = resting
+        for model in gpu.models:
+            if job.sync.reloads_actor and model.role == "actor" and not model.parameters_stay:
+                tensors += model.parameters
+        staged = job.sync.buckets * choices.bucket + _EXPORT_COPIES * job.sync.largest_tensor
+        awake = [cache] if job.sync.beside_cache else cache_asleep
+        found["sync"] = [*later, trainer(tensors), weights, Part("sync buffers", staged, "estimated"), *awake]
     found["waking"] = [*later, trainer(resting), weights, cache]
     return {name: Usage(rank, gpu.total, tuple(parts)) for name, parts in found.items()}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from verl_sglang_fast.memory.budget import Budget, Decision
-from verl_sglang_fast.memory.job import GIB, MIB, Part
+from verl_sglang_fast.memory.job import GIB, MIB, Basis, Part
 from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Usage
 
 EVEN_ENOUGH = 0.9
@@ -52,8 +52,12 @@ def arithmetic(usage: Usage) -> str:
     return f"{gib(usage.total)} GiB - {' - '.join(terms(usage.parts))} = {gib(usage.spare)} to spare"
 
 
+def mark(basis: Basis) -> str:
+    return "~" if basis == "estimated" else ""
+
+
 def terms(parts: Iterable[Part]) -> list[str]:
-    return [f"{'~' * (part.basis == 'estimated')}{gib(part.nbytes)} {part.name}" for part in parts if part.nbytes]
+    return [f"{mark(part.basis)}{gib(part.nbytes)} {part.name}" for part in parts if part.nbytes]
 
 
 def trouble(budget: Budget) -> str:

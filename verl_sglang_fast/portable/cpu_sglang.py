@@ -1,4 +1,4 @@
-"""SGLang 0.5.12 on a CPU, with the tensor shapes that it has on a GPU."""
+"""SGLang from 0.5.12 on a CPU, with the tensor shapes that it has on a GPU."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _no_padding(module: Any) -> None:
 @after_import("sglang.srt.model_executor.model_runner")
 def _no_thread_binding(module: Any) -> None:
     """It wants a NUMA node for each rank, and only the AMX kernels use the result."""
-    module.ModelRunner.init_threads_binding = lambda runner: None
+    module.ModelRunner.init_threads_binding = lambda runner: setattr(runner, "local_omp_cpuid", None)
 
 
 @after_import("sglang.srt.distributed.parallel_state")

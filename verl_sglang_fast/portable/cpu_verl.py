@@ -1,4 +1,4 @@
-"""verl 0.9.1 on the CPU. Ray still hands out logical GPUs."""
+"""verl from 0.9.0 on the CPU. Ray still hands out logical GPUs."""
 
 from __future__ import annotations
 
@@ -41,3 +41,9 @@ def _offload_frees_memory(module: Any) -> None:
             module.offload_megatron_model_to_cpu(engine.module)
 
     module.MegatronEngine.to = to
+
+
+@after_import("verl.workers.engine.megatron.utils")
+def _seed_as_on_a_gpu(module: Any) -> None:
+    """Some commits of verl's main branch seed Megatron only on CUDA and NPUs."""
+    module.is_cuda_available = True

@@ -32,7 +32,7 @@ def portable_environment(device: str) -> dict[str, str]:
     """This process's environment, changed for a run on "cpu" or "cuda" that stays on this machine."""
     import secrets
 
-    from verl_sglang_fast.versions import imported_version
+    from verl_sglang_fast.packages import verl_has_sharding_managers
 
     if device == "cuda" and " " in sys.prefix:
         raise ConfigError(
@@ -46,7 +46,7 @@ def portable_environment(device: str) -> dict[str, str]:
     env.update(
         {
             _DEVICE: device,
-            _LINE: "verl05." if (imported_version("verl") or "").startswith("0.5.") else "",
+            _LINE: "verl05." if verl_has_sharding_managers() else "",
             RUN_ID: secrets.token_hex(8),
             "PYTHONPATH": os.pathsep.join(filter(None, [site, env.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",

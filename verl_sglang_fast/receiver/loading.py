@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import groupby, tee
 from queue import Queue
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,17 +26,24 @@ _PROBES = [Spec(f"model.layers.0.probe{number}.weight", (1, 1), "bfloat16") for 
 _LAYER = re.compile(r".*?\.\d+\.")
 
 
+class Loadable(Protocol):
+    """All that we ask of an engine's model, beside being a module."""
+
+    def load_weights(self, weights: Weights, /) -> object: ...
+
+
 class Loader:
     """Loaders join tensors only within one call, and drop a lone half silently, so a sync is one call.
+    See https://github.com/sgl-project/sglang/pull/38298
 
     The exception is a loader that collects its tensors before it loads any, which would hold the whole model
     twice. That gets one call for each layer, if dry runs show the result to be the same.
     """
 
-    def __init__(self, model: Any, draft: Any = None) -> None:
+    def __init__(self, model: nn.Module, draft: nn.Module | None = None) -> None:
         self.model = model if draft is None else nn.ModuleDict({"target": model, "draft": draft})
         """All that a load writes."""
-        self._parts = [model] if draft is None else [model, draft]
+        self._parts = cast(list[Loadable], [model] if draft is None else [model, draft])
         self._collects = any(map(_collects, self._parts))
         self._by_layer = self._collects
         self._traced = self._on_trust = False
@@ -109,7 +116,7 @@ def _layer_of(pair: tuple[str, Tensor]) -> str:
     return layer[0] if layer else ""
 
 
-def _collects(model: Any) -> bool:
+def _collects(model: Loadable) -> bool:
     """Whether the loader still has every tensor when it asks for one past the last. Others skip or refuse these."""
     kept: list[bool] = []
 
@@ -122,7 +129,7 @@ def _collects(model: Any) -> bool:
         raise NotDirect("nothing more is to be learnt")
 
     with suppress(NotDirect):
-        trace_load(model, _PROBES, lambda weights: model.load_weights(watched(weights)))
+        trace_load(cast(nn.Module, model), _PROBES, lambda weights: model.load_weights(watched(weights)))
     return bool(kept) and all(kept)
 
 

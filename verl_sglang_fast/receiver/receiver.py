@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 
 import msgspec
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.layout.rebinding import bindings_of
+from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.layout.trace import Spec, Unsure
 from verl_sglang_fast.layout.watch import EngineWatch
 from verl_sglang_fast.log import logger
@@ -19,6 +20,7 @@ from verl_sglang_fast.receiver.direct import CopyTables
 from verl_sglang_fast.receiver.guards import ForwardGuard, check_precision, check_reloadable, unwritten
 from verl_sglang_fast.receiver.inspection import inspect, poison, shows_poison
 from verl_sglang_fast.receiver.loading import Loader
+from verl_sglang_fast.receiver.post_processing import PostProcessingCheck
 from verl_sglang_fast.receiver.sleep import SleepBackup
 from verl_sglang_fast.receiver.stream import load_stream
 from verl_sglang_fast.transport import messages as say
@@ -43,6 +45,7 @@ class Receiver:
         self._device = next(model.parameters()).device
         self.sleep_backup = sleep_backup(model, self._device)
         self._forward_guard = ForwardGuard(model)
+        self._post_processing = PostProcessingCheck(self._fingerprints)
         self._watch: EngineWatch | None = None
         self._as_traced = self._may_rebind = True
         self._loads = 0
@@ -85,6 +88,14 @@ class Receiver:
         finally:
             channel.close()
 
+    @contextmanager
+    def post_processing(self) -> Iterator[None]:
+        """Put this around what the engine does to its weights after a request, if it does anything."""
+        with self._post_processing.around_step():
+            yield
+        if self._post_processing.fault:
+            self._forward_guard.close()
+
     @cached_property
     def _loader(self) -> Loader:
         loader = Loader(self._model, self._draft)
@@ -97,7 +108,8 @@ class Receiver:
             case say.TraceLoader(manifest):
                 return self._trace_loader(manifest)
             case say.Check(slept):
-                self._confirm_sleep(slept)
+                with self._closing_on_failure():
+                    self.sleep_backup.confirm(slept)
                 return say.Checked(self._as_traced)
             case say.Install():
                 self._tables = CopyTables(command, PointerTable.of(self._targets, self._device), self._device)
@@ -127,6 +139,11 @@ class Receiver:
             case say.Inspect(with_digests):
                 poisoned, self._poisoned = self._poisoned, []
                 return inspect(loader.model, self._targets, poisoned, self.sleep_backup.unlisted, with_digests)
+            case say.WatchPostProcessing():
+                self._post_processing.watch()
+            case say.ConfirmPostProcessing():
+                with self._closing_on_failure():
+                    self._post_processing.confirm()
             case _:
                 raise SyncError(f"the trainer sent {type(command).__name__} out of turn")
         return None
@@ -154,9 +171,17 @@ class Receiver:
         )
         return say.LoaderTraced(trace.wanted, problem, unwritten(model, trace), droppable, self.sleep_backup.nbytes)
 
-    def _confirm_sleep(self, slept: bool) -> None:
+    def _fingerprints(self) -> dict[str, bytes]:
+        model = self._loader.model
+        digests = inspect(model, self._targets, [], self.sleep_backup.unlisted, with_digests=True).digests
+        for name, flat in flat_storages(model).items():  # CUDA graphs would go on reading a tensor's old memory
+            digests[name] = digests.get(name, b"") + b"%d" % flat.data_ptr()
+        return digests
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
         try:
-            self.sleep_backup.confirm(slept)
+            yield
         except SyncError:
             self._forward_guard.close()
             raise

@@ -33,6 +33,9 @@ class Request(Protocol):
 
 
 class Engine(Protocol):
+    post_processes: bool
+    """Whether it runs a step of its own on the weights when a request has ended."""
+
     def enter_receivers(self, tickets: list[str], flush_cache: bool) -> Request:
         """Have each rank of the engine call `Receiver.serve` with its ticket, exactly once."""
 

@@ -41,12 +41,14 @@ class Sender:
     ) -> None:
         """In place of a trainer that cannot be traced, pass the reason."""
         self._trainer = trainer
-        self._readable = trainer.readable if isinstance(trainer, Trainer) else nullcontext
+        self._readable = trainer.store.readable if isinstance(trainer, Trainer) else nullcontext
         self._options = options
         self._device = device
         self._group = group or RankGroup(options.timeout_s)
         self._topology = Topology.colocated(self._group.all_gather(host_id()), engine_size)
         self._connector = EngineConnector(self._group, self._topology, engine, options.timeout_s, device)
+        self._post_processes = engine.post_processes
+        self._post_processing_checked = False
         self._path: SyncPath = _STREAM
         self._loader = LoaderTrace()
 
@@ -67,15 +69,24 @@ class Sender:
         """
         with self._open(True, self._path.last_ipc_export) as (sync, ipc_export):
             self._begin(sync, ipc_export, slept)
-            return self._write(sync, weights)
+            report = self._write(sync, weights)
+            watching = self._watch_post_processing(sync, report)
+        if watching:
+            self._confirm_post_processing()
+        return report
 
     def stream(self, weights: Weights, slept: bool = False) -> SyncReport:
         """Like `sync`, for weights that need not be the trainer's own."""
         with self._open(True, _STREAM.last_ipc_export) as (sync, _):
             self._begin(sync, None, slept)
             if self._path is _STREAM:
-                return _STREAM.write(sync, weights)
-            return _STREAM.load(sync, weights)[1]  # the schedule depends on the loader's trace, so that stays
+                report = _STREAM.write(sync, weights)
+            else:  # the schedule depends on the loader's trace, so that stays
+                _, report = _STREAM.load(sync, weights)
+            watching = self._watch_post_processing(sync, report)
+        if watching:
+            self._confirm_post_processing()
+        return report
 
     @contextmanager
     def _open(
@@ -106,6 +117,18 @@ class Sender:
         self._trace_again(sync, changed)
         return replace(self._write(sync, self._trainer.export(), may_trace_again=False), proved=True)
 
+    def _watch_post_processing(self, sync: Sync, report: SyncReport) -> bool:
+        """A proof ends before the engine's own last step, so that step is checked with each proof, and at first."""
+        if not self._post_processes or (self._post_processing_checked and not report.proved):
+            return False
+        sync.link.post(say.WatchPostProcessing())
+        return True
+
+    def _confirm_post_processing(self) -> None:
+        with self._open(False, _STREAM.last_ipc_export) as (sync, _):
+            sync.link.post(say.ConfirmPostProcessing())
+        self._post_processing_checked = True
+
     def _trace_again(self, sync: Sync, changed: str) -> None:
         if self._group.rank == 0:
             logger.info("sglang_fast: the %s's tensors or modules have changed, so we trace again", changed)
@@ -134,7 +157,13 @@ class Sender:
                 if obstacle:
                     raise NotDirect(obstacle)
             schedule = CopySchedule(
-                self._group, self._topology, export, wanted, trainer.offloads, self._options.bucket_bytes, self._device
+                self._group,
+                self._topology,
+                export,
+                wanted,
+                trainer.store.offloads,
+                self._options.bucket_bytes,
+                self._device,
             )
             self._path = DirectPath(schedule, trainer)
         except NotDirect as reason:

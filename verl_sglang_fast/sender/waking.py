@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Protocol
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.memory.job import GIB, MIB
@@ -14,7 +14,19 @@ _ROUNDING = 6 * MIB
 """SGLang reports sizes in hundredths of a GiB."""
 
 
-def check_room(group: RankGroup, needs: dict[str, int], device_module: Any) -> None:
+class DeviceModule(Protocol):
+    """`torch.cuda`, or what verl has in its place."""
+
+    def mem_get_info(self) -> tuple[int, int]: ...
+
+    def memory_allocated(self) -> int: ...
+
+    def synchronize(self) -> None: ...
+
+    def empty_cache(self) -> None: ...
+
+
+def check_room(group: RankGroup, needs: dict[str, int], device_module: DeviceModule) -> None:
     """A collective, so no engine wakes while a trainer rank is still offloading. `needs` has bytes by SGLang's tag."""
     with group.raise_on_all_ranks():
         needed = sum(needs.values()) - _ROUNDING

@@ -179,6 +179,14 @@ class Inspected(_Message):
     """Of every tensor that the model holds."""
 
 
+class WatchPostProcessing(_Message):
+    """Compare all that the model holds before and after the step that the engine runs when this request has ended."""
+
+
+class ConfirmPostProcessing(_Message):
+    """In the next request. The engine fails unless that step ran and changed nothing."""
+
+
 class Finish(_Message):
     """Return to SGLang. The reply is `Finishing`."""
 
@@ -210,6 +218,8 @@ Message = (
     | Poison
     | Inspect
     | Inspected
+    | WatchPostProcessing
+    | ConfirmPostProcessing
     | Finish
     | Finishing
 )

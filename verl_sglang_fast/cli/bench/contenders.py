@@ -18,8 +18,11 @@ from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.cli.bench.server import HOST, Server
-from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter
+from verl_sglang_fast.integrations.verl.path import choose_path
+from verl_sglang_fast.integrations.verl.spec import JobSpec
+from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter, ReplicaInfo
 from verl_sglang_fast.layout.trace import Weights
+from verl_sglang_fast.sender.trainer import Trainer
 
 
 def verl_adapter(kind: type, model: Path, server: Server, device: str, **rollout: Any) -> Any:
@@ -35,6 +38,11 @@ def verl_adapter(kind: type, model: Path, server: Server, device: str, **rollout
 
 def our_adapter(path: str, model: Path, server: Server, device: str) -> Any:
     return verl_adapter(FastServerAdapter, model, server, device, custom={ROLLOUT_NAME: {"path": path}})
+
+
+def connect(adapter: FastServerAdapter, trainer: Trainer, server: Server) -> None:
+    """As our replica does, but with the adapter's own options in place of a budget's."""
+    adapter.connect(trainer, ReplicaInfo(HOST, server.port, adapter.spec.options, choose_path(JobSpec(adapter.spec))))
 
 
 class PerTensor(ServerAdapter):

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from verl_sglang_fast.cli.bench.arena import SYNCS, Arena, timed
 from verl_sglang_fast.cli.bench.results import Contender, StockResults, SyncResults, say
-from verl_sglang_fast.cli.bench.server import HOST, Server
+from verl_sglang_fast.cli.bench.server import Server
 from verl_sglang_fast.options import DEFAULT_BUCKET_MB
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport.device import release_cached_memory
@@ -72,7 +72,7 @@ class Bench:
         def time_path(contender: str, path: str, source: Trainer, **options: Any) -> None:
             say(f"Timing {contender}")
             ours = self._contenders.our_adapter(path, self._model, server, device.type)
-            connect = partial(ours.connect, source, HOST, server.port, None)
+            connect = partial(self._contenders.connect, ours, source, server)
             self._record(contender, arena.measure(ours, connect, **options), DEFAULT_BUCKET_MB)
 
         def time_halves() -> None:

@@ -14,7 +14,7 @@ from transformers import AutoConfig
 from verl.utils.megatron_utils import load_megatron_model_to_gpu, offload_megatron_model_to_cpu
 
 from verl_sglang_fast.cli.bench.random_weights import random_weight
-from verl_sglang_fast.integrations.megatron.parameter_store import ParameterStore
+from verl_sglang_fast.integrations.megatron.parameter_store import HostCopyStore
 from verl_sglang_fast.layout.trace import Spec, Weights
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.trainer import Trainer
@@ -59,8 +59,7 @@ class MegatronModel:
         load_megatron_model_to_gpu(self._chunks, load_grad=False)
 
     def offloaded(self) -> Trainer:
-        readable = ParameterStore.of(self._chunks, self.flat.device).in_place_of_parameters
-        return Trainer(self.models, self.export, True, readable)
+        return Trainer(self.models, self.export, HostCopyStore(self._chunks, True, self.flat.device))
 
     @torch.no_grad()
     def _load_random_weights(self, device: torch.device) -> None:

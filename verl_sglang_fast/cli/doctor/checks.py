@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging.handlers
 import os
 import platform
 import re
@@ -18,8 +17,7 @@ from typing import Literal, NamedTuple
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.log import logger
-from verl_sglang_fast.packages import find_package
+from verl_sglang_fast.packages import find_package, verl_has_sharding_managers
 
 VERSIONS = "versions"
 CHECK_TIMEOUT_S = 300
@@ -37,9 +35,12 @@ _HOOK_VERL_05 = (
 )
 
 
+Status = Literal["ok", "warning", "failed"]
+
+
 class Finding(NamedTuple):
     check: str
-    status: Literal["ok", "warning", "failed"]
+    status: Status
     detail: str
     remedy: str = ""
 
@@ -65,26 +66,37 @@ def versions() -> Finding:
     """Its detail has no paths, since nodes are compared by it."""
     packages = filter(None, map(find_package, _STACK))
     imported = ", ".join(f"{package.name} {package.version or 'of unknown version'}" for package in packages)
-    warnings = logging.handlers.BufferingHandler(100)
-    logger.addHandler(warnings)
     try:
-        from verl_sglang_fast.versions import check_versions, imported_stack
+        from verl_sglang_fast.integrations.verl.stack import check_stack, installed_integration
 
-        check_versions(stack=imported_stack())
+        warnings = check_stack(installed_integration())
     except ImportError as error:
         return Finding(VERSIONS, "failed", imported, f"{error}. Run this with the Python that has verl and SGLang.")
     except ConfigError as error:
         return Finding(VERSIONS, "failed", imported, str(error))
-    finally:
-        logger.removeHandler(warnings)
-    if untested := "; ".join(record.getMessage() for record in warnings.buffer):
-        return Finding(VERSIONS, "warning", imported, f"{untested}. If anything fails, try the tested releases.")
+    if warnings:
+        return Finding(VERSIONS, "warning", imported, f"{warnings[0]} If anything fails, try the tested releases.")
     return Finding(VERSIONS, "ok", imported)
 
 
+def seams() -> Iterator[Finding]:
+    """One finding for each seam, with where it was found and what needs it."""
+    from verl_sglang_fast.integrations.seam import CORE, VARIANT
+    from verl_sglang_fast.integrations.verl.stack import installed_integration
+
+    for seam in installed_integration().seams():
+        found, feature = seam.find(), seam.feature
+        if found:
+            yield Finding("seam", "ok", f"{found} ({feature.name})")
+        elif feature is VARIANT:
+            yield Finding("seam", "ok", f"{seam} is absent ({feature.name})")
+        else:
+            status: Status = "failed" if feature is CORE else "warning"
+            yield Finding("seam", status, f"{seam} is absent ({feature.name})", feature.without or "")
+
+
 def plugin() -> Finding:
-    verl = find_package("verl")
-    if verl and (verl.version or "").startswith("0.5."):
+    if verl_has_sharding_managers():
         succeeded, said = _python("-c", _HOOK_VERL_05)
         if succeeded:
             return Finding("plugin", "ok", f"verl knows {ROLLOUT_NAME}, given model.external_lib=verl_sglang_fast")

@@ -48,7 +48,9 @@ def with_odd_versions(nodes: dict[str, list[Finding]]) -> dict[str, list[Finding
     stacks = {name: found.detail for name, findings in nodes.items() for found in findings if found.check == VERSIONS}
     usual = next(iter(Counter(stacks.values()).most_common(1)), ("",))[0]
     odd = Finding("same versions", "failed", f"most nodes have {usual}", "Use one image on all nodes.")
-    return {name: findings + [odd] * (stacks.get(name, usual) != usual) for name, findings in nodes.items()}
+    return {
+        name: findings if stacks.get(name, usual) == usual else [*findings, odd] for name, findings in nodes.items()
+    }
 
 
 def _failures_to_start(nodes: dict[str, str], py_executable: str) -> dict[str, list[Finding]]:

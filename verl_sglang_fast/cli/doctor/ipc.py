@@ -1,4 +1,7 @@
-"""Lend memory to a second process, as a sync does. Run as a module, it does so on each GPU and prints their number."""
+"""Share memory with a second process, as a sync does.
+
+Run as a module, it does so on each GPU and prints their number.
+"""
 
 from __future__ import annotations
 

@@ -7,11 +7,11 @@ import os
 import sys
 from collections import defaultdict
 
-from verl_sglang_fast.cli.doctor.checks import Finding, check_node, check_python, uv_left_out
+from verl_sglang_fast.cli.doctor.checks import Finding, check_node, check_python, seams, uv_left_out
 from verl_sglang_fast.cli.doctor.cluster import check_cluster
 
 
-def run_doctor(address: str | None, as_json: bool, py_executable: str | None = None) -> bool:
+def run_doctor(address: str | None, as_json: bool, py_executable: str | None = None, with_seams: bool = False) -> bool:
     """Returns whether no check failed."""
     print("Checking, which takes up to a minute.", file=sys.stderr)
     if address is not None:
@@ -21,6 +21,8 @@ def run_doctor(address: str | None, as_json: bool, py_executable: str | None = N
     checked_uvs = address is None and "UV_RUN_RECURSION_DEPTH" in os.environ  # which `uv run` sets
     if not py_executable and not checked_uvs:
         nodes = {name: findings + uv_left_out() for name, findings in nodes.items()}
+    if with_seams:
+        nodes.setdefault("this machine", []).extend(seams())
     if as_json:
         print(json.dumps({name: [found._asdict() for found in findings] for name, findings in nodes.items()}, indent=2))
     else:
@@ -40,5 +42,6 @@ def report(nodes: dict[str, list[Finding]]) -> str:
         place = "" if len(nodes) == 1 else f" on all {len(nodes)} nodes"
         place = place if len(names) == len(nodes) else f" on {', '.join(names)}"
         lines.append(f"{found.status:8}{found.check}{place}: {found.detail}")
-        lines += [f"{'':8}{found.remedy}"] * bool(found.remedy)
+        if found.remedy:
+            lines.append(f"{'':8}{found.remedy}")
     return "\n".join(lines)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.config import ROLLOUT
+from verl_sglang_fast.integrations.verl.spec import ROLLOUT
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 
 _COUNTS = (
@@ -30,7 +29,7 @@ _COUNTS_OR_NULL = (
 )
 
 
-def compose_job(line: CommandLine, config_path: str | None = None) -> Any:
+def compose_job(line: CommandLine, config_path: str | None = None) -> DictConfig:
     """Whatever rollout the overrides name, the result names ours."""
     spec = importlib.util.find_spec("verl")
     assert spec is not None and spec.origin is not None
@@ -45,7 +44,7 @@ def compose_job(line: CommandLine, config_path: str | None = None) -> Any:
     return job
 
 
-def _check_counts(job: Any) -> None:
+def _check_counts(job: DictConfig) -> None:
     for key in (*_COUNTS, *_COUNTS_OR_NULL):
         value = OmegaConf.select(job, key)
         if (type(value) is not int or value < 1) and not (value is None and key in _COUNTS_OR_NULL):

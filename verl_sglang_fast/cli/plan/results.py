@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_sglang_fast.cli.text_table import text_table
+from verl_sglang_fast.integrations.verl.spec import JobSpec
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import Budget, backed_up_ranks
 from verl_sglang_fast.memory.host import host_parts
@@ -18,7 +19,7 @@ QUESTION, ANSWER = "question.pickle", "answer.pickle"
 
 @dataclass(frozen=True)
 class Question:
-    job: Any
+    spec: JobSpec
     source: Path
     fields: dict[str, Any]
     gb: float
@@ -53,8 +54,8 @@ def plan_of(
         "gpu_memory_gib": _gib(job.gpus[0].total),
         "gpu_memory_utilization": decision.fraction if chosen else None,
         "engine_weights_gib": _gib(job.engine.weights),
-        "kv_cache_gib": _gib(budget.kv_bytes(decision) * chosen),
-        "kv_cache_tokens": decision.tokens * chosen,
+        "kv_cache_gib": _gib(budget.kv_bytes(decision) if chosen else 0),
+        "kv_cache_tokens": decision.tokens if chosen else 0,
         "sleep": decision.sleep,
         "bucket_mb": budget.bucket / MIB,
         "path": path,
@@ -71,7 +72,7 @@ def plan_of(
     rows = [
         ["GiB on the tightest GPU", *phases],
         *(
-            [f"{name} {'~' * (basis == 'estimated')}", *(f"{of[name] / GIB:.1f}" if name in of else "" for of in sizes)]
+            [f"{name} {report.mark(basis)}", *(f"{of[name] / GIB:.1f}" if name in of else "" for of in sizes)]
             for name, basis in sorted(names.items(), key=lambda item: item[1])
         ),
         [f"to spare, of {report.gib(job.gpus[0].total)}", *(f"{usage.spare / GIB:.1f}" for usage in phases.values())],

@@ -11,9 +11,12 @@ from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.cli.plan.model import find_folder
 from verl_sglang_fast.cli.plan.results import ANSWER, QUESTION, Plan, Question
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.integrations.seam import PLAN, TUNING
+from verl_sglang_fast.integrations.verl.config import parse_job
+from verl_sglang_fast.integrations.verl.path import why_stock_fallback
+from verl_sglang_fast.integrations.verl.stack import V09, check_stack, features_of
 from verl_sglang_fast.integrations.verl.v09.checks import review
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
-from verl_sglang_fast.integrations.verl.v09.stock_fallback import why_stock_fallback
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.portable.environment import portable_environment
 from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
@@ -39,21 +42,23 @@ def run_plan(line: CommandLine, config_path: str | None, gb: float, as_json: boo
 
 
 def question_for(line: CommandLine, config_path: str | None, gb: float) -> Question:
-    job = compose_job(line, config_path)
+    config = compose_job(line, config_path)
+    spec = parse_job(config)
+    stack_warnings = check_stack(V09, features_of(spec) | {TUNING, PLAN})
     try:
-        source = find_folder(str(job.actor_rollout_ref.model.path))
+        source = find_folder(spec.rollout.model_path)
         fields = read_config(source)
     except ConfigError as unread:
         try:
-            review(job, line, {})
+            review(config, spec, line, {})
         except ConfigError as others:
             raise ConfigError(f"{unread}\n{others}") from unread
         raise
-    warnings = review(job, line, fields)
+    warnings = [*stack_warnings, *review(config, spec, line, fields)]
     if (source / "config.json").read_bytes().startswith(b"\xef\xbb\xbf"):
         warnings.append("config.json starts with a byte-order mark, which transformers refuses. Save it without one.")
-    if job.reward.reward_model.enable or job.actor_rollout_ref.rollout.nnodes:
+    if config.reward.reward_model.enable or spec.rollout.own_nodes:
         warnings.append("Reward models and engines on GPUs of their own are not counted here.")
-    if reason := why_stock_fallback(job.actor_rollout_ref.rollout):
+    if reason := why_stock_fallback(spec.rollout):
         warnings.append(f"The launch will leave the engine's memory and its sync to verl, because {reason}.")
-    return Question(job, source, fields, gb, warnings)
+    return Question(spec, source, fields, gb, warnings)

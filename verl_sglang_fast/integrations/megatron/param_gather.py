@@ -2,18 +2,17 @@
 
 After an optimizer step, each data-parallel rank has new values in its own shard only. verl exports, offloads and
 saves the parameters before any forward pass, so the other shards would be a step old.
+NeMo RL met the same fault: https://github.com/NVIDIA-NeMo/RL/pull/4086
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable
 
 from megatron.core.distributed import DistributedDataParallel
 
 
-def finish_param_gather(chunks: Iterable[Any]) -> None:
+def finish_param_gather(chunks: Iterable[object]) -> None:
     """A collective. Call it only after an optimizer step, while the parameters are on the GPU.
 
     Megatron takes a finished gather to hold until the next backward pass, whatever steps come in between.
@@ -25,32 +24,3 @@ def finish_param_gather(chunks: Iterable[Any]) -> None:
             # Never twice: with MXFP8, a gather zeroes the buffer that it has read.
             if group.param_gather_handle is not None or not group.param_gather_dispatched:
                 group.start_param_sync(force_sync=True)
-
-
-def gather_when_training_ends(engine: Any) -> None:
-    """Make one of verl 0.9's Megatron engines leave its outermost `train_mode` with whole parameters.
-
-    The gathers between mini-batches still overlap with their forward passes.
-    """
-    verls_mode, verls_step = engine.train_mode, engine.optimizer_step
-    depth, stepped = 0, False
-
-    def optimizer_step(*args: Any, **kwargs: Any) -> Any:
-        nonlocal stepped
-        stepped = True
-        return verls_step(*args, **kwargs)
-
-    @contextmanager
-    def train_mode(**kwargs: Any) -> Iterator[Any]:
-        nonlocal depth, stepped
-        with verls_mode(**kwargs) as entered:
-            depth += 1
-            try:
-                yield entered
-            finally:
-                depth -= 1
-            if depth == 0 and stepped:
-                stepped = False
-                finish_param_gather(engine.module)
-
-    engine.train_mode, engine.optimizer_step = train_mode, optimizer_step

@@ -1,12 +1,13 @@
-"""Read an offloaded Megatron model where it lies, in pinned host memory."""
+"""The `ParameterStore`s of a Megatron model."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,32 +15,61 @@ from torch import Tensor
 from verl_sglang_fast.kernels.pointers import bytes_at
 
 
-class ParameterStore:
-    """In Megatron's DDP, the parameters that train are views of a few flat buffers.
+class DdpBuffer(Protocol):
+    param_data: Tensor | None
+
+
+class DdpChunk(Protocol):
+    """One virtual stage of a model, in Megatron's DDP."""
+
+    buffers: Sequence[DdpBuffer]
+    expert_parallel_buffers: Sequence[DdpBuffer]
+
+    def parameters(self) -> Iterator[Tensor]: ...
+
+
+@dataclass(frozen=True)
+class ReloadingStore:
+    """For parameters whose host copy we cannot read. They return to the GPU for the sync."""
+
+    offloads: bool
+    load: Callable[[], None]
+    offload: Callable[[], None] | None = None
+    """None if the caller offloads them again."""
+
+    @contextmanager
+    def readable(self) -> Iterator[None]:
+        if self.offloads:
+            self.load()
+        yield
+        if self.offloads and self.offload:
+            self.offload()
+
+
+class HostCopyStore:
+    """Reads an offloaded model where it lies, in pinned host memory.
+
+    In Megatron's DDP, the parameters that train are views of a few flat buffers.
 
     verl offloads a buffer by copying it to `cpu_data` and then freeing it, every time. So the copy is
     current exactly when the buffer is empty, whatever wrote the parameters last: an optimizer or a checkpoint.
     """
 
-    def __init__(self, flats: Sequence[Tensor], parameters: Iterable[Tensor], device: torch.device) -> None:
+    def __init__(self, chunks: Sequence[DdpChunk], offloads: bool, device: torch.device) -> None:
+        self.offloads = offloads
         self._device = device
-        self._flats = flats
+        buffers = [buffer for chunk in chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        self._flats = [buffer.param_data for buffer in buffers if buffer.param_data is not None]
         members: dict[torch.UntypedStorage, list[Tensor]] = {}
-        self._members = [members.setdefault(flat.untyped_storage(), []) for flat in flats]
+        self._members = [members.setdefault(flat.untyped_storage(), []) for flat in self._flats]
         self._frozen: list[Tensor] = []
-        for parameter in parameters:
-            members.get(parameter.untyped_storage(), self._frozen).append(parameter)
+        for chunk in chunks:
+            for parameter in chunk.parameters():
+                members.get(parameter.untyped_storage(), self._frozen).append(parameter)
         self._views: dict[int, tuple[int, list[Tensor], list[Tensor]]] = {}
 
-    @classmethod
-    def of(cls, chunks: Sequence[Any], device: torch.device) -> ParameterStore:
-        """For a model whose chunks are each in Megatron's DDP."""
-        buffers = [buffer for chunk in chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
-        flats = [buffer.param_data for buffer in buffers if buffer.param_data is not None]
-        return cls(flats, (parameter for chunk in chunks for parameter in chunk.parameters()), device)
-
     @contextmanager
-    def in_place_of_parameters(self) -> Iterator[None]:
+    def readable(self) -> Iterator[None]:
         """Within the block, offloaded parameters are device tensors over the host copy. Nothing is copied back."""
         with ExitStack() as stack:
             for number, (flat, members) in enumerate(zip(self._flats, self._members, strict=True)):

@@ -6,13 +6,30 @@ own host, so the payload holds the tensors' values instead. SGLang keeps adapter
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import pickle
 from collections.abc import Mapping
+from enum import Enum
 from functools import partial
 from typing import Any
 
 import torch
+
+from verl_sglang_fast.errors import SyncError
+
+
+def adapter_config(peft_config: Any) -> dict[str, Any]:
+    """As JSON's types. verl 0.9.0 gives PEFT's dataclass, and later releases a dict."""
+    fields = dict(peft_config) if isinstance(peft_config, Mapping) else dataclasses.asdict(peft_config)
+    if "peft_type" not in fields:
+        raise SyncError("the trainer's LoRA config has no peft_type, which SGLang needs. Set model.lora.merge=True.")
+    for name, value in fields.items():
+        if isinstance(value, Enum):
+            fields[name] = value.value
+    if not isinstance(fields["target_modules"], str):
+        fields["target_modules"] = list(fields["target_modules"])
+    return fields
 
 
 def pickle_by_value(tensors: Mapping[str, torch.Tensor]) -> bytes:

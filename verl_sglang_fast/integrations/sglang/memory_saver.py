@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
+from verl_sglang_fast.integrations.sglang import seams
+
 
 def use_a_pool_for_each_tag() -> None:
     """Call it before the first allocation in a region. A release that has such pools is left as it is."""
-    from torch_memory_saver import entrypoint
-
-    saver_class = entrypoint._TorchMemorySaverImpl
+    saver_class = seams.MEMORY_SAVER.get()
     initialize = saver_class.__init__
 
     @functools.wraps(initialize)

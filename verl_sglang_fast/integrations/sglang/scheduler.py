@@ -1,64 +1,96 @@
-"""The scheduler's entry point, our entries in `custom_weight_loader`, and the patches of SGLang's sleep."""
+"""What runs in SGLang's scheduler: its entry point, our `custom_weight_loader`s, and our hooks around them."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
-from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.integrations.seam import Seam
+from verl_sglang_fast.integrations.sglang import seams
 from verl_sglang_fast.integrations.sglang.memory_saver import use_a_pool_for_each_tag
 from verl_sglang_fast.receiver.receiver import Receiver, refuse
 from verl_sglang_fast.transport.device import synchronize_all_streams
 
-_receivers: dict[Any, Receiver] = {}
-_drafts: list[Any] = []
+
+class ModelRunner(Protocol):
+    model: nn.Module
+    is_draft_worker: bool
+
+
+_receivers: dict[nn.Module, Receiver] = {}
+_runners: list[ModelRunner] = []
 
 
 def run_scheduler_process(server_args: Any, *args: Any, **kwargs: Any) -> None:
-    """Stands in for SGLang's function of this name, since the pools must exist before the model is loaded."""
-    from sglang.srt.entrypoints import engine
-
-    if server_args.enable_memory_saver:
+    """Stands in for SGLang's function of this name, for what must be in place before the model is loaded."""
+    if server_args.enable_memory_saver and seams.MEMORY_SAVER.exists:
         use_a_pool_for_each_tag()
-    engine.run_scheduler_process(server_args, *args, **kwargs)
+    seams.LOAD_MODEL.wrap(_load_and_note_runner)
+    seams.RUN_SCHEDULER.get()(server_args, *args, **kwargs)
 
 
-def load(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
+def load(model: nn.Module, named_tensors: list[tuple[str, object]]) -> None:
     """The request holds one pair, whose name is the ticket."""
+    _serve(model, named_tensors, with_draft=False)
+
+
+def load_with_draft(model: nn.Module, named_tensors: list[tuple[str, object]]) -> None:
+    """SGLang calls this for the draft and for the target, in an order that varies. The target's call syncs both."""
+    if model not in _drafts():
+        _serve(model, named_tensors, with_draft=True)
+
+
+def attach(model: nn.Module, receiver: Receiver, before_sleep: Seam, after_waking: Seam) -> None:
+    _hook_sleep(before_sleep, after_waking)  # first: without it, the receiver must not serve
+    _receivers[model] = receiver
+
+
+def _load_and_note_runner(load_model: Callable[..., Any], runner: ModelRunner, *args: Any, **kwargs: Any) -> Any:
+    result = load_model(runner, *args, **kwargs)
+    _runners.append(runner)
+    return result
+
+
+def _drafts() -> list[nn.Module]:
+    return [runner.model for runner in _runners if runner.is_draft_worker]
+
+
+def _serve(model: nn.Module, named_tensors: list[tuple[str, object]], with_draft: bool) -> None:
     ((ticket, _),) = named_tensors
     if model not in _receivers:
         try:
-            _set_up(model)
+            _set_up(model, _only_draft() if with_draft else None)
         except Exception as error:  # it would kill the scheduler
             refuse(ticket, model, error)
             return
     _receivers[model].serve(ticket)
 
 
-def load_with_draft(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
-    """SGLang calls this twice for one request, first with the draft model. The second call syncs both."""
-    if not _drafts:
-        _drafts.append(model)
-    if model is not _drafts[0]:
-        load(model, named_tensors)
+def _only_draft() -> nn.Module:
+    drafts = _drafts()
+    if len(drafts) != 1:
+        raise SyncError(
+            f"we can sync one draft model, and this engine has {len(drafts)}. "
+            "Turn off actor_rollout_ref.model.mtp.enable_rollout, or use a draft with a single model."
+        )
+    return drafts[0]
 
 
-def attach(model: Any, receiver: Receiver, sleeping: Any) -> None:
-    """`sleeping` is the module in which this SGLang puts a model to sleep."""
-    _hook_sleep(sleeping)  # first: without it, the receiver must not serve
-    _receivers[model] = receiver
+def _set_up(model: nn.Module, draft: nn.Module | None) -> None:
+    _restore_cache_scales(model)
+    if draft is not None:
+        _restore_cache_scales(draft)
+    if seams.UPDATE_SESSIONS.exists:
+        _hook_end_of_update()
+    attach(model, Receiver(model, draft=draft), seams.BEFORE_SLEEP, seams.AFTER_WAKING)
 
 
-def _set_up(model: Any) -> None:
-    sleeping = import_module("sglang.srt.managers.scheduler_update_weights_mixin")
-    for each in (model, *_drafts):
-        _restore_cache_scales(each)
-    attach(model, Receiver(model, draft=next(iter(_drafts), None)), sleeping)
-
-
-def _restore_cache_scales(model: Any) -> None:
+def _restore_cache_scales(model: nn.Module) -> None:
     """A dummy load of an FP8 model makes these random, no sync writes them, and Triton's attention divides by them."""
     for layer in model.modules():
         for name in ("k_scale", "v_scale"):
@@ -68,22 +100,37 @@ def _restore_cache_scales(model: Any) -> None:
 
 
 @cache
-def _hook_sleep(sleeping: Any) -> None:
+def _hook_sleep(before_sleep: Seam, after_waking: Seam) -> None:
     """SGLang calls these two functions just before it frees the weights and just after it maps them again.
 
-    On their own they save only registered buffers.
+    On their own they save only registered buffers. See https://github.com/sgl-project/sglang/pull/34220
     """
-    export_state, import_state = sleeping._export_static_state, sleeping._import_static_state
+    export_state, import_state = before_sleep.get(), after_waking.get()
 
-    def before_sleep(model: Any) -> Any:
+    def save(model: nn.Module) -> object:
         _receivers[model].sleep_backup.save()
         state = export_state(model)
         # SGLang's copies of the buffers are only queued, and without a host backup the saver unmaps at once.
         synchronize_all_streams(next(model.parameters()).device)
         return state
 
-    def after_waking(model: Any, state: Any) -> None:
+    def restore(model: nn.Module, state: object) -> None:
         _receivers[model].sleep_backup.restore()
         import_state(model, state)
 
-    sleeping._export_static_state, sleeping._import_static_state = before_sleep, after_waking
+    before_sleep.set(save)
+    after_waking.set(restore)
+
+
+@cache
+def _hook_end_of_update() -> None:
+    """At the end of a session SGLang runs its post-load step again, after our proof has seen the weights."""
+    end_update = seams.END_UPDATE.get()
+
+    def end_and_compare(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for receiver in _receivers.values():
+                stack.enter_context(receiver.post_processing())
+            return end_update(*args, **kwargs)
+
+    seams.END_UPDATE.set(end_and_compare)

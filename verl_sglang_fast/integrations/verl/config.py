@@ -1,55 +1,217 @@
-"""What verl's settings mean for this package."""
+"""Parse verl's config into a `JobSpec`. A key that a release lacks takes the value that describes that release."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal, Protocol
 
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.integrations.verl.spec import (
+    DEFAULT_FRACTION,
+    ROLES,
+    ROLLOUT,
+    JobSpec,
+    MicroBatch,
+    ModelSpec,
+    OptimizerSpec,
+    Origin,
+    RolloutSpec,
+    TrainerSpec,
+)
 from verl_sglang_fast.options import PREFIX, Options
 
-ROLLOUT = "actor_rollout_ref.rollout"
-DEFAULT_FRACTION = 0.5
-"""verl's. It cannot be told from a 0.5 that the user wrote, so both mean auto."""
+_ITEMSIZES = {"fp8": 1, "bf16": 2, "bfloat16": 2, "fp16": 2, "float16": 2}
 
 
-def option_faults(rollout: Any) -> Iterator[str]:
+class Section(Protocol):
+    """A part of verl's config: Hydra's node, one of verl's dataclasses, or a dict."""
+
+    def get(self, key: str, /) -> Any: ...
+
+
+def parse_job(config: DictConfig) -> JobSpec:
+    """For the replicas that share their GPUs with the trainer. Bad values are left to `option_faults`."""
+    rollout = parse_rollout(setting(config, ROLLOUT), setting(config, "actor_rollout_ref.model"))
+    return JobSpec(rollout, parse_trainer(config), origin=Origin(config, parse_job))
+
+
+def parse_rollout(rollout: Section, model: Section) -> RolloutSpec:
+    options, fraction = Options(), None
+    with suppress(ConfigError):
+        options = Options.from_custom(rollout.get("custom"))
+    with suppress(ConfigError):
+        fraction = _users_fraction(rollout)
+    agent_loop = setting(rollout, "agent.default_agent_loop", "single_turn_agent")
+    return RolloutSpec(
+        options=options,
+        model_path=str(setting(model, "path", "")),
+        use_shm=bool(setting(model, "use_shm")),
+        trust_remote_code=bool(setting(model, "trust_remote_code")),
+        tp=_size(rollout, "tensor_model_parallel_size"),
+        dp=_size(rollout, "data_parallel_size"),
+        ep=_size(rollout, "expert_parallel_size"),
+        pp=_size(rollout, "pipeline_model_parallel_size"),
+        own_nodes=setting(rollout, "nnodes", 0),
+        dtype=setting(rollout, "dtype", "bfloat16"),
+        quantization=setting(rollout, "quantization"),
+        sglang_arguments=_plain(rollout, "engine_kwargs.sglang"),
+        fraction=fraction,
+        has_default_fraction=setting(rollout, "gpu_memory_utilization") == DEFAULT_FRACTION,
+        prompt_length=_size(rollout, "prompt_length"),
+        response_length=_size(rollout, "response_length"),
+        max_model_len=setting(rollout, "max_model_len"),
+        max_num_seqs=setting(rollout, "max_num_seqs"),
+        samples=_size(rollout, "n"),
+        multi_turn=bool(setting(rollout, "multi_turn.enable")) or agent_loop != "single_turn_agent",
+        enforce_eager=bool(setting(rollout, "enforce_eager")),
+        frees_cache=bool(setting(rollout, "free_cache_engine")),
+        lora=_lora(model),
+        has_draft=_draft_algorithm(rollout) is not None,
+        trains_draft=_trains_draft(rollout, model),
+        replays_routes=bool(setting(rollout, "enable_rollout_routing_replay")),
+        disaggregated=bool(setting(rollout, "disaggregation.enabled")),
+        checkpoint_backend=setting(rollout, "checkpoint_engine.backend", "naive"),
+        checkpoint_bucket_mb=setting(rollout, "checkpoint_engine.update_weights_bucket_megabytes", 0),
+    )
+
+
+def parse_trainer(config: DictConfig) -> TrainerSpec:
+    nodes, gpus_per_node = _size(config, "trainer.nnodes"), _size(config, "trainer.n_gpus_per_node")
+    prompts = max(_size(config, "data.train_batch_size"), _size(config, "data.gen_batch_size"))
+    validates = setting(config, "trainer.val_before_train", True) or setting(config, "trainer.test_freq", 0) > 0
+    overlaps_steps = setting(config, "trainer.v1.trainer_mode", "sync") != "sync" or "async_training" in config
+    return TrainerSpec(
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+        models={role: _parse_model(config, role, nodes * gpus_per_node) for role in ROLES},
+        prompts_at_once=None if validates or overlaps_steps else prompts,
+        prompts_per_step=prompts,
+    )
+
+
+def option_faults(rollout: Section) -> Iterator[str]:
     """What is wrong with our own settings, whatever the job."""
-    for check in (lambda: Options.from_custom(rollout.get("custom")), lambda: users_fraction(rollout)):
-        try:
-            check()
-        except ConfigError as error:
-            yield str(error)
-    if (rollout.get("engine_kwargs") or {}).get(ROLLOUT_NAME):
+    try:
+        Options.from_custom(rollout.get("custom"))
+    except ConfigError as error:
+        yield str(error)
+    try:
+        _users_fraction(rollout)
+    except ConfigError as error:
+        yield str(error)
+    if setting(rollout, f"engine_kwargs.{ROLLOUT_NAME}"):
         yield (
             f"verl ignores {ROLLOUT}.engine_kwargs.{ROLLOUT_NAME}. SGLang's arguments stay under "
             f"{ROLLOUT}.engine_kwargs.sglang, and our options go under {PREFIX}."
         )
 
 
-def check_sleep(rollout: Any, why_not_drop: str | None) -> None:
-    options = Options.from_custom(rollout.get("custom"))
-    if why_not_drop and options.sleep == "drop":
-        raise ConfigError(
-            f"{PREFIX}.sleep=drop would lose the engine's weights, because {why_not_drop}. Use auto, keep or backup."
-        )
+def size_faults(config: DictConfig) -> Iterator[str]:
+    """The counts of nodes, GPUs and ranks that are not whole numbers."""
+    sizes = {key: setting(config, key) for key in ("trainer.nnodes", "trainer.n_gpus_per_node")}
+    for section in (ROLLOUT, f"{ROLES['actor']}.megatron"):
+        for name in setting(config, section, {}):
+            if name.endswith("_parallel_size"):
+                sizes[f"{section}.{name}"] = setting(config, f"{section}.{name}", 1)
+    for key, size in sizes.items():
+        if not _is_size(size):
+            yield f"{key} is {size!r}. Use a whole number of 1 or more."
 
 
-def engine_kwargs(rollout: Any) -> dict[str, Any]:
-    """The user's own arguments for SGLang."""
-    given: Any = (rollout.get("engine_kwargs") or {}).get("sglang") or {}
-    plain: Any = OmegaConf.to_container(given, resolve=True) if isinstance(given, DictConfig) else given
-    return dict(plain)
+def setting(section: Section | None, key: str, default: Any = None) -> Any:
+    """The value under a dotted key, or `default` if that is absent or null."""
+    value: Any = section
+    for name in key.split("."):
+        try:
+            value = value.get(name) if hasattr(value, "get") else None
+        except (InterpolationResolutionError, MissingMandatoryValue):  # verl says so, if the job needs this value
+            return default
+    return default if value is None else value
 
 
-def users_fraction(rollout: Any) -> float | None:
-    """None means that we choose."""
-    name, value = "engine_kwargs.sglang.mem_fraction_static", engine_kwargs(rollout).get("mem_fraction_static")
+def _parse_model(config: DictConfig, role: str, ranks: int) -> ModelSpec:
+    model = setting(config, ROLES[role], {})
+    strategy = setting(model, "strategy", "")
+    # verl names FSDP's settings differently for each role.
+    section = next((key for key in (strategy, "fsdp_config", "fsdp") if key in model), strategy)
+    backend = setting(model, section, {})
+    transformer = _plain(backend, "override_transformer_config")
+    if strategy == "megatron":
+        itemsize = _itemsize(setting(backend, "dtype", "bfloat16"))
+        recomputes = transformer.get("recompute_granularity") == "full"
+    else:
+        itemsize = _itemsize(setting(backend, "model_dtype"))
+        recomputes = bool(setting(config, "actor_rollout_ref.model.enable_gradient_checkpointing"))
+    tp = _size(backend, "tensor_model_parallel_size")
+    scorer = model if role == "ref" else setting(config, ROLLOUT)
+    return ModelSpec(
+        role=role,
+        strategy=strategy,
+        section=section,
+        ranks=ranks,
+        tp=tp,
+        pp=_size(backend, "pipeline_model_parallel_size"),
+        cp=_size(backend, "context_parallel_size"),
+        ep=_size(backend, "expert_model_parallel_size"),
+        etp=_size(backend, "expert_tensor_parallel_size", default=tp),
+        vpp=setting(backend, "virtual_pipeline_model_parallel_size"),
+        ulysses=_size(backend, "ulysses_sequence_parallel_size"),
+        fsdp_size=setting(backend, "fsdp_size", -1),
+        itemsize=itemsize,
+        param_offload=bool(setting(backend, "param_offload")),
+        optimizer_offload=bool(setting(backend, "optimizer_offload")),
+        fsdp_offload_policy=bool(setting(backend, "offload_policy")),
+        megatron_fsdp=bool(setting(backend, "use_megatron_fsdp")),
+        transformer=transformer,
+        recomputes=recomputes,
+        optimizer=_parse_optimizer(setting(model, "optim", {}), backend),
+        mini_batch=_size(model, "ppo_mini_batch_size"),
+        training=_parse_micro_batch(model, "ppo", dynamic="use_dynamic_bsz"),
+        scoring=_parse_micro_batch(scorer, "log_prob", dynamic="log_prob_use_dynamic_bsz"),
+    )
+
+
+def _parse_optimizer(optim: Section, backend: Section) -> OptimizerSpec:
+    def chosen(name: str, default: Any = None) -> Any:
+        return setting(optim, f"override_optimizer_config.{name}", setting(optim, name, default))
+
+    precision_aware = bool(chosen("use_precision_aware_optimizer"))
+    gradient, moments = 4, 8
+    if precision_aware:
+        gradient = _itemsize(chosen("main_grads_dtype"))
+        moments = _itemsize(chosen("exp_avg_dtype")) + _itemsize(chosen("exp_avg_sq_dtype"))
+    in_fp32 = setting(backend, "override_ddp_config.grad_reduce_in_fp32")
+    if in_fp32 is not None:
+        gradient = 4 if in_fp32 else 2
+    return OptimizerSpec(
+        name=setting(optim, "optimizer", "adam"),
+        distributed=bool(setting(backend, "use_distributed_optimizer")),
+        precision_aware=precision_aware,
+        gradient_itemsize=gradient,
+        moments_itemsize=moments,
+        host_fraction=chosen("optimizer_offload_fraction", 0) if chosen("optimizer_cpu_offload") else 0,
+    )
+
+
+def _parse_micro_batch(section: Section, prefix: str, dynamic: str) -> MicroBatch:
+    return MicroBatch(
+        sequences=_size(section, f"{prefix}_micro_batch_size_per_gpu"),
+        max_tokens=setting(section, f"{prefix}_max_token_len_per_gpu"),
+        dynamic=bool(setting(section, dynamic)),
+    )
+
+
+def _users_fraction(rollout: Section) -> float | None:
+    name = "engine_kwargs.sglang.mem_fraction_static"
+    value = setting(rollout, name)
     if value is None:
-        name, value = "gpu_memory_utilization", rollout.gpu_memory_utilization
+        name = "gpu_memory_utilization"
+        value = setting(rollout, name)
         if value in (None, "auto", DEFAULT_FRACTION):
             return None
     if type(value) not in (int, float) or not 0 < value <= 1:
@@ -59,46 +221,40 @@ def users_fraction(rollout: Any) -> float | None:
     return float(value)
 
 
-def has_lora(model: Any) -> bool:
-    return bool(model.get("lora_rank") or (model.get("lora") or {}).get("rank"))
-
-
-def serves_adapter(model: Any) -> bool:
-    return has_lora(model) and not (model.get("lora") or {}).get("merge")
-
-
-def has_draft(rollout: Any) -> bool:
-    mtp = rollout.get("mtp")
-    return bool(
-        (mtp and mtp.get("enable") and mtp.get("enable_rollout")) or engine_kwargs(rollout).get("speculative_algorithm")
-    )
-
-
-def trains_draft(rollout: Any, model: Any) -> bool:
-    """Whether the draft model is the trainer's own MTP layer, and not a model from elsewhere or a table of n-grams."""
-    engine, mtp = engine_kwargs(rollout), rollout.get("mtp")
-    if not (has_draft(rollout) and mtp and mtp.get("enable")):
-        return False
-    if engine.get("speculative_draft_model_path") not in (None, model.get("path")):
-        return False
-    algorithm = mtp.get("speculative_algorithm") if mtp.get("enable_rollout") else engine["speculative_algorithm"]
-    return str(algorithm).upper() in ("EAGLE", "NEXTN")
-
-
-def quantised_parameters(actor: Any) -> str | None:
-    """The setting, if any, under which Megatron holds its parameters as Transformer Engine's quantised tensors."""
-    if actor.get("strategy") != "megatron":
+def _lora(model: Section) -> Literal["adapter", "merged"] | None:
+    if not (setting(model, "lora_rank") or setting(model, "lora.rank")):
         return None
-    overrides = actor.megatron.get("override_transformer_config") or {}
-    return next((setting for setting in ("fp8_param", "fp4_param") if overrides.get(setting)), None)
+    return "merged" if setting(model, "lora.merge") else "adapter"
 
 
-def why_stream(rollout: Any, model: Any) -> str | None:
-    """The reason, if the engine's settings alone give one, why whole weights cannot take `direct`."""
-    if serves_adapter(model):
-        return "LoRA is served as an adapter, so the base weights go at most once"
-    if has_lora(model):
-        return "merging LoRA into the weights is arithmetic"
-    if rollout.get("quantization"):
-        return "quantising to FP8 is arithmetic"
-    return None
+def _draft_algorithm(rollout: Section) -> str | None:
+    if setting(rollout, "mtp.enable") and setting(rollout, "mtp.enable_rollout"):
+        return str(setting(rollout, "mtp.speculative_algorithm"))
+    return setting(rollout, "engine_kwargs.sglang.speculative_algorithm") or None
+
+
+def _trains_draft(rollout: Section, model: Section) -> bool:
+    own_files = setting(rollout, "engine_kwargs.sglang.speculative_draft_model_path")
+    if not setting(rollout, "mtp.enable") or own_files not in (None, setting(model, "path")):
+        return False
+    return str(_draft_algorithm(rollout)).upper() in ("EAGLE", "NEXTN")
+
+
+def _plain(section: Section, key: str) -> dict[str, Any]:
+    value = setting(section, key, {})
+    if isinstance(value, DictConfig):
+        value = OmegaConf.to_container(value, resolve=True)
+    return dict(value) if isinstance(value, Mapping) else {}
+
+
+def _size(section: Section, key: str, default: int = 1) -> int:
+    value = setting(section, key)
+    return value if _is_size(value) else default
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and value >= 1
+
+
+def _itemsize(dtype: object) -> int:
+    return _ITEMSIZES.get(str(dtype), 4)

@@ -5,85 +5,84 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from verl_sglang_fast.integrations.verl.autotune.trainer_memory import ROLES, Role
-from verl_sglang_fast.integrations.verl.config import ROLLOUT, engine_kwargs
+from verl_sglang_fast.integrations.verl.spec import ROLES, ROLLOUT, JobSpec, ModelSpec, RolloutSpec, TrainerSpec
 
 _MEGATRON = f"{ROLES['actor']}.megatron"
 _FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
 
 
-def indivisible(job: Any, fields: Mapping[str, Any]) -> list[str]:
+def indivisible(job: JobSpec, fields: Mapping[str, Any]) -> list[str]:
     """One message for each fault. `fields` are the model's config.json, of which any may be absent."""
+    assert job.trainer is not None
     text = {**fields, **(fields.get("text_config") or {})}
     numbers = {name: value for name, value in text.items() if type(value) is int and value > 0}
-    numbers["experts"] = next(
-        filter(None, map(numbers.get, ("n_routed_experts", "num_experts", "num_local_experts"))), 0
+    numbers["experts"] = (
+        numbers.get("n_routed_experts") or numbers.get("num_experts") or numbers.get("num_local_experts") or 0
     )
-    rollout, actor = job.actor_rollout_ref.rollout, job.actor_rollout_ref.actor
-    sizes = {f"trainer.{name}": job.trainer[name] for name in ("nnodes", "n_gpus_per_node")}
-    for prefix, node in ((ROLLOUT, rollout), (_MEGATRON, actor.get("megatron") or {})):
-        sizes.update({f"{prefix}.{k}": node[k] for k in node if k.endswith("_parallel_size") and node[k] is not None})
-    if odd := [
-        f"{key} is {n!r}. Use a whole number of 1 or more." for key, n in sizes.items() if type(n) is not int or n < 1
-    ]:
-        return odd
-
-    ranks = job.trainer.nnodes * job.trainer.n_gpus_per_node
-    found = list(_engine(job, ranks, numbers))
-    if actor.strategy == "megatron":
-        found += _trainer(Role("actor", job, ranks), numbers)
+    found = list(_engine(job.rollout, job.trainer, numbers))
+    if job.trainer.actor.is_megatron:
+        found += _megatron(job.trainer.actor, numbers)
+        found += _pipeline(job.trainer.actor, numbers)
     return found
 
 
-def _engine(job: Any, ranks: int, numbers: dict[str, int]) -> Iterator[str]:
-    rollout, per_node = job.actor_rollout_ref.rollout, job.trainer.n_gpus_per_node
-    tp, ep = rollout.tensor_model_parallel_size, rollout.expert_parallel_size
-    size, name = tp * rollout.data_parallel_size, f"{ROLLOUT}.tensor_model_parallel_size"
-    if not rollout.nnodes:  # otherwise the engines have GPUs of their own
-        sized = name if size == tp else f"{name} x data_parallel_size"
-        yield from _must_divide(sized, size, ranks, "GPUs (trainer.nnodes x trainer.n_gpus_per_node)")
+def _engine(rollout: RolloutSpec, trainer: TrainerSpec, numbers: dict[str, int]) -> Iterator[str]:
+    size, per_node, name = rollout.engine_size, trainer.gpus_per_node, f"{ROLLOUT}.tensor_model_parallel_size"
+    if not rollout.own_nodes:
+        sized = name if rollout.dp == 1 else f"{name} x data_parallel_size"
+        yield from _must_divide(sized, size, trainer.ranks, "GPUs (trainer.nnodes x trainer.n_gpus_per_node)")
         if size > per_node and size % per_node:
             yield f"{sized} is {size}, which is not a whole number of nodes of {per_node} GPUs. Use a multiple of that."
-    attention = tp if engine_kwargs(rollout).get("enable_dp_attention") else size
+    attention = rollout.tp if rollout.sglang_arguments.get("enable_dp_attention") else size
     yield from _must_divide(name, attention, numbers.get("num_attention_heads", 0), "attention heads")
     kv_heads = numbers.get("num_key_value_heads", attention)
     if kv_heads % attention and attention % kv_heads:
         yield f"{name} is {attention}, and the model has {kv_heads} KV heads. Use a divisor or a multiple of that."
-    if ep not in (1, size):
-        yield f"{ROLLOUT}.expert_parallel_size is {ep}. verl takes only 1 or the engine's size, {size}."
-    yield from _must_divide(f"{ROLLOUT}.expert_parallel_size", ep, numbers["experts"], "experts")
-    if ep == 1 and numbers["experts"]:
+    if rollout.ep not in (1, size):
+        yield f"{ROLLOUT}.expert_parallel_size is {rollout.ep}. verl takes only 1 or the engine's size, {size}."
+    yield from _must_divide(f"{ROLLOUT}.expert_parallel_size", rollout.ep, numbers["experts"], "experts")
+    if rollout.ep == 1 and numbers["experts"]:
         yield from _must_divide(name, size, numbers.get("moe_intermediate_size", 0), "columns of an expert")
 
 
-def _trainer(role: Role, numbers: dict[str, int]) -> Iterator[str]:
-    tp, pp, cp, ep, etp = map(role.size, ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor"))
+def _megatron(actor: ModelSpec, numbers: dict[str, int]) -> Iterator[str]:
     for what, size in (
-        ("tensor x pipeline x context", tp * pp * cp),
-        ("expert x expert_tensor x pipeline", ep * etp * pp),
+        ("tensor x pipeline x context", actor.tp * actor.pp * actor.cp),
+        ("expert x expert_tensor x pipeline", actor.ep * actor.etp * actor.pp),
     ):
-        yield from _must_divide(f"{what} parallel size, under {_MEGATRON},", size, role.ranks, "GPUs")
+        yield from _must_divide(f"{what} parallel size, under {_MEGATRON},", size, actor.ranks, "GPUs")
     name = f"{_MEGATRON}.tensor_model_parallel_size"
-    yield from _must_divide(name, tp, numbers.get("num_attention_heads", 0), "attention heads")
-    yield from _must_divide(f"{_MEGATRON}.expert_model_parallel_size", ep, numbers["experts"], "experts")
-    if ep > 1 and "num_hidden_layers" in numbers and not any("expert" in name and n for name, n in numbers.items()):
-        yield f"{_MEGATRON}.expert_model_parallel_size is {ep}, but the model has no experts. Set it to 1."
+    yield from _must_divide(name, actor.tp, numbers.get("num_attention_heads", 0), "attention heads")
+    yield from _must_divide(f"{_MEGATRON}.expert_model_parallel_size", actor.ep, numbers["experts"], "experts")
+    has_experts = any("expert" in name and number for name, number in numbers.items())
+    if actor.ep > 1 and "num_hidden_layers" in numbers and not has_experts:
+        yield f"{_MEGATRON}.expert_model_parallel_size is {actor.ep}, but the model has no experts. Set it to 1."
 
-    overrides = role.engine.override_transformer_config
+
+def _pipeline(actor: ModelSpec, numbers: dict[str, int]) -> Iterator[str]:
+    overrides = actor.transformer
     layers = overrides.get("num_layers") or numbers.get("num_hidden_layers")
     if not layers or overrides.get("pipeline_model_parallel_layout"):
         return
-    layers += sum(bool(overrides.get(f"account_for_{part}_in_pipeline_split")) for part in ("embedding", "loss"))
+    for part in ("embedding", "loss"):
+        if overrides.get(f"account_for_{part}_in_pipeline_split"):
+            layers += 1
     ends = [overrides[key] for key in (_FIRST, _LAST) if overrides.get(key) is not None]
-    rest, stages = layers - sum(ends), pp - len(ends)
-    chunks = stages * role.size("virtual_pipeline_model")
-    if rest < 0 or stages < 0 or (rest % chunks or not rest if chunks else rest):
-        left = f"{rest} of the model's {layers} layers are left for {stages}" if ends else f"{layers} layers go to {pp}"
-        virtual = " times their virtual stages" * (chunks != stages)
-        yield (
-            f"{_MEGATRON}.pipeline_model_parallel_size is {pp}: {left} pipeline stages{virtual}, unevenly. "
-            f"Change it, or even the stages with +{_MEGATRON}.override_transformer_config.{_FIRST} and {_LAST}."
-        )
+    rest, stages = layers - sum(ends), actor.pp - len(ends)
+    chunks = stages * (actor.vpp or 1)
+    if chunks == 0 and rest == 0:  # the end stages are the only ones
+        return
+    if chunks > 0 and rest > 0 and rest % chunks == 0:
+        return
+    left = f"{layers} layers go to {actor.pp} pipeline stages"
+    if ends:
+        left = f"{rest} of the model's {layers} layers are left for {stages} pipeline stages"
+    if chunks != stages:
+        left += " times their virtual stages"
+    yield (
+        f"{_MEGATRON}.pipeline_model_parallel_size is {actor.pp}: {left}, unevenly. "
+        f"Change it, or even the stages with +{_MEGATRON}.override_transformer_config.{_FIRST} and {_LAST}."
+    )
 
 
 def _must_divide(name: str, size: int, whole: int, what: str) -> Iterator[str]:

@@ -1,96 +1,205 @@
-"""The settings of one group of engine replicas, and what they ask of SGLang."""
+"""A verl job in the terms that we need. `config` makes one from verl's config, and nothing else reads that."""
 
 from __future__ import annotations
 
 import copy
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_sglang_fast.integrations.verl.config import engine_kwargs, quantised_parameters, serves_adapter, why_stream
+from verl_sglang_fast.options import Options
+
+ROLLOUT = "actor_rollout_ref.rollout"
+ROLES = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
+"""Where each model's settings are, for messages and remedies."""
+DEFAULT_FRACTION = 0.5
+"""verl's. It cannot be told from a 0.5 that the user wrote, so both are tuned."""
 
 
 @dataclass(frozen=True)
-class Setup:
-    rollout: Any
-    model: Any
-    job: DictConfig | None
-    """verl's whole config, if these replicas share their GPUs with its trainer."""
+class RolloutSpec:
+    """One group of engine replicas, and the model that they serve."""
+
+    options: Options
+    model_path: str
+    use_shm: bool
+    trust_remote_code: bool
+    tp: int
+    dp: int
+    ep: int
+    pp: int
+    own_nodes: int
+    """Those that hold standalone replicas."""
+    dtype: str
+    quantization: str | None
+    sglang_arguments: Mapping[str, Any]
+    """The user's own."""
+    fraction: float | None
+    """The user's `gpu_memory_utilization`, or None if we choose."""
+    has_default_fraction: bool
+    """The config holds verl's 0.5, which can stand if we cannot choose."""
+    prompt_length: int
+    response_length: int
+    max_model_len: int | None
+    max_num_seqs: int | None
+    samples: int
+    """For each prompt."""
+    multi_turn: bool
+    enforce_eager: bool
+    frees_cache: bool
+    lora: Literal["adapter", "merged"] | None
+    has_draft: bool
+    trains_draft: bool
+    """The draft model is the trainer's own MTP layer, and not a model from elsewhere or a table of n-grams."""
+    replays_routes: bool
+    disaggregated: bool
+    checkpoint_backend: str
+    checkpoint_bucket_mb: int
+
+    @property
+    def engine_size(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def needs_tuning(self) -> bool:
+        """The config asks for `auto`, and so has no fraction to fall back on."""
+        return self.fraction is None and not self.has_default_fraction
+
+    @property
+    def sequence_length(self) -> int:
+        return self.prompt_length + self.response_length
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """For one GPU."""
+
+    sequences: int
+    max_tokens: int | None
+    dynamic: bool
+    """Then `max_tokens` counts, and not `sequences`."""
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    name: str
+    distributed: bool
+    precision_aware: bool
+    gradient_itemsize: int
+    moments_itemsize: int
+    """Of both together."""
+    host_fraction: float
+    """Of the parameters, whose optimizer runs on the CPU."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """One model in the trainer's processes: the actor, the reference or the critic."""
+
+    role: str
+    strategy: str
+    section: str
+    """The key under its role that holds the settings of its back end, such as `megatron`."""
+    ranks: int
+    tp: int
+    pp: int
+    cp: int
+    ep: int
+    etp: int
+    vpp: int | None
+    ulysses: int
+    fsdp_size: int
+    itemsize: int
+    param_offload: bool
+    optimizer_offload: bool
+    fsdp_offload_policy: bool
+    megatron_fsdp: bool
+    transformer: Mapping[str, Any]
+    """Megatron's `override_transformer_config`."""
+    recomputes: bool
+    optimizer: OptimizerSpec
+    mini_batch: int
+    """In prompts."""
+    training: MicroBatch
+    scoring: MicroBatch
+    """For log-probabilities."""
+
+    @property
+    def is_megatron(self) -> bool:
+        return self.strategy == "megatron"
+
+    @property
+    def data_size(self) -> int:
+        return max(1, self.ranks // (self.tp * self.pp * self.cp))
+
+    @property
+    def quantised_by(self) -> str | None:
+        """The setting, if any, under which it holds its parameters as Transformer Engine's quantised tensors."""
+        for setting in ("fp8_param", "fp4_param"):
+            if self.is_megatron and self.transformer.get(setting):
+                return setting
+        return None
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    nodes: int
+    gpus_per_node: int
+    models: Mapping[str, ModelSpec]
+    """By role, whether or not the job uses that role."""
+    prompts_at_once: int | None
+    """The most that the trainer has the engines work on together. None if only the engines limit that."""
+    prompts_per_step: int
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    @property
+    def actor(self) -> ModelSpec:
+        return self.models["actor"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The config that a spec came from, so that a remedy can be tried on it."""
+
+    config: DictConfig
+    parse: Callable[[DictConfig], JobSpec]
+
+    def changed(self, settings: Mapping[str, Any]) -> JobSpec:
+        config = copy.deepcopy(self.config)
+        for key, value in settings.items():
+            OmegaConf.update(config, key, value, force_add=True)
+        return self.parse(config)
+
+    def has(self, key: str) -> bool:
+        absent = object()
+        return OmegaConf.select(self.config, key, default=absent) is not absent
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    rollout: RolloutSpec
+    trainer: TrainerSpec | None = None
+    """None unless these replicas share their GPUs with it."""
     mode: str = "hybrid"
     """The value of verl's RolloutMode."""
     gets_syncs: bool = True
     """Reward models and teachers do not."""
     wakes_at_once: bool = False
     """SGLang cannot wake its weights without its KV cache."""
-
-    @classmethod
-    def of(cls, job: DictConfig) -> Setup:
-        return cls(job.actor_rollout_ref.rollout, job.actor_rollout_ref.model, job)
-
-    def changed(self, settings: Mapping[str, Any]) -> Setup:
-        job = copy.deepcopy(self.job)
-        assert job is not None
-        for key, value in settings.items():
-            OmegaConf.update(job, key, value, force_add=True)
-        return replace(self, rollout=job.actor_rollout_ref.rollout, model=job.actor_rollout_ref.model, job=job)
-
-    @property
-    def engine_size(self) -> int:
-        return int(self.rollout.tensor_model_parallel_size * self.rollout.data_parallel_size)
-
-    @property
-    def quantised_parameters(self) -> str | None:
-        """The setting, if any, under which the trainer holds its parameters quantised."""
-        return None if self.job is None else quantised_parameters(self.job.actor_rollout_ref.actor)
-
-    @property
-    def why_stream(self) -> str | None:
-        """The reason, if the engine's or the trainer's settings give one, why whole weights cannot take `direct`."""
-        if reason := why_stream(self.rollout, self.model):
-            return reason
-        if setting := self.quantised_parameters:
-            return f"with {setting}, the trainer's parameters are quantised"
-        return None
+    origin: Origin | None = field(default=None, compare=False, repr=False)
 
     @property
     def why_not_drop(self) -> str | None:
+        """Why sleep must not throw the engine's weights away, if it must not."""
         if not self.gets_syncs:
             return "no sync ever rewrites its weights"
-        if serves_adapter(self.model):
+        if self.rollout.lora == "adapter":
             return "LoRA is served as an adapter"
-        return "it wakes without a sync" if self.mode == "colocated" else None
-
-    def server_arguments(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that verl 0.9.1 will give SGLang and that bear on memory. `fields` are the model's config.json."""
-        rollout = self.rollout
-        arguments = {
-            "dtype": rollout.dtype,
-            "tp_size": self.engine_size,
-            "dp_size": rollout.data_parallel_size,
-            "ep_size": rollout.expert_parallel_size,
-            "trust_remote_code": self.model.get("trust_remote_code", False),
-            "max_running_requests": rollout.max_num_seqs,
-            "disable_cuda_graph": rollout.enforce_eager,
-        }
-        if rollout.quantization == "fp8":
-            from verl.utils.sglang.sglang_fp8_utils import build_sglang_fp8_quant_config
-
-            blocks = {"quantization_config": build_sglang_fp8_quant_config(fields)}
-            arguments.update(quantization="fp8", json_model_override_args=json.dumps(blocks))
-        return {**arguments, **engine_kwargs(rollout), **self.unquantised(fields)}
-
-    def unquantised(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Arguments that serve a DeepSeek-V3 that was published in FP8 as the trainer holds it, if that is the case.
-
-        Megatron-Bridge widens such weights as it loads them. An FP8 engine would round each sync without its scales.
-        """
-        given = engine_kwargs(self.rollout)
-        published = (fields.get("quantization_config") or {}).get("quant_method"), fields.get("model_type")
-        asked = self.rollout.quantization or given.get("quantization")
-        if published != ("fp8", "deepseek_v3") or asked or not self.gets_syncs:
-            return {}
-        overrides = {**json.loads(given.get("json_model_override_args") or "{}"), "quantization_config": None}
-        return {"json_model_override_args": json.dumps(overrides), "load_format": "dummy"}
+        if self.mode == "colocated":
+            return "it wakes without a sync"
+        return None

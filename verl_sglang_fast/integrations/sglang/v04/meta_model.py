@@ -1,4 +1,4 @@
-"""Weigh one rank of SGLang 0.4's real model class, on meta tensors.
+"""Measure one rank of SGLang 0.4's real model class, on meta tensors.
 
 It runs in a trainer rank, which has imported SGLang already and uses none of the state that is replaced here.
 """
@@ -23,8 +23,8 @@ from sglang.srt.server_args import ServerArgs
 
 from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.integrations.sglang.dims import dims_of
+from verl_sglang_fast.integrations.sglang.v04.arguments import with_our_arguments
 from verl_sglang_fast.integrations.sglang.v04.patches import mend_deepseek
-from verl_sglang_fast.integrations.verl.v05.engine import server_arguments
 from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.memory.inputs import EngineFootprint
 
@@ -42,7 +42,7 @@ def measure(folder: str, arguments: dict[str, Any]) -> EngineFootprint:
         )
         get_model_architecture(config)  # it imports every model, which fails under a meta default device
         mend_deepseek()
-        with _as_first_rank(server_arguments(arguments)), set_default_torch_dtype(config.dtype), torch.device("meta"):
+        with _as_first_rank(with_our_arguments(arguments)), set_default_torch_dtype(config.dtype), torch.device("meta"):
             model = loader._initialize_model(config, LoadConfig())
             if hasattr(model, "post_load_weights"):
                 model.post_load_weights()  # as at launch, this makes the derived tensors

@@ -1,4 +1,4 @@
-"""Every change that this package makes to SGLang 0.4.6.post5 and 0.4.8.post1, beside `our_scheduler`'s.
+"""Every change that this package makes to SGLang 0.4.6.post5 and 0.4.8.post1, beside those in `scheduler`.
 
 They act in the schedulers that verl starts under our rollout's name.
 """
@@ -9,16 +9,15 @@ import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
-from sglang.srt.entrypoints import engine
-from sglang.srt.managers import scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.torch_memory_saver_adapter import TorchMemorySaverAdapter
 from torch import Tensor
 
+from verl_sglang_fast.integrations.seam import replaced
 from verl_sglang_fast.integrations.sglang import scheduler as our_scheduler
-from verl_sglang_fast.integrations.sglang.client import LOADER
+from verl_sglang_fast.integrations.sglang.arguments import LOADER
+from verl_sglang_fast.integrations.sglang.v04 import seams
 from verl_sglang_fast.integrations.sglang.v04.features import HAS_FUSION_SWITCH, HAS_LOADER_HOOK
 from verl_sglang_fast.layout.trace import Weights
 from verl_sglang_fast.receiver.receiver import Receiver
@@ -27,7 +26,7 @@ from verl_sglang_fast.receiver.sleep import SleepBackup
 
 def in_new_schedulers(sleep: str) -> AbstractContextManager[object]:
     """Within the block, the scheduler processes that an engine spawns apply these patches before they start."""
-    return mock.patch.object(engine, "run_scheduler_process", functools.partial(_run_scheduler, sleep))
+    return seams.START_SCHEDULER.replaced(functools.partial(_run_scheduler, sleep))
 
 
 def _run_scheduler(sleep: str, *args: Any) -> None:
@@ -37,7 +36,7 @@ def _run_scheduler(sleep: str, *args: Any) -> None:
     if sleep == "keep":
         _keep_weights_awake()
     _attach_receiver(saves_weights=sleep == "backup")
-    scheduler.run_scheduler_process(*args)
+    seams.RUN_SCHEDULER.get()(*args)
 
 
 def _supply_loader_hook() -> None:
@@ -57,7 +56,7 @@ def _keep_weights_awake() -> None:
     sglangs_load = ModelRunner.load_model
 
     def load_model(runner: Any) -> None:
-        with mock.patch.object(runner, "memory_saver_adapter", TorchMemorySaverAdapter.create(enable=False)):
+        with replaced(runner, "memory_saver_adapter", TorchMemorySaverAdapter.create(enable=False)):
             sglangs_load(runner)
 
     ModelRunner.load_model = load_model
@@ -76,7 +75,7 @@ def _attach_receiver(saves_weights: bool) -> None:
         for name in ("k_buffer", "v_buffer", "kv_buffer", "label_buffer"):
             cache += getattr(runner.token_to_kv_pool, name, [])
         sleep_backup = functools.partial(SleepBackup, never_saved=cache, may_drop=not saves_weights)
-        our_scheduler.attach(runner.model, Receiver(runner.model, sleep_backup), scheduler)
+        our_scheduler.attach(runner.model, Receiver(runner.model, sleep_backup), seams.BEFORE_SLEEP, seams.AFTER_WAKING)
 
     ModelRunner.initialize = initialize
 
@@ -98,7 +97,10 @@ def mend_deepseek() -> None:
         sglangs_load(model, _query_after_key(weights), *args, **kwargs)
 
     def post_load_weights(model: Any, *args: Any, **kwargs: Any) -> None:
-        """It would bind new tensors, while the CUDA graphs go on reading the old ones."""
+        """It would bind new tensors, while the CUDA graphs go on reading the old ones.
+
+        See https://github.com/sgl-project/sglang/pull/6265
+        """
         bound = [
             (module, name, tensor)
             for module in model.modules()

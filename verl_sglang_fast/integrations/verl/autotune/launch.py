@@ -1,20 +1,20 @@
-"""From a survey of the GPUs to each replica's settings, and what to tell the user about them."""
+"""From the snapshots of the GPUs to each replica's settings, and what to tell the user about them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.integrations.verl.autotune.sizing import fixed_sleep
-from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-from verl_sglang_fast.integrations.verl.config import DEFAULT_FRACTION, users_fraction
-from verl_sglang_fast.integrations.verl.spec import Setup
+from verl_sglang_fast.integrations.verl.autotune.tuner import Measure, Tuner
+from verl_sglang_fast.integrations.verl.server_arguments import unquantised_arguments
+from verl_sglang_fast.integrations.verl.spec import DEFAULT_FRACTION, ROLLOUT, JobSpec
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import Budget
-from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot
+from verl_sglang_fast.memory.inputs import GpuSnapshot
 from verl_sglang_fast.memory.job import MIB
 from verl_sglang_fast.options import Options
 
@@ -52,46 +52,48 @@ class Outcome:
             logger.warning("sglang_fast: %s", warning)
 
 
-def may_exchange(setup: Setup) -> bool:
-    """Whether the trainer's ranks may come to send each other weights, for which they need a communicator."""
-    if setup.job is None or setup.why_stream:
-        return False
-    return Options.from_custom(setup.rollout.get("custom")).path != "stream"
-
-
-def settle(
-    setup: Setup,
-    snapshots: Sequence[GpuSnapshot],
-    fields: Mapping[str, Any],
-    measure: Callable[[dict[str, Any]], EngineFootprint],
+def decide_launch(
+    spec: JobSpec, snapshots: Sequence[GpuSnapshot], fields: Mapping[str, Any], measure: Measure
 ) -> Outcome:
-    """`fields` are the model's config.json, and `measure` takes SGLang's arguments."""
-    options, arguments = Options.from_custom(setup.rollout.get("custom")), setup.unquantised(fields)
-    notes = ("The model's files are in FP8, and the engine holds it unquantised, as the trainer does.",) * bool(
-        arguments
-    )
-    tuner = Tuner(setup, snapshots, fields, measure)
+    """`fields` are the model's config.json."""
+    tuner, arguments = Tuner(spec, snapshots, fields, measure), unquantised_arguments(spec, fields)
     try:
         budget = tuner.budget()
     except Exception as error:  # a job that stock verl can run must not fail for want of a budget
-        fraction = users_fraction(setup.rollout) or DEFAULT_FRACTION
-        sleep = fixed_sleep(setup)[0] or ("backup" if setup.why_not_drop else "drop")
-        launch = Launch({**arguments, "mem_fraction_static": fraction}, replace(options, sleep=sleep))
-        warning = f"Memory is not tuned ({describe(error)}). The fraction is {fraction:g}, and sleep={sleep}."
-        return Outcome([launch] * (len(snapshots) // setup.engine_size), warnings=(*notes, warning))
-    return _outcome(tuner, budget, options, arguments, notes)
+        outcome = _untuned(spec, len(snapshots), arguments, describe(error))
+    else:
+        outcome = _tuned(tuner, budget, arguments)
+    if arguments:
+        note = "The model's files are in FP8, and the engine holds it unquantised, as the trainer does."
+        outcome = replace(outcome, warnings=(note, *outcome.warnings))
+    return outcome
 
 
-def _outcome(
-    tuner: Tuner, budget: Budget, options: Options, arguments: dict[str, Any], notes: tuple[str, ...]
-) -> Outcome:
-    warnings = (*notes, *report.warnings(budget))
+def _untuned(spec: JobSpec, ranks: int, arguments: dict[str, Any], cause: str) -> Outcome:
+    """The fraction is then the config's own number. We never make one up."""
+    rollout = spec.rollout
+    if rollout.needs_tuning:
+        remedy = f"Set {ROLLOUT}.gpu_memory_utilization to a number, such as 0.7."
+        return Outcome([], refusal=f"gpu_memory_utilization=auto cannot be worked out ({cause}). {remedy}")
+    fraction = rollout.fraction or DEFAULT_FRACTION
+    sleep = fixed_sleep(spec)[0] or ("backup" if spec.why_not_drop else "drop")
+    launch = Launch({**arguments, "mem_fraction_static": fraction}, replace(rollout.options, sleep=sleep))
+    warning = (
+        f"Memory is neither tuned nor checked ({cause}). gpu_memory_utilization stays at your config's {fraction:g}, "
+        f"and sleep={sleep}. If the job runs out of memory or its KV cache is too small, set another fraction."
+    )
+    return Outcome([launch] * (ranks // rollout.engine_size), warnings=(warning,))
+
+
+def _tuned(tuner: Tuner, budget: Budget, arguments: dict[str, Any]) -> Outcome:
+    warnings = report.warnings(budget)
     if budget.shortfall:
         trouble = f"{report.trouble(budget)} {report.remedy(tuner.remedy())}"
         if budget.shortfall.certain:
             return Outcome([], refusal=f"This job cannot fit its GPUs. {trouble}")
-        warnings = (f"By our estimates (~) this job will run out of GPU memory. {trouble}", *warnings)
-    if tuner.setup.gets_syncs:
+        warnings.insert(0, f"By our estimates (~) this job will run out of GPU memory. {trouble}")
+    options = tuner.spec.rollout.options
+    if tuner.spec.gets_syncs:
         options = replace(options, bucket_mb=budget.bucket / MIB)
     launches, engine = [], budget.job.engine
     for decision in budget.decisions:
@@ -102,4 +104,4 @@ def _outcome(
         uneven = report.is_uneven(decision)
         launches.append(Launch({**arguments, **sizes}, chosen, uneven, engine.weights, engine.token_bytes))
     block = "\n".join(["sglang_fast: memory for each GPU (~ marks an estimate)", *report.decisions(budget)])
-    return Outcome(launches, block, warnings)
+    return Outcome(launches, block, tuple(warnings))

@@ -6,132 +6,145 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.autotune.sizing import gpus_of, job_of
-from verl_sglang_fast.integrations.verl.autotune.trainer_memory import ROLES, Role
-from verl_sglang_fast.integrations.verl.config import ROLLOUT, users_fraction
 from verl_sglang_fast.integrations.verl.division import indivisible
-from verl_sglang_fast.integrations.verl.spec import Setup
+from verl_sglang_fast.integrations.verl.server_arguments import server_arguments
+from verl_sglang_fast.integrations.verl.spec import ROLES, ROLLOUT, JobSpec, TrainerSpec
 from verl_sglang_fast.memory.budget import Budget, decide
-from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot
+from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
 from verl_sglang_fast.memory.remedies import smallest_change
 from verl_sglang_fast.options import PREFIX
 
 Change = dict[str, Any]
+"""Hydra's keys, and their new values."""
+Measure = Callable[[dict[str, Any]], EngineFootprint]
+"""Takes SGLang's arguments."""
+
 _TP, _EP = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLES['actor']}.megatron.expert_model_parallel_size"
 _MOST_NODE_DOUBLINGS = 5
 
 
 @dataclass
 class Tuner:
-    setup: Setup
+    spec: JobSpec
     snapshots: Sequence[GpuSnapshot]
     fields: Mapping[str, Any]
     """The model's config.json."""
-    measure: Callable[[dict[str, Any]], EngineFootprint]
-    """Takes SGLang's arguments."""
+    measure: Measure
     _footprints: dict[int, EngineFootprint] = field(default_factory=dict)
 
-    def budget(self, change: Change | None = None) -> Budget:
-        setup = self.setup.changed(change) if change else self.setup
-        arguments = setup.server_arguments(self.fields)
-        if setup.engine_size not in self._footprints:
-            self._footprints[setup.engine_size] = self.measure(arguments)
-        footprint = self._footprints[setup.engine_size]
-        gpus = gpus_of(self.setup, self.snapshots, footprint)
-        if change:
+    def budget(self, spec: JobSpec | None = None) -> Budget:
+        """Of the job, or of a changed `spec` of it."""
+        spec = spec or self.spec
+        arguments, size = server_arguments(spec, self.fields), spec.rollout.engine_size
+        if size not in self._footprints:
+            self._footprints[size] = self.measure(arguments)
+        footprint = self._footprints[size]
+        gpus = gpus_of(self.spec, self.snapshots, footprint)
+        if spec is not self.spec:
             # What was measured beside the models stays as it was, whatever becomes of them.
-            changed = gpus_of(setup, self._snapshots_for(setup), footprint)
+            changed = gpus_of(spec, self._snapshots_for(spec), footprint)
             gpus = tuple(replace(gpu, occupied=gpus[n % len(gpus)].occupied) for n, gpu in enumerate(changed))
         hosts = {snapshot.host: snapshot.host_memory for snapshot in self.snapshots if snapshot.host_memory}
-        return decide(replace(job_of(setup, gpus, footprint, arguments), hosts=hosts))
+        return decide(replace(job_of(spec, gpus, footprint, arguments), hosts=hosts))
 
     def remedy(self) -> list[str] | None:
         """Hydra overrides, or None if no change that we know of is enough."""
-        job = self.setup.job
-        if job is None:
+        origin, trainer = self.spec.origin, self.spec.trainer
+        if origin is None or trainer is None:
             return None
-        changes = smallest_change(list(self._changes(job)), lambda some: self._fits(_merged(some)))
+        changes = smallest_change(list(self._changes(trainer)), self._fits)
         if changes is None:
             return None
-        absent = object()
-        return [
-            f"{'+' * (OmegaConf.select(job, key, default=absent) is absent)}{key}={'null' if value is None else value}"
-            for key, value in _merged(changes).items()
-        ]
+        overrides = []
+        for key, value in _merged(changes).items():
+            override = f"{key}={'null' if value is None else value}"
+            overrides.append(override if origin.has(key) else f"+{override}")
+        return overrides
 
-    def _fits(self, change: Change) -> bool:
+    def _changed(self, changes: list[Change]) -> JobSpec:
+        assert self.spec.origin is not None
+        return self.spec.origin.changed(_merged(changes))
+
+    def _fits(self, changes: list[Change]) -> bool:
+        spec = self._changed(changes)
         try:
-            return not indivisible(self.setup.changed(change).job, self.fields) and not self.budget(change).shortfall
+            return not indivisible(spec, self.fields) and not self.budget(spec).shortfall
         except ConfigError:  # SGLang cannot split the model that way
             return False
 
-    def _snapshots_for(self, setup: Setup) -> list[GpuSnapshot]:
-        old: Any = self.setup.job
-        new: Any = setup.job
-        fewer = OmegaConf.select(new, _EP, default=1) // OmegaConf.select(old, _EP, default=1)
-        more = new.trainer.nnodes // old.trainer.nnodes
-        sharded = more if old.actor_rollout_ref.actor.strategy != "megatron" else 1
-        return more * [
-            replace(
-                snapshot,
-                shares={
-                    role: replace(share, dense=share.dense // sharded, expert=share.expert // fewer // sharded)
-                    for role, share in snapshot.shares.items()
-                },
-            )
-            for snapshot in self.snapshots
-        ]
+    def _snapshots_for(self, spec: JobSpec) -> list[GpuSnapshot]:
+        old, new = self.spec.trainer, spec.trainer
+        assert old is not None and new is not None
+        more_nodes, more_experts = new.nodes // old.nodes, new.actor.ep // old.actor.ep
+        more_shards = 1 if old.actor.is_megatron else more_nodes
 
-    def _changes(self, job: Any) -> Iterator[Change]:
+        def divided(counts: ParameterCounts) -> ParameterCounts:
+            return replace(
+                counts, dense=counts.dense // more_shards, expert=counts.expert // more_experts // more_shards
+            )
+
+        snapshots = []
+        for snapshot in self.snapshots:
+            parameters = {role: divided(counts) for role, counts in snapshot.parameters.items()}
+            snapshots.append(replace(snapshot, parameters=parameters))
+        return snapshots * more_nodes
+
+    def _changes(self, trainer: TrainerSpec) -> Iterator[Change]:
         """From cheap to dear. Those that a job has made already change nothing, and so are never proposed."""
-        if users_fraction(self.setup.rollout) is not None:
-            explicit = f"{ROLLOUT}.engine_kwargs.sglang.mem_fraction_static"
-            if OmegaConf.select(job, explicit) is not None:
-                yield {explicit: None}
+        rollout = self.spec.rollout
+        if rollout.fraction is not None:
+            if rollout.sglang_arguments.get("mem_fraction_static") is not None:
+                yield {f"{ROLLOUT}.engine_kwargs.sglang.mem_fraction_static": None}
             yield {f"{ROLLOUT}.gpu_memory_utilization": "auto"}
         yield {f"{PREFIX}.bucket_mb": "auto"}
         yield {f"{PREFIX}.sleep": "auto"}
         yield {f"{ROLLOUT}.free_cache_engine": True}
 
-        roles = [Role(name, job, len(self.snapshots)) for name in ROLES if name in self.snapshots[0].shares]
-        trained = [role for role in roles if role.name != "ref"]
-        for flag, some in (("optimizer_offload", trained), ("param_offload", roles)):
-            for role in some:
-                yield {f"{ROLES[role.name]}.{role.engine_key}.{flag}": True}
-        for role in trained:
-            if role.engine_key == "megatron":
-                recompute = f"{ROLES[role.name]}.megatron.override_transformer_config.recompute"
-                yield {
-                    f"{recompute}_granularity": "full",
-                    f"{recompute}_method": "uniform",
-                    f"{recompute}_num_layers": 1,
-                }
-        longest = self.setup.rollout.prompt_length + self.setup.rollout.response_length
-        passes = [f"{ROLES[role.name]}.{'log_prob' if role.name == 'ref' else 'ppo'}" for role in roles]
-        for name in (*passes, f"{ROLLOUT}.log_prob"):
-            yield {f"{name}_micro_batch_size_per_gpu": 1}
-            if OmegaConf.select(job, f"{name}_max_token_len_per_gpu") > longest:
-                yield {f"{name}_max_token_len_per_gpu": longest}
-        yield from self._larger_layouts(job)
+        models = [model for role, model in trainer.models.items() if role in self.snapshots[0].parameters]
+        trained = [model for model in models if model.role != "ref"]
+        for model in trained:
+            yield {f"{ROLES[model.role]}.{model.section}.optimizer_offload": True}
+        for model in models:
+            yield {f"{ROLES[model.role]}.{model.section}.param_offload": True}
+        for model in trained:
+            if model.is_megatron:
+                prefix = f"{ROLES[model.role]}.megatron.override_transformer_config.recompute"
+                yield {f"{prefix}_granularity": "full", f"{prefix}_method": "uniform", f"{prefix}_num_layers": 1}
 
-    def _larger_layouts(self, job: Any) -> Iterator[Change]:
+        batches = {}
+        for model in models:
+            if model.role == "ref":
+                batches[f"{ROLES['ref']}.log_prob"] = model.scoring
+            else:
+                batches[f"{ROLES[model.role]}.ppo"] = model.training
+        batches[f"{ROLLOUT}.log_prob"] = trainer.actor.scoring
+        for prefix, batch in batches.items():
+            yield {f"{prefix}_micro_batch_size_per_gpu": 1}
+            if (batch.max_tokens or 0) > rollout.sequence_length:
+                yield {f"{prefix}_max_token_len_per_gpu": rollout.sequence_length}
+        yield from self._larger_layouts(trainer)
+
+    def _larger_layouts(self, trainer: TrainerSpec) -> Iterator[Change]:
         """Larger engines and more expert groups on these nodes, and then on twice as many."""
-        layout: Change = {}
+        rollout, taken = self.spec.rollout, list[Change]()
+        sizes = {_TP: rollout.tp}
+        if trainer.actor.is_megatron:
+            sizes[_EP] = trainer.actor.ep
         for doublings in range(_MOST_NODE_DOUBLINGS + 1):
             if doublings:
-                layout["trainer.nnodes"] = job.trainer.nnodes << doublings
-                yield {"trainer.nnodes": layout["trainer.nnodes"]}
-            for key in (_TP, _EP):
-                while size := layout.get(key) or OmegaConf.select(job, key):
-                    change = {key: 2 * size}
-                    if key == _TP and self.setup.rollout.expert_parallel_size > 1:  # verl ties it to the engine's size
-                        change[f"{ROLLOUT}.expert_parallel_size"] = 2 * size * self.setup.rollout.data_parallel_size
-                    if indivisible(self.setup.changed({**layout, **change}).job, self.fields):
+                taken.append({"trainer.nnodes": trainer.nodes << doublings})
+                yield taken[-1]
+            for key in sizes:
+                while True:
+                    change = {key: 2 * sizes[key]}
+                    if key == _TP and rollout.ep > 1:  # verl ties it to the engine's size
+                        change[f"{ROLLOUT}.expert_parallel_size"] = 2 * sizes[key] * rollout.dp
+                    if indivisible(self._changed([*taken, change]), self.fields):
                         break
-                    layout.update(change)
+                    sizes[key] *= 2
+                    taken.append(change)
                     yield change
 
 

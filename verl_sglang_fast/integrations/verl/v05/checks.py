@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
 import torch
+from omegaconf import DictConfig
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.config import ROLLOUT, engine_kwargs, option_faults
+from verl_sglang_fast.integrations.seam import MEGATRON
+from verl_sglang_fast.integrations.verl.config import option_faults, parse_rollout
+from verl_sglang_fast.integrations.verl.spec import ROLLOUT, RolloutSpec
+from verl_sglang_fast.integrations.verl.stack import V05, check_stack
+from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import PREFIX
 from verl_sglang_fast.transport.ipc import cuda_driver
-from verl_sglang_fast.versions import VERL_05, check_versions
 
 _ARGUMENTS = f"{ROLLOUT}.engine_kwargs.sglang"
 _VERLS_OWN = {
@@ -35,35 +39,37 @@ _UNSERVED = {
 }
 
 
-def check_config(config: Any) -> None:
+def check_config(config: DictConfig) -> None:
     """`config` is a worker's: `actor_rollout_ref`."""
-    _check_stack()
-    if found := list(_faults(config.rollout)):
+    check_installed_code()
+    found = list(_faults(config.rollout, parse_rollout(config.rollout, config.model)))
+    if found:
         raise ConfigError.listing(found)
 
 
 @cache
-def _check_stack() -> None:
-    check_versions(stack=VERL_05)
+def check_installed_code() -> None:
+    for warning in check_stack(V05, {MEGATRON}):
+        logger.warning("sglang_fast: %s", warning)
     if torch.cuda.is_available():
         cuda_driver()
 
 
-def _faults(rollout: Any) -> Iterator[str]:
+def _faults(rollout: DictConfig, spec: RolloutSpec) -> Iterator[str]:
     yield from option_faults(rollout)
     if rollout.mode == "async" and not rollout.free_cache_engine:
         yield (
             "With mode=async, verl 0.5 syncs weights only when it wakes the engine, so free_cache_engine=False would "
             f"never sync. Set {ROLLOUT}.free_cache_engine=True, and +{PREFIX}.sleep=keep to keep the weights awake."
         )
-    given = engine_kwargs(rollout)
+    given = spec.sglang_arguments
     dummy = (given.get("load_format") or rollout.load_format).startswith("dummy")
     if dummy and (given.get("enable_ep_moe") or given.get("enable_deepep_moe")):
         yield f"A dummy load leaves the scales of SGLang's EP layer random. Set {ROLLOUT}.load_format=auto."
     yield from _argument_faults(given)
 
 
-def _argument_faults(given: dict[str, Any]) -> Iterator[str]:
+def _argument_faults(given: Mapping[str, Any]) -> Iterator[str]:
     from sglang.srt.server_args import ServerArgs
 
     from verl_sglang_fast.integrations.sglang.v04.features import HAS_FUSION_SWITCH

@@ -12,24 +12,17 @@ from typing import Any
 from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.integrations.sglang.client import LOADER, as_named_tensors, with_our_server_args
-from verl_sglang_fast.integrations.sglang.v04.features import HAS_FUSION_SWITCH, HAS_LOADER_HOOK, HAS_MEMORY_TAGS
+from verl_sglang_fast.integrations.sglang.arguments import LOADER
+from verl_sglang_fast.integrations.sglang.client import as_named_tensors
+from verl_sglang_fast.integrations.sglang.v04.arguments import with_our_arguments
+from verl_sglang_fast.integrations.sglang.v04.features import HAS_MEMORY_TAGS
 from verl_sglang_fast.integrations.verl.autotune.launch import Launch
-from verl_sglang_fast.integrations.verl.config import engine_kwargs
+from verl_sglang_fast.integrations.verl.spec import RolloutSpec
 
 
-def server_arguments(given: dict[str, Any]) -> dict[str, Any]:
-    """With ours, as far as this SGLang takes them. `sglang_patches` stands in for the rest."""
-    arguments = with_our_server_args({name: value for name, value in given.items() if value is not None})
-    if not HAS_LOADER_HOOK:
-        del arguments["custom_weight_loader"]
-    if not HAS_FUSION_SWITCH:
-        del arguments["disable_shared_experts_fusion"]
-    return arguments
-
-
-def start(engine_class: type, rollout: Any, launch: Launch, **verls_arguments: Any) -> Any:
-    engine = engine_class(**verls_arguments | server_arguments(engine_kwargs(rollout) | launch.arguments))
+def start(engine_class: type, rollout: RolloutSpec, launch: Launch, **verls_arguments: Any) -> Any:
+    ours = with_our_arguments({**rollout.sglang_arguments, **launch.arguments})
+    engine = engine_class(**{**verls_arguments, **ours})
     engine._need_reload = False  # otherwise its first waking would begin with a sleep, and it is asleep already
     return engine
 
@@ -65,6 +58,7 @@ class EngineClient:
     """For any thread but the loop's own."""
 
     loop: asyncio.AbstractEventLoop
+    post_processes = False
 
     def __init__(self, engine: Any, timeout_s: float) -> None:
         self._engine = engine
@@ -72,7 +66,9 @@ class EngineClient:
 
     def enter_receivers(self, tickets: list[str], flush_cache: bool) -> Request:
         # Not through verl's method, which gives every rank the same payload.
-        update = UpdateWeightsFromTensorReqInput(list(map(as_named_tensors, tickets)), LOADER, flush_cache)
+        update = UpdateWeightsFromTensorReqInput(
+            serialized_named_tensors=list(map(as_named_tensors, tickets)), load_format=LOADER, flush_cache=flush_cache
+        )
         call = self._engine.tokenizer_manager.update_weights_from_tensor(update)
         return Request("update its weights", call, self.loop, self._timeout_s)
 

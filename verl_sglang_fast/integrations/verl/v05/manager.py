@@ -17,7 +17,7 @@ from verl.workers.sharding_manager.megatron_sglang import MegatronSGLangSharding
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.integrations.megatron.parameter_store import ParameterStore
+from verl_sglang_fast.integrations.megatron.parameter_store import HostCopyStore, ReloadingStore
 from verl_sglang_fast.integrations.megatron.subclasses import as_plain_tensors, why_not_plain
 from verl_sglang_fast.integrations.sglang.v04.features import HAS_MEMORY_TAGS
 from verl_sglang_fast.integrations.verl.autotune.launch import Launch
@@ -29,14 +29,16 @@ from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport.rank_group import RankGroup
 
-_BEFORE_SYNC, _AFTER_SYNC = (["weights"], ["kv_cache"]) if HAS_MEMORY_TAGS else (["weights", "kv_cache"], [])
+_BEFORE_SYNC = ["weights"] if HAS_MEMORY_TAGS else ["weights", "kv_cache"]
+_AFTER_SYNC = ["kv_cache"] if HAS_MEMORY_TAGS else []
 
 
 class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
     """Its engine must have been started as `patches` starts it. All methods that it overrides are collectives."""
 
-    def __init__(self, *args: Any, launch: Launch, group: RankGroup, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, launch: Launch, team: RankGroup, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        group = team  # the keyword is public
         self.timing: dict[str, float] = {}
         self._group = group
         self._leads = self.device_mesh["tp"].get_local_rank() == 0
@@ -46,7 +48,7 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
         tokens = self.inference_engine.scheduler_info["max_total_num_tokens"] if self._leads else 0
         tokens = group.all_gather(tokens)[group.rank - group.rank % self.infer_tp_size]
         self._needs = {
-            "weights": launch.weights * (launch.options.sleep != "keep"),
+            "weights": 0 if launch.options.sleep == "keep" else launch.weights,
             "kv_cache": tokens * launch.token_bytes,
         }
 
@@ -56,14 +58,14 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
         if self._why_not_plain:
             trainer = NotDirect(self._why_not_plain)
         else:
-            readable = ParameterStore.of(self.actor_module, device).in_place_of_parameters
-            trainer = Trainer(self.actor_module, self._export, self.offload_param, readable)
+            store = HostCopyStore(self.actor_module, self.offload_param, device)
+            trainer = Trainer(self.actor_module, self._export, store)
         self._sender = Sender(trainer, self._client, self.infer_tp_size, launch.options, device, group)
         # The sender blocks while the event loop has to carry its request. A new thread starts on GPU 0.
         self._thread = ThreadPoolExecutor(1, ROLLOUT_NAME, get_torch_device().set_device, (get_device_id(),))
 
     async def prepare(self) -> None:
-        """Learn the plan, and put the engine to sleep before verl loads a checkpoint beside it. It acts only once."""
+        """Trace both models, and put the engine to sleep before verl loads a checkpoint beside it. It acts once."""
         if not self._prepared:
             self._prepared = True
             await self._in_thread(self._sender.prepare)
@@ -96,11 +98,13 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
     async def _switch(self, sync: Callable[[bool], SyncReport]) -> None:
         def wake_and_sync() -> None:
             started, asleep, self._asleep = time.perf_counter(), self._asleep, False
-            self._wake(_BEFORE_SYNC * asleep)
+            if asleep:
+                self._wake(_BEFORE_SYNC)
             awake = time.perf_counter()
             report = sync(asleep)
             sync_s = time.perf_counter() - awake
-            self._wake(_AFTER_SYNC * asleep)
+            if asleep:
+                self._wake(_AFTER_SYNC)
             self._record(wake_s=time.perf_counter() - started - sync_s, sync_s=sync_s, sleep_s=0)
             self._record(path=PATHS_BY_CODE.index(report.path), bytes=report.nbytes, proved=int(report.proved))
 
@@ -110,12 +114,11 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
     def _sync(self, slept: bool) -> SyncReport:
         if not self._why_not_plain:
             return self._sender.sync(self._export(), slept)
-        if self.offload_param:
-            load_megatron_model_to_gpu(self.actor_module, load_grad=False)
-        report = self._sender.sync(as_plain_tensors(self._export()), slept)
-        if self.offload_param:
-            offload_megatron_model_to_cpu(self.actor_module)
-        return report
+        load = partial(load_megatron_model_to_gpu, self.actor_module, load_grad=False)
+        with ReloadingStore(
+            self.offload_param, load, partial(offload_megatron_model_to_cpu, self.actor_module)
+        ).readable():
+            return self._sender.sync(as_plain_tensors(self._export()), slept)
 
     def _wake(self, tags: list[str]) -> None:
         if tags:

@@ -3,128 +3,155 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 from verl.utils.device import get_device_id, get_torch_device
 from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
-from verl.workers.rollout.sglang_rollout.utils import SGLANG_LORA_NAME, normalize_peft_config_for_sglang
 
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.integrations.sglang.client import SGLangClient
-from verl_sglang_fast.integrations.sglang.lora import pickle_by_value
-from verl_sglang_fast.integrations.verl.config import serves_adapter, trains_draft, why_stream
-from verl_sglang_fast.integrations.verl.v09.fp8 import Quantiser
+from verl_sglang_fast.integrations.sglang.lora import adapter_config, pickle_by_value
+from verl_sglang_fast.integrations.verl.config import parse_rollout
+from verl_sglang_fast.integrations.verl.path import PathChoice
+from verl_sglang_fast.integrations.verl.v09 import seams
 from verl_sglang_fast.integrations.verl.v09.relay import relay
 from verl_sglang_fast.layout.trace import Weights
 from verl_sglang_fast.options import Options
-from verl_sglang_fast.sender.sender import Sender, SyncReport
+from verl_sglang_fast.sender.sender import Sender
+from verl_sglang_fast.sender.sync import SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 
+@dataclass(frozen=True)
+class ReplicaInfo:
+    """What a replica tells its adapters once its engine is up."""
+
+    host: str
+    port: int
+    options: Options
+    """As the budget completed them."""
+    choice: PathChoice
+    wake_bytes: Mapping[str, int] = field(default_factory=dict)
+    """What each of SGLang's tags takes to wake."""
+    server: Any = None
+    """Its Ray actor."""
+
+
+class Switch(NamedTuple):
+    wake_s: float
+    sync_s: float
+    report: SyncReport | None
+    """None if the sync was not ours."""
+
+
+class _Connection(NamedTuple):
+    replica: ReplicaInfo
+    group: RankGroup
+    client: SGLangClient
+    sender: Sender
+
+
 class FastServerAdapter(ServerAdapter):
-    """Behaves as verl's own adapter until its replica calls `settle` and `connect`."""
+    """Behaves as verl's own adapter until its replica calls `connect`."""
 
     sleep_level: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._fast: tuple[Sender, SGLangClient] | None = None
-        self._server: Any = None
+        self.spec = parse_rollout(self.config, self.model_config)
+        self._connection: _Connection | None = None
         self._wake_s: dict[tuple[str, ...], float] = {}
         self._sync_s = 0.0
         self._report: SyncReport | None = None
-        self._options = Options.from_custom(self.config.custom)
-        self._group: RankGroup | None = None
-        self._needs: dict[str, int] = {}
         self._has_adapter = self._weights_slept = False
         self._quantise: Callable[[Weights], Weights] = iter
-        if self.config.quantization == "fp8":
-            self._quantise = Quantiser(
-                self.model_config.hf_config.quantization_config, getattr(torch, self.config.dtype)
-            )
+        if self.spec.quantization == "fp8":
+            from verl_sglang_fast.integrations.verl.v09.fp8 import Quantiser
 
-    def settle(self, options: Options, needs: dict[str, int]) -> None:
-        """A collective over all trainer ranks. `needs` has the bytes that each of SGLang's tags takes to wake."""
-        self._options, self._needs, self._group = options, needs, RankGroup(options.timeout_s)
+            self._quantise = Quantiser(self.model_config.hf_config.quantization_config, getattr(torch, self.spec.dtype))
+
+    def connect(self, trainer: Trainer | NotDirect, replica: ReplicaInfo) -> None:
+        """A collective over all trainer ranks, before the engine first sleeps."""
+        options = replica.options
         if options.sleep == "keep":
             self.sleep_level = 1
-
-    def connect(self, trainer: Trainer | NotDirect, host: str, port: int, server: Any) -> None:
-        """A collective over all trainer ranks, before the engine first sleeps. `server` is its Ray actor."""
-        client = SGLangClient(host, port, self._options.timeout_s, trains_draft(self.config, self.model_config))
-        if reason := why_stream(self.config, self.model_config):
-            trainer = NotDirect(reason)
-        engine_size = self.config.tensor_model_parallel_size * self.config.data_parallel_size
-        sender = Sender(trainer, client, engine_size, self._options, torch.device(get_device_id()), self._group)
+        if not replica.choice.traces_export:
+            trainer = NotDirect(replica.choice.reason)
+        group = RankGroup(options.timeout_s)
+        client = SGLangClient(replica.host, replica.port, options.timeout_s, self.spec.trains_draft)
+        sender = Sender(trainer, client, self.spec.engine_size, options, torch.device(get_device_id()), group)
         sender.prepare()
-        self._fast, self._server = (sender, client), server
+        self._connection = _Connection(replica, group, client, sender)
 
     async def resume(self, tags: list[str]) -> None:
-        started = time.perf_counter()
+        started, connection = time.perf_counter(), self._connection
         if self.sleep_level == 1:
             # The weights never slept. verl allows for that only under the name "sglang".
+            # See https://github.com/verl-project/verl/issues/7289
             tags = [tag for tag in tags if tag != "weights"]
-        if self._group is not None and self.config.free_cache_engine:
+        if connection is not None and self.spec.frees_cache:
             # Even with no tags: it is a collective, and other replicas may have dropped their weights.
-            check_room(self._group, {tag: self._needs.get(tag, 0) for tag in tags}, get_torch_device())
+            needs = {tag: connection.replica.wake_bytes.get(tag, 0) for tag in tags}
+            check_room(connection.group, needs, get_torch_device())
         if not tags:  # to SGLang, no tags means all of them
             return
-        if self._fast is None:
+        if connection is None:
             await super().resume(tags)
-        elif self.config.free_cache_engine:
+        elif self.spec.frees_cache:
             self._weights_slept |= "weights" in tags
             if self.rollout_rank == 0:
-                self._fast[1].resume(tags)
+                connection.client.resume(tags)
         self._wake_s[tuple(tags)] = time.perf_counter() - started
 
     async def release(self) -> None:
-        if self._fast is None:
+        if self._connection is None:
             await super().release()
-        elif self.rollout_rank == 0 and self.config.free_cache_engine:
-            self._fast[1].release(["kv_cache"] if self.sleep_level == 1 else ["kv_cache", "weights"])
+        elif self.rollout_rank == 0 and self.spec.frees_cache:
+            self._connection.client.release(["kv_cache"] if self.sleep_level == 1 else ["kv_cache", "weights"])
 
     async def update_weights(self, weights: Any, global_steps: int | None = None, **kwargs: Any) -> None:
-        started = time.perf_counter()
-        if self._fast is None:
+        started, connection = time.perf_counter(), self._connection
+        if connection is None:
             await super().update_weights(weights, global_steps=global_steps, **kwargs)
         elif kwargs.get("peft_config") and kwargs.get("base_sync_done"):
             self._report = None
-            await self._swap_adapter(kwargs["peft_config"], weights)
+            await self._swap_adapter(connection, kwargs["peft_config"], weights)
         elif hasattr(weights, "__aiter__"):
             self._report = await relay(weights, self._sync)
         else:
             self._report = self._sync(weights)
-        if self._fast is not None and self.rollout_rank == 0 and global_steps is not None:
-            await self._server.set_global_steps.remote(global_steps)
+        if connection is not None and self.rollout_rank == 0 and global_steps is not None:
+            await connection.replica.server.set_global_steps.remote(global_steps)
         self._sync_s = time.perf_counter() - started
 
+    def last_switch(self) -> Switch:
+        return Switch(sum(self._wake_s.values()), self._sync_s, self._report)
+
     def _sync(self, weights: Weights) -> SyncReport:
-        assert self._fast is not None
-        if serves_adapter(self.model_config):  # verl names the base weights for vLLM
+        assert self._connection is not None
+        if self.spec.lora == "adapter":  # verl names the base weights for vLLM
             weights = ((name.replace(".base_layer.", "."), tensor) for name, tensor in weights)
         slept, self._weights_slept = self._weights_slept, False
-        return self._fast[0].sync(self._quantise(weights), slept)
+        return self._connection.sender.sync(self._quantise(weights), slept)
 
-    async def _swap_adapter(self, peft_config: dict[str, Any], weights: Weights) -> None:
-        """verl's own request for this has a field that SGLang 0.5.12 lacks."""
-        assert self._fast is not None and self._group is not None
-        client = self._fast[1]
-        with self._group.raise_on_all_ranks():
+    async def _swap_adapter(self, connection: _Connection, peft_config: object, weights: Weights) -> None:
+        """verl's own request for this has a field that SGLang 0.5.12 lacks.
+
+        See https://github.com/verl-project/verl/pull/7413
+        """
+        client, name = connection.client, seams.LORA_NAME.get()
+        with connection.group.raise_on_all_ranks():
             # On every rank, since the export and `full_tensor` are collectives.
-            tensors = {name: part.full_tensor() if isinstance(part, DTensor) else part for name, part in weights}
+            tensors = {key: part.full_tensor() if isinstance(part, DTensor) else part for key, part in weights}
             if self.rollout_rank == 0:
                 if self._has_adapter:
-                    client.unload_adapter(SGLANG_LORA_NAME)
-                config = normalize_peft_config_for_sglang(peft_config)
-                client.load_adapter(SGLANG_LORA_NAME, config, pickle_by_value(tensors))
+                    client.unload_adapter(name)
+                client.load_adapter(name, adapter_config(peft_config), pickle_by_value(tensors), self.spec.engine_size)
                 self._has_adapter = True
-                await self._server.clear_kv_cache.remote()
-
-    def last_switch(self) -> tuple[float, float, SyncReport | None]:
-        """Seconds spent waking around the last sync, seconds of that sync, and its report if it was ours."""
-        return sum(self._wake_s.values()), self._sync_s, self._report
+                await connection.replica.server.clear_kv_cache.remote()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from verl.utils.device import get_device_id
@@ -14,13 +15,16 @@ from verl.utils.sglang.sglang_fp8_utils import SGLangFP8QuantizerHelper, _matche
 from verl_sglang_fast.layout.trace import Weights
 
 _MLA = tuple(f".{name}.weight" for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"))
-"""SGLang holds these in FP8 and verl's rule passes over them, which leaves new weights with old scales."""
+"""SGLang holds these in FP8 and verl's rule passes over them, which leaves new weights with old scales.
+
+See https://github.com/verl-project/verl/pull/4415
+"""
 
 
 class Quantiser:
     """verl's kernel and verl's choice of tensors. The engine's dry run refuses a choice that does not match it."""
 
-    def __init__(self, config: dict[str, Any], dtype: Any) -> None:
+    def __init__(self, config: dict[str, Any], dtype: torch.dtype) -> None:
         self._verls = SGLangFP8QuantizerHelper(config)
         self._block = config["weight_block_size"]
         self._dtype = dtype

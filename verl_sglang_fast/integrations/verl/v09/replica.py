@@ -14,17 +14,17 @@ from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplica
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
-from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.integrations.verl.config import check_sleep
-from verl_sglang_fast.integrations.verl.spec import Setup
-from verl_sglang_fast.integrations.verl.v09.patches import save_what_is_trained
+from verl_sglang_fast.errors import ConfigError, NotDirect
+from verl_sglang_fast.integrations.verl.config import option_faults, parse_job, parse_rollout, parse_trainer
+from verl_sglang_fast.integrations.verl.path import choose_path, sleep_ruled_out
+from verl_sglang_fast.integrations.verl.spec import JobSpec, Origin
+from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter, ReplicaInfo, Switch
 from verl_sglang_fast.integrations.verl.v09.server import LAUNCH_KEY, FastHttpServer
-from verl_sglang_fast.integrations.verl.v09.trainer import trainer_of
+from verl_sglang_fast.integrations.verl.v09.trainer import save_what_is_trained, trainer_of
 from verl_sglang_fast.integrations.verl.v09.tuning import Tuning, tune
 from verl_sglang_fast.integrations.verl.v09.workers import rollout_worker
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory.job import GIB
-from verl_sglang_fast.options import Options
 
 _tunings: WeakKeyDictionary[Any, asyncio.Future[Tuning]] = WeakKeyDictionary()
 """The replicas of one trainer are tuned together, since they must agree on the bucket."""
@@ -46,11 +46,11 @@ class FastReplica(SGLangReplica):
         await super().init_hybrid(worker_group)
 
     async def launch_servers(self) -> None:
-        job = self._job if self._trainer is not None else None
-        gets_syncs = not (self.is_reward_model or self.is_teacher_model)
-        setup = Setup(self.config, self.model_config, job, self.rollout_mode.value, gets_syncs)
-        check_sleep(self.config, setup.why_not_drop)
-        tuning, number = await self._tune(setup)
+        spec = self._spec()
+        faults = [*option_faults(self.config), *sleep_ruled_out(spec)]  # of a reward model or a teacher, too
+        if faults:
+            raise ConfigError.listing(faults)
+        tuning, number = await self._tune(spec)
         self.config = replace(self.config, custom={**(self.config.custom or {}), LAUNCH_KEY: (tuning, number)})
         reports = [tuning.log()] if number == 0 else []
         await asyncio.gather(tuning.launch(number), *reports, super().launch_servers())  # a refusal raises here first
@@ -60,40 +60,48 @@ class FastReplica(SGLangReplica):
         if self.replica_rank == 0:
             taken = weights / GIB, cache / GIB
             logger.info("sglang_fast: SGLang took %.2f GiB for weights and %.2f GiB for KV cache", *taken)
-        if gets_syncs:
-            # SGLang's figure for the weights includes whatever else the load left, which does not sleep.
-            needs = {"weights": min(weights, launch.weights), "kv_cache": cache}
-            address = await self.server_handle.get_server_address.remote()
-            connect = _connect_trainer if self.rollout_mode == RolloutMode.HYBRID else _connect_checkpoint_engine
-            details = launch.options, needs, (*address, self.server_handle)
-            # verl launches all replicas at once, so together they reach every trainer rank.
-            await asyncio.gather(*(worker.__ray_call__.remote(connect, *details) for worker in self.workers))
+        if not spec.gets_syncs:
+            return
+        # SGLang's figure for the weights includes whatever else the load left, which does not sleep.
+        wake_bytes = {"weights": min(weights, launch.weights), "kv_cache": cache}
+        host, port = await self.server_handle.get_server_address.remote()
+        info = ReplicaInfo(host, port, launch.options, choose_path(spec), wake_bytes, self.server_handle)
+        connect = _connect_trainer if self.rollout_mode == RolloutMode.HYBRID else _connect_checkpoint_engine
+        # verl launches all replicas at once, so together they reach every trainer rank.
+        await asyncio.gather(*(worker.__ray_call__.remote(connect, info) for worker in self.workers))
 
     async def sleep(self) -> None:
         started = time.perf_counter()
         await super().sleep()
         self.sleep_s = time.perf_counter() - started
 
-    async def _tune(self, setup: Setup) -> tuple[Tuning, int]:
+    def _spec(self) -> JobSpec:
+        rollout, mode = parse_rollout(self.config, self.model_config), self.rollout_mode.value
+        gets_syncs = not (self.is_reward_model or self.is_teacher_model)
+        if self._trainer is None or self._job is None:
+            return JobSpec(rollout, None, mode, gets_syncs)
+        return JobSpec(rollout, parse_trainer(self._job), mode, gets_syncs, origin=Origin(self._job, parse_job))
+
+    async def _tune(self, spec: JobSpec) -> tuple[Tuning, int]:
         """With this replica's number in it."""
         if self._trainer is None:
-            return await tune(setup, self.workers), 0
+            return await tune(spec, self.workers), 0
         if self._trainer not in _tunings:
-            _tunings[self._trainer] = asyncio.ensure_future(tune(setup, self._trainer.workers))
+            _tunings[self._trainer] = asyncio.ensure_future(tune(spec, self._trainer.workers))
         return await _tunings[self._trainer], self.replica_rank
 
 
-def step_metrics(replicas: list[Any]) -> dict[str, float]:
+def step_metrics(replicas: list[object]) -> dict[str, float]:
     """Times are those of the slowest replica."""
-    ours = [r for r in replicas if isinstance(r, FastReplica)]
+    ours = [replica for replica in replicas if isinstance(replica, FastReplica)]
     if not ours:
         return {}
-    wakes, syncs, reports = zip(*ray.get([r.workers[0].__ray_call__.remote(_last_switch) for r in ours]), strict=True)
-    report = reports[0]
+    switches: list[Switch] = ray.get([replica.workers[0].__ray_call__.remote(_last_switch) for replica in ours])
+    report = switches[0].report
     figures = {
         "sleep_s": max(replica.sleep_s for replica in ours),
-        "wake_s": max(wakes),
-        "sync_s": max(syncs),
+        "wake_s": max(switch.wake_s for switch in switches),
+        "sync_s": max(switch.sync_s for switch in switches),
         "path": PATHS_BY_CODE.index(report.path if report else "stock"),
     }
     if report:
@@ -101,21 +109,19 @@ def step_metrics(replicas: list[Any]) -> dict[str, float]:
     return {f"{ROLLOUT_NAME}/{name}": value for name, value in figures.items()}
 
 
-def _connect_trainer(actor: Any, options: Options, needs: dict[str, int], server: tuple[str, int, Any]) -> None:
+def _connect_trainer(actor: object, info: ReplicaInfo) -> None:
     """verl does not show the trainer to the adapter, but the worker holds both."""
     worker = rollout_worker(actor)
     save_what_is_trained(worker.actor.engine)
-    worker.rollout.settle(options, needs)
-    worker.rollout.connect(trainer_of(worker.actor.engine), *server)
+    worker.rollout.connect(trainer_of(worker.actor.engine), info)
 
 
-def _connect_checkpoint_engine(
-    actor: Any, options: Options, needs: dict[str, int], server: tuple[str, int, Any]
-) -> None:
-    """`path=direct` is meant for the replicas beside the trainer, which the same job may have too."""
-    actor.server_adapter.settle(replace(options, path="auto" if options.path == "direct" else options.path), needs)
-    actor.server_adapter.connect(NotDirect("this engine gets its weights from a checkpoint engine"), *server)
+def _connect_checkpoint_engine(actor: Any, info: ReplicaInfo) -> None:
+    if info.options.path == "direct":  # that is meant for the replicas beside the trainer, which the job may have too
+        info = replace(info, options=replace(info.options, path="auto"))
+    actor.server_adapter.connect(NotDirect(info.choice.reason), info)
 
 
-def _last_switch(actor: Any) -> Any:
-    return (getattr(actor, "server_adapter", None) or rollout_worker(actor).rollout).last_switch()
+def _last_switch(actor: object) -> Switch:
+    adapter: FastServerAdapter = getattr(actor, "server_adapter", None) or rollout_worker(actor).rollout
+    return adapter.last_switch()

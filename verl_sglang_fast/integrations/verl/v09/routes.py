@@ -1,7 +1,7 @@
 """The experts that SGLang chose for each token, in the form that verl's router replay (R3) reads.
 
 SGLang 0.5.12 sends them in base64. With `skip_tokenizer_init` verl 0.9.1 expects a tensor, and without it imports a
-decoder from a module that SGLang has moved.
+decoder from a module that SGLang has moved. See https://github.com/sgl-project/sglang/pull/21634
 """
 
 from __future__ import annotations

@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
-from sglang.srt.entrypoints.http_server import Engine
 from verl.workers.rollout.replica import RolloutMode, TokenOutput
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
 
-from verl_sglang_fast.integrations.sglang.client import with_our_server_args
+from verl_sglang_fast.integrations.sglang import seams as sglang
+from verl_sglang_fast.integrations.sglang.arguments import make_server_args, with_our_server_args
 from verl_sglang_fast.integrations.sglang.scheduler import run_scheduler_process
+from verl_sglang_fast.integrations.verl.v09 import seams
 from verl_sglang_fast.integrations.verl.v09.routes import with_decoded_routes
 from verl_sglang_fast.memory.job import GIB
 
 LAUNCH_KEY = "_sglang_fast_launch"
 """verl builds this actor itself, so the replica's decisions travel in `rollout.custom`."""
+
+
+@dataclass(frozen=True)
+class _ServerArgsFactory:
+    """Stands in for `ServerArgs` while verl launches a server, since SGLang's is read-only once it is made.
+
+    It is a dataclass because verl lists the fields of one, which `ServerArgs` has ceased to be.
+    See https://github.com/sgl-project/sglang/pull/38753
+    """
+
+    sleep: str
+
+    def __call__(self, **arguments: Any) -> Any:
+        # verl forces the backup on, after it has merged engine_kwargs: https://github.com/verl-project/verl/pull/3860
+        arguments["enable_weights_cpu_backup"] = self.sleep == "backup"
+        arguments["enable_draft_weights_cpu_backup"] = self.sleep != "keep"  # a draft is small, and keeps its own
+        return make_server_args(**arguments)
 
 
 class FastHttpServer(SGLangHttpServer):
@@ -28,17 +46,17 @@ class FastHttpServer(SGLangHttpServer):
         engine_kwargs["sglang"] = with_our_server_args({**(engine_kwargs.get("sglang") or {}), **launch.arguments})
         self._keeps_weights = launch.options.sleep == "keep"
         if launch.uneven:
+            # It refuses ranks whose free memory differs. See https://github.com/verl-project/verl/pull/1105
             os.environ.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
-        launch_subprocesses = Engine._launch_subprocesses
+        sglangs_launch = sglang.LAUNCH.get()
 
-        def with_our_backup(server_args: Any, **kwargs: Any) -> Any:
-            # verl forces the backup on after it has merged engine_kwargs. A draft model is small, and keeps its own.
-            server_args.enable_weights_cpu_backup = launch.options.sleep == "backup"
-            server_args.enable_draft_weights_cpu_backup = launch.options.sleep != "keep"
-            kwargs["run_scheduler_process_func"] = run_scheduler_process
-            return launch_subprocesses(server_args=server_args, **kwargs)
+        def launch_our_schedulers(**kwargs: Any) -> Any:
+            return sglangs_launch(**{**kwargs, "run_scheduler_process_func": run_scheduler_process})
 
-        with mock.patch.object(Engine, "_launch_subprocesses", with_our_backup):
+        with (
+            seams.SERVER_ARGS.replaced(_ServerArgsFactory(launch.options.sleep)),
+            sglang.LAUNCH.replaced(launch_our_schedulers),
+        ):
             await super().launch_server(master_address, master_port)
 
     async def generate(self, *args: Any, **kwargs: Any) -> TokenOutput:

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
-from verl_sglang_fast.integrations.verl.autotune.trainer_memory import ROLES
-from verl_sglang_fast.integrations.verl.config import ROLLOUT
-from verl_sglang_fast.integrations.verl.v09.unread import unread_keys
+from verl_sglang_fast.integrations.verl.spec import ROLES, ROLLOUT
+from verl_sglang_fast.integrations.verl.v09.unread import is_verls_key, unread_keys
 
 _GONE = re.compile(r"(?P<engine>[\w.]+\.(megatron|fsdp_config))\.grad_offload")
 _OLD_CONFIG = "ppo_megatron_trainer"
@@ -28,7 +27,7 @@ class CommandLine:
 
     def without_removed(self) -> list[str]:
         """The overrides, less those that would stop Hydra before the rest could be checked."""
-        return [override for override in self.overrides if not _GONE.fullmatch(_key(override))]
+        return [override for override in self.overrides if not _gone(_key(override))]
 
 
 @dataclass(frozen=True)
@@ -39,10 +38,10 @@ class Stale:
     """Today's settings for what an ignored one asked."""
 
 
-def stale_settings(job: Any, line: CommandLine) -> Iterator[Stale]:
+def stale_settings(job: DictConfig, line: CommandLine) -> Iterator[Stale]:
     keys = list(dict.fromkeys(map(_key, line.overrides)))
     rollout, megatron = job.actor_rollout_ref.rollout, job.actor_rollout_ref.actor.strategy == "megatron"
-    for gone in filter(None, map(_GONE.fullmatch, keys)):
+    for gone in filter(None, map(_gone, keys)):
         yield Stale(f"{gone[0]} no longer exists. Remove it: gradients follow {gone['engine']}.param_offload.", True)
     if rollout.mode == "sync":
         yield Stale(f"{ROLLOUT}.mode=sync no longer exists. Remove it, or write {ROLLOUT}.mode=async.", True)
@@ -65,6 +64,12 @@ def stale_settings(job: Any, line: CommandLine) -> Iterator[Stale]:
         yield Stale(f"--config-name={_OLD_CONFIG} is deprecated. Write model_engine=megatron.")
     if job.algorithm.adv_estimator == "grpo" and rollout.n == 1:
         yield Stale(f"GRPO has no baseline with one sample a prompt. Write {ROLLOUT}.n=4 or more.")
+
+
+def _gone(key: str) -> re.Match[str] | None:
+    """verl 0.9.0 still has these."""
+    match = _GONE.fullmatch(key)
+    return match if match and not is_verls_key(key) else None
 
 
 def _key(override: str) -> str:

@@ -1,63 +1,147 @@
-"""verl's training engines, as the sender sees them."""
+"""verl's trainers, as the sender sees them. verl calls these its engines; we keep that word for SGLang."""
 
 from __future__ import annotations
 
+import functools
 import sys
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol, TypeGuard
 
 import torch
+from torch import Tensor
 from verl.utils.device import get_device_id
-from verl.utils.fsdp_utils import fsdp_version
 
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.integrations.megatron.parameter_store import ParameterStore
+from verl_sglang_fast.integrations.megatron import checkpoints
+from verl_sglang_fast.integrations.megatron.export import skip_adapter_search, without_padding
+from verl_sglang_fast.integrations.megatron.parameter_store import HostCopyStore, ReloadingStore
 from verl_sglang_fast.integrations.megatron.subclasses import as_plain_tensors, why_not_plain
-from verl_sglang_fast.integrations.verl.v09.patches import export_without_reload
+from verl_sglang_fast.integrations.verl.v09 import seams
 from verl_sglang_fast.layout.trace import Weights
-from verl_sglang_fast.sender.trainer import Trainer
+from verl_sglang_fast.sender.trainer import InPlaceStore, ParameterStore, Trainer
 
 
-def trainer_of(engine: Any) -> Trainer | NotDirect:
-    """The trainer, or the reason why it cannot be traced."""
+class VerlTrainer(Protocol):
+    """What we use of verl's `BaseEngine`."""
+
+    module: Any
+    is_param_offload_enabled: bool
+    get_per_tensor_param: Callable[..., tuple[Weights, Any]]
+
+
+class MegatronTrainer(VerlTrainer, Protocol):
+    """And of its `MegatronEngine`, whose `module` is a list of chunks."""
+
+    bridge: Any
+    vanilla_bridge: bool
+    """The bridge is mbridge, and not Megatron-Bridge."""
+    model_config: Any
+    peft_cls: object | None
+    train_mode: Callable[..., AbstractContextManager[Any]]
+    optimizer_step: Callable[..., Any]
+
+
+def trainer_of(verls: VerlTrainer) -> Trainer | NotDirect:
+    """The trainer, or the reason why it cannot be traced. It also makes a Megatron trainer export as we need."""
 
     def export() -> Weights:
-        weights: Weights = engine.get_per_tensor_param(base_sync_done=True)[0]
-        return weights
+        return verls.get_per_tensor_param(base_sync_done=True)[0]
 
-    megatron = sys.modules.get("verl.workers.engine.megatron.transformer_impl")
-    if megatron is not None and isinstance(engine, megatron.MegatronEngine):
-        from megatron.core.distributed import DistributedDataParallel
+    if _is_megatron(verls):
+        return _megatron_trainer(verls, export)
+    from verl.utils.fsdp_utils import fsdp_version
 
-        if not all(isinstance(chunk, DistributedDataParallel) for chunk in engine.module):
-            return NotDirect("direct needs Megatron's DDP, and this trainer uses Megatron-FSDP")
-        if engine.peft_cls is not None:
-            return NotDirect("direct needs a trainer without LoRA")
-        if reason := why_not_plain(engine.module):
-            _export_after_reload(megatron, engine)
-            return NotDirect(reason)
-        readable = ParameterStore.of(engine.module, torch.device(get_device_id())).in_place_of_parameters
-        export_without_reload(megatron, engine, readable)
-        return Trainer(engine.module, export, engine.is_param_offload_enabled, readable)
-
-    module = getattr(engine, "module", None)
-    if module is not None and fsdp_version(module) == 2 and not hasattr(module, "peft_config"):
-        if reason := why_not_plain([module]):
-            return NotDirect(reason)
-        # verl leaves these shards where they are during a sync: on the GPU, or in pinned memory.
-        offloads = engine.is_param_offload_enabled or getattr(engine, "_uses_fsdp2_cpu_offload_policy", False)
-        return Trainer([module], export, offloads)
-    return NotDirect(f"direct needs Megatron, or FSDP2 without LoRA, and this is another {type(engine).__name__}")
+    module = getattr(verls, "module", None)
+    if module is None or fsdp_version(module) != 2 or hasattr(module, "peft_config"):
+        return NotDirect(f"direct needs Megatron, or FSDP2 without LoRA, and this is another {type(verls).__name__}")
+    reason = why_not_plain([module])
+    if reason:
+        return NotDirect(reason)
+    # verl leaves these shards where they are during a sync: on the GPU, or in pinned memory.
+    offloads = verls.is_param_offload_enabled or getattr(verls, "_uses_fsdp2_cpu_offload_policy", False)
+    return Trainer([module], export, InPlaceStore(offloads))
 
 
-def _export_after_reload(megatron: Any, engine: Any) -> None:
-    """Make one Megatron engine export plain tensors, without padding. verl offloads it again after the sync."""
-    export_without_reload(megatron, engine, nullcontext)
-    export = engine.get_per_tensor_param
+def save_what_is_trained(verls: VerlTrainer) -> None:
+    if _is_megatron(verls) and not verls.vanilla_bridge:
+        checkpoints.save_what_is_trained(verls.bridge, verls.model_config.hf_config)
+
+
+def gather_when_training_ends(trainer: MegatronTrainer) -> None:
+    """Make one trainer leave its outermost `train_mode` with whole parameters.
+
+    The gathers between mini-batches still overlap with their forward passes.
+    """
+    from verl_sglang_fast.integrations.megatron.param_gather import finish_param_gather
+
+    verls_mode, verls_step = trainer.train_mode, trainer.optimizer_step
+    depth, stepped = 0, False
+
+    def optimizer_step(*args: Any, **kwargs: Any) -> Any:
+        nonlocal stepped
+        stepped = True
+        return verls_step(*args, **kwargs)
+
+    @contextmanager
+    def train_mode(**kwargs: Any) -> Iterator[Any]:
+        nonlocal depth, stepped
+        with verls_mode(**kwargs) as entered:
+            depth += 1
+            try:
+                yield entered
+            finally:
+                depth -= 1
+            if depth == 0 and stepped:
+                stepped = False
+                finish_param_gather(trainer.module)
+
+    trainer.train_mode, trainer.optimizer_step = train_mode, optimizer_step
+
+
+def _is_megatron(verls: VerlTrainer) -> TypeGuard[MegatronTrainer]:
+    module = sys.modules.get("verl.workers.engine.megatron.transformer_impl")  # an FSDP job need not have Megatron
+    return module is not None and isinstance(verls, module.MegatronEngine)
+
+
+def _megatron_trainer(verls: MegatronTrainer, export: Callable[[], Weights]) -> Trainer | NotDirect:
+    from megatron.core.distributed import DistributedDataParallel
+
+    if not all(isinstance(chunk, DistributedDataParallel) for chunk in verls.module):
+        return NotDirect("direct needs Megatron's DDP, and this trainer uses Megatron-FSDP")
+    if verls.peft_cls is not None:
+        return NotDirect("direct needs a trainer without LoRA")
+    reason = why_not_plain(verls.module)
+    if reason:
+        load = functools.partial(seams.RELOAD_PARAMETERS.get(), verls.module, load_grad=False)
+        _export_from(ReloadingStore(verls.is_param_offload_enabled, load), verls, as_plain_tensors)
+        return NotDirect(reason)
+    store = HostCopyStore(verls.module, verls.is_param_offload_enabled, torch.device(get_device_id()))
+    _export_from(store, verls, iter)
+    return Trainer(verls.module, export, store)
+
+
+def _export_from(store: ParameterStore, verls: MegatronTrainer, convert: Callable[[Weights], Weights]) -> None:
+    """Make one trainer export its parameters from wherever the store has them, without padding.
+
+    verl would reload offloaded parameters to the GPU, beside the engine's, and afterwards copy them back unchanged.
+    If they never leave the host, it finds nothing to offload.
+    """
+    verls_export = functools.partial(type(verls).get_per_tensor_param, verls)
+    vocabulary = verls.model_config.hf_config.get_text_config().vocab_size
+    if not verls.vanilla_bridge:
+        skip_adapter_search(verls.bridge)
+
+    def read(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+        with store.readable():
+            yield from convert(without_padding(weights, vocabulary))
 
     def get_per_tensor_param(*args: Any, **kwargs: Any) -> tuple[Weights, Any]:
-        megatron.load_megatron_model_to_gpu(engine.module, load_grad=False)
-        weights, peft_config = export(*args, **kwargs)
-        return as_plain_tensors(weights), peft_config
+        with seams.RELOAD_PARAMETERS.replaced(lambda *args, **kwargs: None):
+            weights, peft_config = verls_export(*args, **kwargs)
+        if kwargs.get("base_sync_done"):
+            return read(weights), peft_config
+        # For a checkpoint engine, whose libraries may not take host memory that poses as the GPU's.
+        return ((name, tensor.clone()) for name, tensor in read(weights)), peft_config
 
-    engine.get_per_tensor_param = get_per_tensor_param
+    verls.get_per_tensor_param = get_per_tensor_param

@@ -50,6 +50,11 @@ def unread_keys(job: DictConfig, overrides: Sequence[str]) -> Iterator[Unread]:
             yield Unread(".".join(key), schema.likely_spelling(key, stray))
 
 
+def is_verls_key(key: str) -> bool:
+    """Whether the installed verl's own YAML files have it."""
+    return tuple(key.split(".")) in _default_keys()
+
+
 class _Schema:
     """The keys that verl knows, from its YAML files, its dataclasses and the look-ups in its code."""
 

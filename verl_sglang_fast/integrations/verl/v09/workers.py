@@ -6,9 +6,10 @@ from typing import Any
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.integrations.verl.v09.trainer import VerlTrainer
 
 
-def rollout_worker(actor: Any) -> Any:
+def rollout_worker(actor: object) -> Any:
     for worker in (actor, *_hosted(actor).values()):
         if hasattr(getattr(worker, "rollout", None), "last_switch"):
             return worker
@@ -17,14 +18,14 @@ def rollout_worker(actor: Any) -> Any:
     )
 
 
-def training_engines(actor: Any) -> dict[str, Any]:
-    """By role."""
+def trainers_by_role(actor: object) -> dict[str, VerlTrainer]:
     hosted = _hosted(actor)
     found = {"critic": hosted.get("critic")}
     for role in ("actor", "ref"):
-        found[role] = next(filter(None, (getattr(worker, role, None) for worker in (actor, *hosted.values()))), None)
+        for worker in (actor, *hosted.values()):
+            found[role] = found.get(role) or getattr(worker, role, None)
     return {role: worker.engine for role, worker in found.items() if worker is not None}
 
 
-def _hosted(actor: Any) -> dict[str, Any]:
+def _hosted(actor: object) -> dict[str, Any]:
     return getattr(actor, "worker_dict", None) or getattr(actor, "fused_worker_dict", None) or {}

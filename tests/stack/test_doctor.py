@@ -25,7 +25,7 @@ DOCTOR = [sys.executable, "-m", "verl_sglang_fast", "doctor"]
 
 @pytest.mark.stack
 def test_every_node_of_a_cluster_is_checked(tmp_path):
-    head, log = [sys.executable, str(Path(__file__).parent / "harness/ray_head.py"), "two-nodes"], tmp_path / "log"
+    head, log = [sys.executable, str(Path(__file__).parents[1] / "harness/ray_head.py"), "two-nodes"], tmp_path / "log"
     with scratch_folder() as short:
         env = {**portable_environment("cpu"), "RAY_TMPDIR": short}
         with supervised([*head, *DOCTOR, "--address"], env, log, tmp_path) as process:
@@ -65,7 +65,9 @@ def test_a_checkout_over_the_installed_verl_is_the_one_that_is_checked(tmp_path,
     status, found = findings(Path(sys.executable).with_name("verl-sglang-fast"), "doctor", **place)
     assert status == 1 and found["verl"]["detail"] == f"0.10.0.dev at {checkout / 'verl'}"
     assert found["versions"]["status"] == "failed" and "verl 0.10.0.dev," in found["versions"]["detail"]
-    assert "0.9.1" in found["versions"]["remedy"] and str(checkout) in found["versions"]["remedy"]
+    assert (
+        "every job needs verl.workers" in found["versions"]["remedy"] and str(checkout) in found["versions"]["remedy"]
+    )
     assert "No module named 'verl.workers'" in found["plugin"]["detail"]  # the installed one has it
 
 
@@ -87,6 +89,14 @@ def test_checking_another_python_than_uvs_is_a_warning(tmp_path, monkeypatch, ca
     monkeypatch.setattr(run, "check_node", lambda: [checks.versions()])
     assert main(["doctor"]) == 0
     assert ("warning uv: " in capsys.readouterr().out) == warns
+
+
+def test_the_table_of_seams_is_printed_on_request(monkeypatch, capsys):
+    monkeypatch.setattr(run, "check_node", list)
+    assert main(["doctor", "--seams"]) == 0
+    said = capsys.readouterr().out
+    assert "ok      seam: sglang.srt.managers.scheduler_update_weights_mixin:_export_static_state (every job)" in said
+    assert "BeginWeightUpdateReqInput is absent (only some releases)" in said and "warning" not in said
 
 
 def test_too_little_shared_memory_gets_a_remedy(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 
 pytestmark = pytest.mark.stack
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PIP = ["-m", "pip", "--disable-pip-version-check", "--quiet"]
 OFFLINE = ["--no-index", "--no-build-isolation"]
 

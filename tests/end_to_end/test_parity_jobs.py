@@ -24,7 +24,7 @@ DROP = f"{OURS}.sleep=drop"  # the budget would keep so small a model
 
 @pytest.fixture(autouse=True)
 def harness_in_every_process(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     monkeypatch.setenv("WITNESSED", str(tmp_path / "witnessed"))
 
 
@@ -226,7 +226,7 @@ def test_delta_sharded_is_handed_over(run, tmp_path, monkeypatch):
 
 
 def test_prefill_and_decode_on_engines_of_their_own_are_handed_over(run, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "harness/without_rdma"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "harness/without_rdma"), prepend=os.pathsep)
     steps, log = run(
         *(f"{ROLLOUT}.disaggregation.enabled=True", f"{ROLLOUT}.disaggregation.transfer_backend=mooncake"),
         *("trainer.n_gpus_per_node=2", f"{ROLLOUT}.gpu_memory_utilization=auto"),

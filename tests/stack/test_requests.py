@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import dataclasses
+import json
 import pickle
 import subprocess
 import sys
@@ -10,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from verl_sglang_fast.integrations.sglang.client import LOADER, LOADER_WITH_DRAFT, with_our_server_args
-from verl_sglang_fast.integrations.sglang.lora import pickle_by_value
+from verl_sglang_fast.integrations.sglang.arguments import LOADER, LOADER_WITH_DRAFT, with_our_server_args
+from verl_sglang_fast.integrations.sglang.lora import adapter_config, pickle_by_value
 from verl_sglang_fast.integrations.verl.v09.routes import with_decoded_routes
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 
@@ -19,6 +21,16 @@ from verl_sglang_fast.portable.environment import default_device, portable_envir
 def test_a_loader_given_as_one_string_stays_whole():
     loaders = with_our_server_args({"custom_weight_loader": "their.load"})["custom_weight_loader"]
     assert loaders == ["their.load", LOADER, LOADER_WITH_DRAFT]
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("form", [lambda config: config, dataclasses.asdict], ids=["verl 0.9.0", "later"])
+def test_an_adapters_config_goes_as_json(form):
+    from peft import LoraConfig, TaskType
+
+    config = LoraConfig(r=4, task_type=TaskType.CAUSAL_LM, target_modules=["q_proj"])
+    sent = json.loads(json.dumps(adapter_config(form(config))))
+    assert {"r": 4, "task_type": "CAUSAL_LM", "peft_type": "LORA", "target_modules": ["q_proj"]}.items() <= sent.items()
 
 
 def adapter():

@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.sglang.client import LOADER, LOADER_WITH_DRAFT, with_our_server_args
-from verl_sglang_fast.integrations.verl.config import trains_draft
+from verl_sglang_fast.integrations.sglang.arguments import LOADER, LOADER_WITH_DRAFT, with_our_server_args
+from verl_sglang_fast.integrations.verl.config import parse_job
 from verl_sglang_fast.integrations.verl.v09.checks import check_config
 from verl_sglang_fast.options import Options
 
@@ -57,6 +57,7 @@ def test_bad_settings_name_their_remedy(override, message):
         ("model.lora.rank=8", "sleep=drop", "LoRA is served as an adapter"),
         ("rollout.quantization=fp8", "path=direct", "quantising to FP8"),
         ("actor.megatron.override_transformer_config.fp8_param=true", "path=direct", "with fp8_param"),
+        ("actor.megatron.use_megatron_fsdp=true", "path=direct", "Megatron's DDP or FSDP2"),
         ("rollout.checkpoint_engine.backend=delta_sharded", "path=stream", "delta_sharded"),
     ],
 )
@@ -94,8 +95,7 @@ MTP, ENGINE = ["model.mtp.enable=true", "model.mtp.enable_rollout=true"], "rollo
     ],
 )
 def test_only_a_draft_that_the_trainer_holds_is_synced(overrides, synced):
-    roles = verl_config(*overrides).actor_rollout_ref
-    assert trains_draft(roles.rollout, roles.model) == synced
+    assert parse_job(verl_config(*overrides)).rollout.trains_draft == synced
 
 
 def test_server_arguments_keep_what_the_user_chose():
@@ -105,6 +105,12 @@ def test_server_arguments_keep_what_the_user_chose():
         "custom_weight_loader": ["theirs", *ours],
         "disable_shared_experts_fusion": False,
     }
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"verl-sglang-fast {metadata.version('verl-sglang-fast')}\n"
 
 
 def test_installing_us_moves_no_other_package():

@@ -9,7 +9,7 @@ import pytest
 from harness.jobs import OURS, verl_job
 from harness.processes import Remote, call_all
 
-from verl_sglang_fast.integrations.verl.spec import Setup
+from verl_sglang_fast.integrations.verl.config import parse_job
 
 pytestmark = pytest.mark.stack
 
@@ -49,6 +49,6 @@ def test_a_launch_reads_the_gpu_after_the_exchange_has_taken_its_memory(monkeypa
         return function(SimpleNamespace(), *args)
 
     worker = SimpleNamespace(__ray_call__=SimpleNamespace(remote=call))
-    asyncio.run(tuning.tune(Setup.of(verl_job(*overrides)), [worker] * workers))
+    asyncio.run(tuning.tune(parse_job(verl_job(*overrides)), [worker] * workers))
     _, snapshots = ray.remote()().options().remote.call_args.args
     assert [snapshot.free for snapshot in snapshots] == [free] * workers

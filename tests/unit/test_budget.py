@@ -8,15 +8,16 @@ from harness.jobs import ACTOR, MEGATRON, OFFLOADED, OURS, ROLLOUT, verl_job
 from hypothesis import given
 from hypothesis import strategies as st
 
-from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.errors import ConfigError, SyncError
+from verl_sglang_fast.integrations.verl.autotune.launch import decide_launch
 from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-from verl_sglang_fast.integrations.verl.spec import Setup
+from verl_sglang_fast.integrations.verl.config import parse_job
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import decide
 from verl_sglang_fast.memory.estimates import ModelDims
 from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
-from verl_sglang_fast.memory.job import GIB, MIB, Engine, Gpu, Host, Job, Model, Part, Sync
+from verl_sglang_fast.memory.job import GIB, MIB, Engine, Gpu, Host, Job, Model, Part, SyncBuffers
 from verl_sglang_fast.memory.remedies import smallest_change
 from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport.rank_group import RankGroup
@@ -37,7 +38,7 @@ def tuner(*overrides, free=(79,) * 4, weights=32, trained=0.5, host=None):
         size, dims = arguments["tp_size"], ModelDims(4, 1024, 4096, 4096, 0, 32768)
         return EngineFootprint(weights * GIB // size, TOKEN, True, size, 32768, False, dims)
 
-    return Tuner(Setup.of(job), snapshots, FIELDS, measure)
+    return Tuner(parse_job(job), snapshots, FIELDS, measure)
 
 
 @pytest.mark.parametrize("value", ["auto", "null", "0.5"])
@@ -106,6 +107,27 @@ def test_a_fraction_that_cannot_work_gets_the_range_that_can(fraction, where):
     assert [bool(budget(f).shortfall) for f in (lowest - 0.002, lowest, highest, highest + 0.002)] == [1, 0, 0, 1]
 
 
+def unmeasurable(*overrides):
+    def measure(arguments):
+        raise ConfigError("SGLang cannot build this model")
+
+    job = tuner(*overrides)
+    return decide_launch(job.spec, job.snapshots, FIELDS, measure)
+
+
+@pytest.mark.parametrize("value", ["auto", "null"])
+def test_auto_is_refused_if_the_engine_cannot_be_measured(value):
+    with pytest.raises(ConfigError, match=r"auto cannot be worked out .*cannot build this model.* to a number"):
+        unmeasurable(f"{ROLLOUT}.gpu_memory_utilization={value}").launch(0)
+
+
+@pytest.mark.parametrize("value", [0.5, 0.7])
+def test_a_number_stands_with_a_warning_if_the_engine_cannot_be_measured(value):
+    outcome = unmeasurable(f"{ROLLOUT}.gpu_memory_utilization={value}")
+    assert outcome.launch(0).arguments["mem_fraction_static"] == value
+    assert "neither tuned nor checked" in outcome.warnings[0] and "cannot build this model" in outcome.warnings[0]
+
+
 def test_an_estimate_alone_refuses_no_job():
     short = tuner(f"{ROLLOUT}.gpu_memory_utilization=0.97", *OFFLOADED).budget().shortfall
     assert short.nbytes > 0 and not short.certain
@@ -153,16 +175,16 @@ def test_what_sleep_does(overrides, sizes, sleep):
 )
 def test_replicas_without_our_trainer(mode, gets_syncs, sleep, most):
     alone = tuner(*FILLS_ANY_CARD)
-    alone.setup = replace(alone.setup, job=None, mode=mode, gets_syncs=gets_syncs)
-    alone.snapshots = [replace(snapshot, shares={}) for snapshot in alone.snapshots]
+    alone.spec = replace(alone.spec, trainer=None, mode=mode, gets_syncs=gets_syncs)
+    alone.snapshots = [replace(snapshot, parameters={}) for snapshot in alone.snapshots]
     decision = alone.budget().tightest
     assert decision.sleep == sleep and decision.fraction == pytest.approx(most, abs=0.03)
 
 
 def test_a_replica_that_gets_no_sync_stays_on_the_gpu_if_the_host_has_no_room():
     judge = tuner(weights=30, host=Host(20 * GIB, 200 * GIB))
-    judge.setup = replace(judge.setup, job=None, mode="colocated", gets_syncs=False)
-    judge.snapshots = [replace(snapshot, shares={}) for snapshot in judge.snapshots]
+    judge.spec = replace(judge.spec, trainer=None, mode="colocated", gets_syncs=False)
+    judge.snapshots = [replace(snapshot, parameters={}) for snapshot in judge.snapshots]
     assert judge.budget().tightest.sleep == "keep"
 
 
@@ -231,7 +253,7 @@ jobs = st.builds(
     Job,
     gpus=st.tuples(*[st.builds(Gpu, st.just("node"), st.just(80 * GIB), occupied, st.tuples(models), gibs(3))] * 4),
     engine=st.builds(Engine, st.sampled_from([1, 2, 4]), gibs(50), st.just(TOKEN), gibs(2), gibs(5), gibs(5)),
-    sync=st.builds(Sync, st.none(), st.just(4), gibs(1), st.booleans()),
+    sync=st.builds(SyncBuffers, st.none(), st.just(4), gibs(1), st.booleans()),
     sequence_tokens=st.integers(100, 10_000),
     useful_tokens=st.none() | st.integers(10_000, 10**6),
     cache_sleeps=st.booleans(),

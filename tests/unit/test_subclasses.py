@@ -1,4 +1,4 @@
-"""Tensor subclasses among a trainer's parameters. tests/test_transformer_engine.py syncs real ones."""
+"""Tensor subclasses among a trainer's parameters. tests/stack/test_transformer_engine.py syncs real ones."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Whole SGLang servers with FP8 or a draft model, under a slow sync, and through a thousand real sleeps."""
+"""Whole SGLang servers with FP8 or a draft model, and through a thousand real sleeps."""
 
 import shutil
 import statistics
@@ -13,7 +13,7 @@ from harness.savers import SAVERS, using_saver
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
 
-pytestmark = [pytest.mark.stack, pytest.mark.long]
+pytestmark = [pytest.mark.gpu, pytest.mark.stack, pytest.mark.long]
 
 GRAPHS = {"disable_cuda_graph": False, "cuda_graph_max_bs": 1}
 
@@ -32,7 +32,6 @@ def switch_to(server, folder):
     return server.call("inside", "digests")
 
 
-@pytest.mark.gpu
 def test_fp8_gives_the_logits_of_a_fresh_load(tmp_path):
     a, b = feature_models.fp8_pair(tmp_path)
     published = shutil.copytree(b, tmp_path / "published")
@@ -50,7 +49,6 @@ def test_fp8_gives_the_logits_of_a_fresh_load(tmp_path):
         assert old != new == server.call("logprobs")
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("trained", [True, False], ids=["trained", "frozen"])
 def test_a_draft_model_is_updated_only_if_the_trainer_holds_it(tmp_path, trained):
     from verl.workers.config import MtpConfig
@@ -73,17 +71,6 @@ def test_a_draft_model_is_updated_only_if_the_trainer_holds_it(tmp_path, trained
     assert draft == (loaded_draft if trained else at_launch | shared)
 
 
-def test_a_sync_that_takes_over_a_minute_is_applied_once(checkpoints, tmp_path):
-    """verl's own client would send it again."""
-    a, b = checkpoints("qwen3")
-    with serving(a, tmp_path) as server:
-        server.call("use", "direct", 1)
-        server.call("inside", "delay_syncs", 65)
-        switch_to(server, b)
-        assert server.call("inside", "delayed_syncs") == [1]
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize("saver", SAVERS)
 def test_soak_with_the_real_memory_saver(checkpoints, tmp_path, saver):
     a, b = checkpoints("deepseek-v3", q_lora_rank=128, **REAL_MLA_HEADS)

@@ -1,4 +1,4 @@
-"""`verl-sglang-fast plan`. tests/test_recipes.py runs it on DeepSeek-V3 for 256 GPUs."""
+"""`verl-sglang-fast plan`. tests/stack/test_recipes.py runs it on DeepSeek-V3 for 256 GPUs."""
 
 import json
 import subprocess

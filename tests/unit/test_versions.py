@@ -10,8 +10,9 @@ from harness import checkouts
 from packaging.version import Version
 
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.integrations.verl.stack import V09, check_stack
 from verl_sglang_fast.packages import find_package
-from verl_sglang_fast.versions import check_versions, imported_version
+from verl_sglang_fast.versions import TESTED_09, imported_version, sglang_refusal, untested, verl_refusal
 
 STACK = ("verl", "sglang", "torch", "megatron-core", "megatron-bridge", "ray", "omegaconf")
 VERLS_LOCK = dict(zip(STACK, ("0.9.1", "0.5.12", "2.11.0+cu130", "0.18.0", "0.5.2", "2.55.1", "2.3.1"), strict=True))
@@ -19,7 +20,8 @@ VERLS_LOCK = dict(zip(STACK, ("0.9.1", "0.5.12", "2.11.0+cu130", "0.18.0", "0.5.
 
 def test_the_pinned_stack_is_read_without_importing_it_and_starts_with_no_warning():
     code = (
-        "import json, sys; from verl_sglang_fast.versions import *; check_versions(); "
+        "import json, sys; from verl_sglang_fast.versions import *; "
+        "from verl_sglang_fast.integrations.verl.stack import *; assert check_stack(V09) == []; "
         f"print(json.dumps([[imported_version(name) for name in {STACK}], list(sys.modules)]))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
@@ -28,33 +30,49 @@ def test_the_pinned_stack_is_read_without_importing_it_and_starts_with_no_warnin
     assert not done.stderr and not {name.replace("-", ".") for name in STACK} & set(modules)
 
 
-@pytest.mark.parametrize("changes", [{}, {"torch": "2.11.0+cpu", "sglang": "0.5.12.post1+g1a2b3c", "ray": "2.61.0"}])
-def test_verls_lock_starts_with_no_warning(tmp_path, monkeypatch, caplog, changes):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"torch": "2.11.0+cpu", "sglang": "0.5.12.post1+g1a2b3c", "ray": "2.61.0"},
+        {"verl": "0.9.0"},
+        {"sglang": "0.5.19"},
+    ],
+)
+def test_verls_lock_and_the_other_pairs_are_tested(tmp_path, monkeypatch, changes):
     checkouts.put_first(monkeypatch, tmp_path, VERLS_LOCK | changes)
-    check_versions(also_needed=("megatron-core", "megatron-bridge"))
-    assert {name: imported_version(name) for name in STACK} == VERLS_LOCK | changes and not caplog.records
+    assert {name: imported_version(name) for name in STACK} == VERLS_LOCK | changes
+    assert untested(TESTED_09, find_package("verl"), find_package("sglang")) == []
 
 
-@pytest.mark.parametrize(("name", "version"), [("verl", "0.9.10"), ("verl", "nightly"), ("sglang", "0.5.9")])
-def test_another_release_over_the_installed_one_is_refused_with_its_path(tmp_path, monkeypatch, name, version):
+@pytest.mark.parametrize(("name", "version"), [("verl", "0.8.0"), ("sglang", "0.5.9")])
+def test_too_old_a_release_over_the_installed_one_is_refused_with_its_path(tmp_path, monkeypatch, name, version):
     checkouts.put_first(monkeypatch, tmp_path, {name: version})
     with pytest.raises(ConfigError) as refusal:
-        check_versions()
-    assert f"sglang 0.5.12, but Python imports {name} {version} at {tmp_path / name}." in str(refusal.value)
+        check_stack(V09)
+    assert f"sglang 0.5.12 or later, but Python imports {name} {version} at {tmp_path / name}." in str(refusal.value)
 
 
-@pytest.mark.parametrize(("name", "version"), [("megatron-core", "0.16.1"), ("ray", "2.50.0"), ("sglang", None)])
-def test_an_untested_or_unknown_release_is_a_warning(tmp_path, monkeypatch, caplog, name, version):
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        *(("verl", version) for version in ("0.9.10", "0.9.1.dev", "0.10.0.dev", "nightly")),
+        *(("sglang", version) for version in ("0.5.14", "0.0.0.dev1+g1a2b3c", None)),
+        *(("megatron-core", "0.16.1"), ("ray", "2.50.0")),
+    ],
+)
+def test_any_other_release_is_only_untested(tmp_path, monkeypatch, name, version):
     checkouts.put_first(monkeypatch, tmp_path, {name: version})
-    check_versions()
-    (warning,) = caplog.messages
-    assert f"Python imports {name} {version or 'of unknown version'} at {tmp_path}" in warning
+    verl, sglang = find_package("verl"), find_package("sglang")
+    assert verl_refusal(verl.version) is None and sglang_refusal(sglang, with_verl_05=False) is None
+    (phrase,) = untested(TESTED_09, verl, sglang)
+    assert f"{name} {version or 'of unknown version'} at {tmp_path}" in phrase
 
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang", None)
     with pytest.raises(ConfigError, match="but Python finds no sglang"):
-        check_versions()
+        check_stack(V09)
 
 
 def test_metadata_counts_only_for_its_own_copy(tmp_path, monkeypatch):

@@ -80,7 +80,7 @@ def share_of_routes_as_in_transformers(folder, samples):
 
 @pytest.mark.parametrize(("architecture", "skip_tokenizer_init"), [("deepseek-v3", True), ("moonlight", False)])
 def test_router_replay(checkpoints, tmp_path, monkeypatch, architecture, skip_tokenizer_init):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     monkeypatch.setenv("WITNESSED", str(tmp_path / "witnessed"))
     (loops := tmp_path / "loops.yaml").write_text("- {name: ours, _target_: harness.witnesses.WitnessedRoutes}")
     shapes = {"moe_intermediate_size": 512}  # wide experts make a false route count

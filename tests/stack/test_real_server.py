@@ -62,6 +62,21 @@ def test_the_proof_does_not_read_a_sleeping_cache_that_the_model_can_reach(serve
     assert server.call("sync", True).proved
 
 
+def test_the_scheduler_knows_which_model_is_the_target(server):
+    assert server.call("inside", "is_the_noted_target") == [True]
+
+
+@pytest.mark.long
+def test_a_sync_that_takes_over_a_minute_is_applied_once(checkpoints, tmp_path):
+    """verl's own client would send it again."""
+    device, folder = default_device(), checkpoints("qwen3")[0]
+    with started(device, "harness.real_server.RealServer", device, folder, tmp_path, {}) as slow:
+        slow.call("use", "direct", 1)
+        slow.call("inside", "delay_syncs", 65)
+        slow.call("sync", True)
+        assert slow.call("inside", "delayed_syncs") == [1]
+
+
 def test_a_sleep_that_bypasses_our_hooks_is_an_error(server):
     """Last, since it leaves the server unusable."""
     server.call("use", "direct", 1)

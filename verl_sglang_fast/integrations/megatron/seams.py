@@ -1,0 +1,34 @@
+"""All that we touch in megatron-core and Megatron-Bridge."""
+
+from verl_sglang_fast.integrations.seam import MEGATRON, PLAN, Feature, SeamTable
+
+CORE_SEAMS = SeamTable()
+BRIDGE_SEAMS = SeamTable()
+"""Only verl 0.9 and later use Megatron-Bridge."""
+
+QUICK_EXPORT = Feature("an export with no search for adapters", "each export takes longer")
+WHOLE_CHECKPOINTS = Feature(
+    "leaving FP8 scales and an untrained MTP layer out of DeepSeek-V3's checkpoints",
+    "Megatron-Bridge may skip files of such a checkpoint",
+)
+
+CORE_SEAMS.add(MEGATRON, "megatron.core.parallel_state:get_pipeline_model_parallel_rank")
+CORE_SEAMS.add(MEGATRON, "megatron.core.parallel_state:get_data_parallel_world_size")
+CORE_SEAMS.add_all(
+    MEGATRON,
+    "megatron.core.distributed:DistributedDataParallel",
+    "buffers expert_parallel_buffers bucket_groups expert_parallel_bucket_groups ddp_config",
+)
+CORE_SEAMS.add_all(
+    MEGATRON,
+    "megatron.core.distributed.param_and_grad_buffer",
+    "_ParamAndGradBuffer.param_data _ParamAndGradBucketGroup.start_param_sync(force_sync) "
+    "_ParamAndGradBucketGroup.param_gather_handle _ParamAndGradBucketGroup.param_gather_dispatched",
+)
+
+_BRIDGE = "megatron.bridge.models.conversion.auto_bridge:AutoBridge"
+ADAPTER_SEARCH = BRIDGE_SEAMS.add(QUICK_EXPORT, f"{_BRIDGE}.export_hf_weights(merge_adapter_weights)")
+EXPECTED_KEYS = BRIDGE_SEAMS.add(
+    WHOLE_CHECKPOINTS, "megatron.bridge.models.hf_pretrained.state:SafeTensorsStateSource._ignore_source_key_prefixes"
+)
+BRIDGE_SEAMS.add_all(PLAN, _BRIDGE, "from_hf_config to_megatron_provider _model_bridge")

@@ -1,0 +1,84 @@
+"""The one place where settings decide a job's path. The checks, the launch, the budget and `plan` all ask here.
+
+A job for which this says `direct` may still fall back, if the traces or the proof find a reason at start-up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from verl_sglang_fast.integrations.verl.spec import JobSpec, RolloutSpec
+from verl_sglang_fast.options import PREFIX
+
+
+@dataclass(frozen=True)
+class PathChoice:
+    path: Literal["direct", "stream", "stock"]
+    reason: str | None = None
+    """Why it is not `direct`."""
+    traces_export: bool = False
+    """The export is traced at start-up, so even the first sleep knows which weights it may drop."""
+
+
+def choose_path(job: JobSpec) -> PathChoice:
+    reason = why_stock_fallback(job.rollout)
+    if reason:
+        return PathChoice("stock", reason)
+    if job.rollout.lora == "adapter":  # the base weights go once, by `stream`
+        return PathChoice("stock", "LoRA is served as an adapter")
+    reason = _why_stream(job)
+    if reason:
+        return PathChoice("stream", reason)
+    if job.rollout.options.path == "stream":
+        return PathChoice("stream", "as configured", traces_export=True)
+    return PathChoice("direct", traces_export=True)
+
+
+def why_stock_fallback(rollout: RolloutSpec) -> str | None:
+    """Why these replicas must run as verl's own `sglang`, if they must."""
+    if rollout.disaggregated:
+        return "prefill and decode are disaggregated"
+    if rollout.checkpoint_backend == "delta_sharded":
+        return "weights go through the delta_sharded checkpoint engine"
+    return None
+
+
+def reads_host_copy(job: JobSpec) -> bool:
+    """Whether a sync reads an offloaded actor where it lies. Otherwise its parameters return to the GPU for it."""
+    if job.trainer is None or job.rollout.lora:
+        return False
+    actor = job.trainer.actor
+    return actor.is_megatron and not actor.megatron_fsdp and not actor.quantised_by
+
+
+def ruled_out(job: JobSpec) -> Iterator[str]:
+    """A message for each of the user's options that the job's other settings make impossible."""
+    choice, options, fallback = choose_path(job), job.rollout.options, why_stock_fallback(job.rollout)
+    if (options.path == "direct" and choice.path != "direct") or (options.path == "stream" and fallback):
+        yield f"{PREFIX}.path={options.path} cannot be used, because {choice.reason}. Set path=auto."
+    yield from sleep_ruled_out(job)
+
+
+def sleep_ruled_out(job: JobSpec) -> Iterator[str]:
+    reason = why_stock_fallback(job.rollout) or job.why_not_drop
+    if reason and job.rollout.options.sleep == "drop":
+        yield f"{PREFIX}.sleep=drop would lose the engine's weights, because {reason}. Use auto, keep or backup."
+
+
+def _why_stream(job: JobSpec) -> str | None:
+    if job.rollout.lora:
+        return "merging LoRA into the weights is arithmetic"
+    if job.rollout.quantization:
+        return "quantising to FP8 is arithmetic"
+    if job.mode != "hybrid":
+        return "this engine gets its weights from a checkpoint engine"
+    if job.trainer is None:
+        return None
+    actor = job.trainer.actor
+    if actor.quantised_by:
+        return f"with {actor.quantised_by}, the trainer's parameters are quantised"
+    if actor.megatron_fsdp or actor.strategy == "fsdp":
+        return "direct needs Megatron's DDP or FSDP2"
+    return None

@@ -1,0 +1,95 @@
+"""All that we touch in verl from 0.9.0 on, and in the libraries around it."""
+
+from verl_sglang_fast.integrations.seam import CORE, FP8, FSDP, LORA, MEGATRON, PLAN, ROUTER_REPLAY, Feature, SeamTable
+from verl_sglang_fast.packages import module_file
+
+SEAMS = SeamTable()
+
+METRICS = Feature("our metrics", "they do not reach verl's logger")
+VIDEO = Feature("sending processed video", "video goes to SGLang as verl sends it to any rollout")
+TEACHERS = Feature("mending a teacher's requests", "they go to SGLang as verl makes them")
+OLD_SCRIPTS = Feature("explaining removed settings", "Hydra's own message stands")
+OWN_TOKENIZER = Feature("running Moonlight's own tokenizer", "transformers chooses the tokenizer")
+PLAIN_TURNS = Feature("joining Moonlight's turns without DeepSeek's tokens", "verl chooses how to join them")
+GENERATION_ONLY = Feature("main_generation_server", "that entry point needs rollout.name=sglang")
+
+_ROLLOUT = "verl.workers.rollout"
+_SERVER = f"{_ROLLOUT}.sglang_rollout.async_sglang_server"
+_MEGATRON = "verl.workers.engine.megatron.transformer_impl"
+
+SGLANG_MODULES = tuple(
+    f"{_ROLLOUT}.sglang_rollout.{name}" for name in ("async_sglang_server", "http_server_engine", "sglang_rollout")
+)
+"""We subclass these, so the installed SGLang must have all that they import."""
+
+# Registration, and the checks before Ray starts
+SEAMS.add(CORE, f"{_ROLLOUT}.base:_ROLLOUT_REGISTRY")
+SEAMS.add_all(CORE, f"{_ROLLOUT}.replica", "RolloutReplicaRegistry.register(loader) RolloutReplicaRegistry.get")
+VALIDATE_CONFIG = SEAMS.add(CORE, "verl.utils.config:validate_config(config)")
+RUN_PPO = SEAMS.add(CORE, "verl.trainer.main_ppo:run_ppo(config)")
+COMPOSE_CONFIG = SEAMS.add(OLD_SCRIPTS, "hydra._internal.hydra:Hydra.compose_config(overrides)")
+RUN_JOB = SEAMS.add(GENERATION_ONLY, "hydra._internal.hydra:run_job(config)")
+SEAMS.add_all(PLAN, "verl.trainer.ppo.utils", "need_critic need_reference_policy")
+
+# The classes that we subclass
+SEAMS.add_all(CORE, f"{_ROLLOUT}.replica", "RolloutMode.HYBRID RolloutMode.COLOCATED TokenOutput")
+SEAMS.add_all(
+    CORE,
+    f"{_SERVER}:SGLangReplica",
+    "init_hybrid launch_servers sleep server_class server_handle workers rollout_mode replica_rank "
+    "is_reward_model is_teacher_model",
+)
+SEAMS.add_all(
+    CORE,
+    f"{_SERVER}:SGLangHttpServer",
+    "launch_server(master_address) generate sleep wake_up release_kv_cache resume_kv_cache clear_kv_cache "
+    "set_global_steps get_server_address tokenizer_manager",
+)
+SERVER_ARGS = SEAMS.add(CORE, f"{_SERVER}:ServerArgs")
+SEAMS.add_all(
+    CORE,
+    f"{_ROLLOUT}.sglang_rollout.sglang_rollout:ServerAdapter",
+    "resume(tags) release update_weights(global_steps) rollout_rank sleep_level",
+)
+LORA_NAME = SEAMS.add(LORA, f"{_ROLLOUT}.sglang_rollout.utils:SGLANG_LORA_NAME")
+SEAMS.add(ROUTER_REPLAY, "verl.workers.config.rollout:RolloutConfig.skip_tokenizer_init")
+SEAMS.add(CORE, "verl.workers.config.rollout:RolloutConfig.custom")
+
+# Workers and their trainers
+INIT_MODEL = SEAMS.add(CORE, "verl.workers.engine_workers:ActorRolloutRefWorker.init_model")
+SEAMS.add_all(CORE, "verl.workers.engine_workers:ActorRolloutRefWorker", "config actor ref rollout")
+SEAMS.add(CORE, "verl.workers.engine_workers:TrainingWorker.engine")
+SEAMS.add(CORE, "verl.checkpoint_engine.base:CheckpointEngineWorker.server_adapter")
+SEAMS.add_all(CORE, "verl.workers.engine.base:BaseEngine", "get_per_tensor_param is_param_offload_enabled")
+SEAMS.add_all(CORE, "verl.utils.device", "get_device_id get_torch_device get_visible_devices_keyword")
+SEAMS.add(CORE, "verl.plugin.platform:get_platform")
+SEAMS.add(CORE, "verl.utils.fs:copy_to_local(use_shm)")
+SEAMS.add(FSDP, "verl.utils.fsdp_utils:fsdp_version")
+SEAMS.add_all(
+    MEGATRON, f"{_MEGATRON}:MegatronEngine", "module bridge vanilla_bridge peft_cls train_mode optimizer_step"
+)
+RELOAD_PARAMETERS = SEAMS.add(MEGATRON, f"{_MEGATRON}:load_megatron_model_to_gpu(load_grad)")
+SEAMS.add(FP8, "verl.utils.kernel.fp8_kernel:scaled_fp8_blockwise")
+SEAMS.add_all(
+    FP8,
+    "verl.utils.sglang.sglang_fp8_utils",
+    "build_sglang_fp8_quant_config _matches_ignored_layer "
+    "SGLangFP8QuantizerHelper.should_quantize_param SGLangFP8QuantizerHelper.ignored_layers",
+)
+
+
+# Where verl asks for the name "sglang", and other repairs
+SYNC_METRICS = SEAMS.add(METRICS, "verl.trainer.ppo.v1.trainer_base:PPOTrainer._consume_sync_metrics")
+GENERATE = SEAMS.add(VIDEO, f"{_ROLLOUT}.llm_server:LLMServerClient.generate(video_data)")
+PROCESSED_VIDEO = SEAMS.add(VIDEO, "verl.experimental.agent_loop.agent_loop:AgentLoopOutput.mm_processor_output")
+TEACHER_REQUEST = SEAMS.add(TEACHERS, "verl.experimental.teacher_loop.teacher_manager:_get_teacher_sampling_params")
+_WIRING = "verl.utils.tokenizer.continuous_token_wiring"
+TOKEN_BUILDER = SEAMS.add(PLAIN_TURNS, f"{_WIRING}:create_continuous_token_builder(hf_model_type)")
+DEEPSEEK_EOS = SEAMS.add(PLAIN_TURNS, f"{_WIRING}:DeepSeekContinuousTokenBuilder._EOS_TOKEN")
+SEAMS.add(OWN_TOKENIZER, "transformers.models.auto.tokenization_auto:MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS")
+BYTES_TO_UNICODE = SEAMS.add(OWN_TOKENIZER, "transformers.convert_slow_tokenizer:bytes_to_unicode")
+
+
+def sglang_modules_contain(code: str) -> bool:
+    files = filter(None, map(module_file, SGLANG_MODULES))
+    return any(code.encode() in file.read_bytes() for file in files)
