@@ -60,7 +60,7 @@ class BareServer:
         return [usage(), *self.inside("holdings")]
 
     def inside(self, action, *details):
-        """What a function of `inside_server` returns for each model: on SGLang 0.5.12 the draft, if any, comes first."""
+        """What a function of `inside_server` returns for each model, in the order in which SGLang calls them."""
         self.answers.write_text("")
         order = json.dumps([str(self.answers), action, *details])
         self.server.client.call_loader(inside_server.LOADER, [order], flush_cache=True, with_draft=True).finish()

@@ -20,7 +20,7 @@ FILES = {
     "inner/real.py": """
         import toy.base
         from toy.base import Base as Parent
-        from toy.inner.cycle import moved
+        from toy.lazy import moved
         try:
             from toy.base import optional
             one, two = 1, 2
@@ -67,5 +67,5 @@ def test_what_is_absent_is_not_found(toy):
 
 def test_only_unguarded_imports_are_required(toy):
     required = list(required_imports("toy.inner.real", "toy"))
-    assert required == [Location.parse(text) for text in ("toy.base", "toy.base:Base", "toy.inner.cycle:moved")]
+    assert required == [Location.parse(text) for text in ("toy.base", "toy.base:Base", "toy.lazy:moved")]
     assert [location.names for location in required if not is_defined(location)] == [("moved",)]
