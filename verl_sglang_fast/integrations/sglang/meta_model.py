@@ -5,7 +5,9 @@ It replaces SGLang's process-wide state, so it belongs in a process that will no
 
 from __future__ import annotations
 
-import dataclasses
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -39,7 +41,7 @@ _SHAPING = {
 """The arguments that change the model's tensors. The others choose kernels, which need not be installed here."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class MetaEngine:
     model: nn.Module
     config: Any
@@ -70,7 +72,7 @@ def meta_engine(folder: Path | str, rank: int, **arguments: Any) -> MetaEngine:
     for name, value in vars(parallel_state).items():
         if isinstance(value, SimpleNamespace):  # left by an earlier call
             setattr(parallel_state, name, None)
-    parallel_state._WORLD = group_of([list(range(size))])
+    process_state.set_world_group(group_of([list(range(size))]))
     with (
         seams.MAKE_GROUP.replaced(group_of),
         replaced(torch.distributed, "is_initialized", lambda: True),
@@ -133,10 +135,16 @@ def _token_bytes(engine: MetaEngine) -> int:
     )
     ModelRunner.configure_kv_cache_dtype(runner)
     if seams.CACHE_CONFIGURATOR.exists:  # from 0.5.16, this takes the runner's place
-        configurator = seams.CACHE_CONFIGURATOR.get()
-        given = {}
-        for field in dataclasses.fields(configurator):
-            if field.init and (hasattr(runner, field.name) or field.default is dataclasses.MISSING):
-                given[field.name] = getattr(runner, field.name, None)
-        runner = configurator(**given)
+        if seams.RESOLVE_LAYERS.exists:
+            runner.layer_info = _call_with_attributes(seams.RESOLVE_LAYERS.get(), runner)
+        runner = _call_with_attributes(seams.CACHE_CONFIGURATOR.get(), runner)
     return int(DefaultPoolConfigurator(runner)._cell_size)
+
+
+def _call_with_attributes(function: Callable[..., object], runner: SimpleNamespace) -> object:
+    """Each parameter gets the runner's attribute of that name. One that is needed only for serving gets None."""
+    arguments = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if hasattr(runner, name) or parameter.default is parameter.empty:
+            arguments[name] = getattr(runner, name, None)
+    return function(**arguments)

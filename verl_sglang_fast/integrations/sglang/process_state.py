@@ -22,6 +22,13 @@ def publish(server_args: Any, rank: int) -> None:
         seams.SET_GLOBAL_ARGS.get()(server_args)
 
 
+def set_world_group(group: object) -> None:
+    """In place of `init_distributed_environment`, for a process that talks to no other."""
+    parallel_state._WORLD = group
+    if seams.PUBLISH_WITH_RANKS.exists:
+        seams.PARALLEL_CONTEXT.get()().override_permanently(world_group=group)
+
+
 def make_groups(server_args: Any) -> None:
     """SGLang's model-parallel groups, over gloo."""
     if not seams.GROUPS_TAKE_SIZES.exists:  # it reads what was published

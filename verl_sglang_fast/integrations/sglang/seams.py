@@ -90,4 +90,5 @@ PUBLISH_WITH_RANKS = SEAMS.add(VARIANT, f"{_SRT}.runtime_context:publish(ranks)"
 SPAWN_RANKS = SEAMS.add(VARIANT, f"{_SRT}.runtime_context:SpawnRanks")
 GROUPS_TAKE_SIZES = SEAMS.add(VARIANT, f"{_GROUPS}:initialize_model_parallel(tensor_model_parallel_size)")
 ATTENTION_TAKES_CONFIG = SEAMS.add(VARIANT, f"{_SRT}.layers.dp_attention:initialize_dp_attention(model_config)")
+RESOLVE_LAYERS = SEAMS.add(VARIANT, f"{_SRT}.model_executor.model_runner_components.layer_setup:resolve_layer_indices")
 CACHE_CONFIGURATOR = SEAMS.add(VARIANT, f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator")

@@ -1,0 +1,20 @@
+"""Other releases of verl and SGLang, each in a folder that hides the pinned one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def environment_with(release):
+    """`release` names a file in requirements/releases. It is installed at its first use."""
+    folder, pins = ROOT / ".overlays" / release, ROOT / "requirements/releases" / f"{release}.txt"
+    subprocess.run([ROOT / "scripts/setup_overlay.sh", folder, pins], check=True)
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+    env["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"  # the compiled one is for a newer PyTorch than ours
+    name, version = release.split("-")
+    code = f"from verl_sglang_fast.versions import imported_version; print(imported_version({name!r}))"
+    assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip() == version
+    return env

@@ -1,0 +1,63 @@
+"""The rows of docs/compatibility.md. Each runs some of the other tests, with one package replaced."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness.releases import environment_with
+
+pytestmark = [pytest.mark.stack, pytest.mark.timeout(2400)]
+
+ORACLE = [
+    "test_oracle.py::test_both_paths_are_exact[deepseek tp2 pp2 ep2 to two tp2]",
+    "test_oracle.py::test_both_paths_are_exact[qwen3-moe tp2 etp2 to tp2 ep2]",
+]
+MORE_ORACLE = [
+    "test_oracle.py::test_both_paths_are_exact[dp attention]",
+    "test_oracle.py::test_both_paths_are_exact[fsdp2 qwen3, uneven shards]",
+    "test_features.py::test_an_mtp_layer_that_is_trained_reaches_the_draft_model",
+]
+PLAN = ["test_footprint.py", "test_plan.py::test_other_kinds_of_job[virtual stages]"]
+SERVER = ["test_real_server.py", "--deselect", "tests/stack/test_real_server.py::test_a_sync_that_takes_over_a_minute"]
+
+
+def run_tests(release, tmp_path, *tests):
+    command = [sys.executable, "-m", "pytest", "-q", "--show-capture=stderr", f"--basetemp={tmp_path}", *tests]
+    here, env = Path(__file__).parent, environment_with(release)
+    done = subprocess.run(command, cwd=here, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout[-20_000:]
+
+
+@pytest.mark.parametrize("release", ["verl-0.9.0", "sglang-0.5.19"])
+def test_the_oracle_a_real_server_and_plan(release, tmp_path):
+    run_tests(release, tmp_path, *ORACLE, *PLAN, *SERVER)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("release", ["sglang-0.5.23", "sglang-1.0.1"])
+def test_the_oracle_the_footprint_and_a_real_server_with_update_sessions(release, tmp_path):
+    run_tests(release, tmp_path, *ORACLE, *MORE_ORACLE, "test_footprint.py", "test_update_sessions.py")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("release", ["verl-0.9.0", "sglang-0.5.19", "sglang-0.5.23"])
+def test_the_demo(release):
+    command = [sys.executable, "-m", "verl_sglang_fast", "demo", "--steps", "2"]
+    done = subprocess.run(command, env=environment_with(release), capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("direct") == 2, done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("release", "overrides", "reason"),
+    [
+        ("sglang-1.0.1", [], "imports sglang.srt.utils.set_prometheus_multiproc_dir, which is gone"),
+        ("sglang-0.5.23", ["actor_rollout_ref.rollout.disaggregation.enabled=True"], "update sessions"),
+    ],
+)
+def test_what_stock_verl_cannot_drive_is_refused_before_ray_starts(release, overrides, reason, tmp_path):
+    code = "import ray, runpy; ray.init = None; runpy.run_module('verl.trainer.main_ppo', None, '__main__', True)"
+    command = [sys.executable, "-c", code, "actor_rollout_ref.rollout.name=sglang_fast", *overrides]
+    done = subprocess.run(command, env=environment_with(release), cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1 and reason in done.stderr, done.stderr
