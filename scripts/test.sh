@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up .venv and two overlays, and runs lint, types and tests; then the same for verl 0.5 in .venv-verl05.
+# Sets up what the tests need, and runs lint, types and tests, also those of verl 0.5 in .venv-verl05.
 # With arguments, which go to pytest, it tests only verl 0.9, or only verl 0.5 if the first is --verl-0.5:
 #   -m "not stack"   the quick subset
 #   -m long          the runs that are too slow for CI
@@ -7,6 +7,18 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 scripts/setup.sh
 export PATH=$PWD/.venv/bin:$PATH
+unset PYTHONDONTWRITEBYTECODE # hundreds of processes would each compile the stack again
+
+lint() {
+  ruff check .
+  ruff format --check .
+  shellcheck -x scripts/*.sh recipes/*.sh .ci/run
+  mypy
+}
+
+test_verl_09() {
+  python -m pytest -m "not long" --durations=15 "$@"
+}
 
 test_verl_05() {
   scripts/setup_verl05.sh
@@ -21,9 +33,25 @@ if [[ ${1:-} == --verl-0.5 ]]; then
 fi
 scripts/setup_overlay.sh .te-overlay requirements/transformer-engine.txt
 scripts/setup_overlay.sh .saver-overlay requirements/memory-saver.txt
-ruff check .
-ruff format --check .
-shellcheck -x scripts/*.sh recipes/*.sh .ci/run
-mypy
-python -m pytest -m "not long" --durations=20 "$@"
-(($#)) || test_verl_05
+lint
+if (($#)); then
+  test_verl_09 "$@"
+  exit
+fi
+
+# Most tests keep one core busy, so two halves run side by side. Those that start Ray or depend on timing run alone.
+releases=tests/stack/test_releases.py
+alone=(tests/stack/test_doctor.py tests/stack/test_faults.py tests/stack/test_plugin.py)
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+(
+  test_verl_05
+  test_verl_09 "$releases"
+) >"$log" 2>&1 &
+other_releases=$!
+status=0
+test_verl_09 tests/unit tests/stack tests/gpu --ignore="$releases" "${alone[@]/#/--ignore=}" || status=$?
+wait "$other_releases" || status=$?
+cat "$log"
+test_verl_09 "${alone[@]}" tests/end_to_end || status=$?
+exit "$status"

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from harness import inside_server
 from harness.faults import usage
+from harness.releases import SERVER_PATH
 from harness.toy import Holder
 from verl_sglang_fast.cli.bench.server import HOST, PROBE, Server
 from verl_sglang_fast.options import Options
@@ -24,6 +25,8 @@ class BareServer:
 
     def __init__(self, device, folder, scratch, arguments):
         os.environ.update(RANK="0", RAY_LOCAL_WORLD_SIZE="1", TMPDIR=str(scratch))
+        if SERVER_PATH in os.environ:
+            os.environ["PYTHONPATH"] = os.pathsep.join([os.environ[SERVER_PATH], os.environ["PYTHONPATH"]])
         self.device = device
         self.model = shutil.copytree(folder, scratch / "model")
         self.answers = scratch / "answers"

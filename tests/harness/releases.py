@@ -6,13 +6,21 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+SERVER_PATH = "TEST_SERVER_PYTHONPATH"
+"""A further folder, for a real server alone."""
 
 
-def environment_with(release):
+def overlay(release):
     """`release` names a file in requirements/releases. It is installed at its first use."""
     folder, pins = ROOT / ".overlays" / release, ROOT / "requirements/releases" / f"{release}.txt"
     subprocess.run([ROOT / "scripts/setup_overlay.sh", folder, pins], check=True)
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+    return str(folder)
+
+
+def environment_with(release):
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [overlay(release), os.environ.get("PYTHONPATH")]))}
+    if release == "sglang-1.0.1":
+        env[SERVER_PATH] = overlay("transformers-5.19.0")
     env["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"  # the compiled one is for a newer PyTorch than ours
     name, version = release.split("-")
     code = f"from verl_sglang_fast.versions import imported_version; print(imported_version({name!r}))"

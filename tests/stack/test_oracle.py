@@ -151,7 +151,7 @@ def test_python_work_does_not_grow_with_tensors(checkpoints, offload):
     assert calls[1] < calls[0] + 50
 
 
-def test_router_bias_that_turns_fp32_is_planned_again_and_not_rounded(checkpoints, tmp_path):
+def test_router_bias_that_turns_fp32_is_traced_again_and_not_rounded(checkpoints, tmp_path):
     a, b = checkpoints("deepseek-v3")
     fine = shutil.copytree(b, tmp_path / "fine")
     weights = load_file(b / "model.safetensors")

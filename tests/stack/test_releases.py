@@ -19,7 +19,7 @@ MORE_ORACLE = [
     "test_features.py::test_an_mtp_layer_that_is_trained_reaches_the_draft_model",
 ]
 PLAN = ["test_footprint.py", "test_plan.py::test_other_kinds_of_job[virtual stages]"]
-SERVER = ["test_real_server.py", "--deselect", "tests/stack/test_real_server.py::test_a_sync_that_takes_over_a_minute"]
+SERVER = ["test_real_server.py", "-m", "not long"]
 
 
 def run_tests(release, tmp_path, *tests):

@@ -142,7 +142,7 @@ def test_direct_reads_shareable_memory_in_place_and_stages_the_rest(monkeypatch)
 
 
 @pytest.mark.parametrize("side", ["source", "engine"])
-def test_a_changed_tensor_is_planned_and_proved_again(side):
+def test_a_changed_tensor_is_traced_and_proved_again(side):
     pair = Pair(Holder(matrices("w", dtype=torch.bfloat16)), Holder(matrices("w", dtype=torch.bfloat16)), path="direct")
     assert [pair.sync().proved for _ in range(2)] == [True, False]
     changed = getattr(pair, side).w

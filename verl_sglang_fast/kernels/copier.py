@@ -40,7 +40,7 @@ class Copier:
 def check_reach(verb: str, needed: NDArray[np.int64], pointers: PointerTable) -> None:
     """No way of copying checks its bounds, and a stray write would corrupt weights silently."""
     if len(needed) > len(pointers.sizes) or (needed > pointers.sizes[: len(needed)]).any():
-        raise SyncError(f"a planned copy would {verb} outside its tensor")
+        raise SyncError(f"a scheduled copy would {verb} outside its tensor")
 
 
 def _copy_rows(table: Table, sources: PointerTable, targets: PointerTable) -> None:

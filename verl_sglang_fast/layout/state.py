@@ -77,7 +77,7 @@ def is_plain(value: object) -> bool:
 
 
 def geometry(tensors: list[Tensor]) -> list[list[Any]]:
-    """All that a plan assumes about some tensors."""
+    """All that a schedule assumes about some tensors."""
     return [list(map(read, tensors)) for read in _GEOMETRY]
 
 

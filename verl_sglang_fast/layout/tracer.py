@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -98,7 +99,7 @@ class Tracer(TorchDispatchMode):
         self.blind_spot = depends_on_values(operation)
         return True
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if FakeTensor in types:  # DTensor works out shapes with these
             return op(*args, **kwargs)
@@ -117,7 +118,7 @@ class Tracer(TorchDispatchMode):
         result = NotImplemented if rule is None or "out" in kwargs else rule(*args, **kwargs)
         return self._opaque(op, args, kwargs) if result is NotImplemented else result
 
-    def _run_untracked(self, op: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+    def _run_untracked(self, op: OpOverload, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         for tensor in inputs:
             self.outside.note_read(tensor)
         if op._schema.is_mutable:
@@ -177,7 +178,7 @@ class Tracer(TorchDispatchMode):
         self.track(like)
         return like
 
-    def _laid_out_as_by(self, op: Any, result: Tensor, *args: Any) -> Tensor:
+    def _laid_out_as_by(self, op: OpOverload, result: Tensor, *args: Any) -> Tensor:
         """For a contiguous result of `op`, which gives other strides for some inputs that are not contiguous."""
         if all(tensor.is_contiguous() for tensor in _tensors(args)):
             return result
@@ -238,7 +239,7 @@ class Tracer(TorchDispatchMode):
         self._copy(result[tuple(inside)], tensor)
         return self._laid_out_as_by(aten.constant_pad_nd, result, tensor, padding)
 
-    def _as_step(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Arithmetic | None:
+    def _as_step(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Arithmetic | None:
         """The operation as arithmetic that the engine can repeat bit for bit, if it is that."""
         name = _ARITHMETIC.get(op.overloadpacket)
         if name is None or len(args) > 2 or kwargs.get("alpha", 1) != 1:
@@ -268,7 +269,7 @@ class Tracer(TorchDispatchMode):
         self._copy(result.narrow(0, rank * len(shard), len(shard)), shard)
         return result
 
-    def _opaque(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _opaque(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         operands = [] if _takes_only_a_shape(op) else _tensors((args, {**kwargs, "out": None}))
         origins = [piece.origin for tensor in operands for piece in self.read(tensor)]
         keeps_old = any(isinstance(origin, Opaque) and origin.keeps_old for origin in origins)
@@ -281,7 +282,7 @@ class Tracer(TorchDispatchMode):
             self.declare(tensor, Opaque(str(op), keeps_old))
         return written[0] if written and isinstance(result, Tensor) else result
 
-    def _collective(self, op: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+    def _collective(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         """Keep this rank's own share of the result, and leave the other ranks' shares as gaps."""
         # Every rank of the group must choose alike here, and only the data type is the same on all of them.
         if not any(tensor.is_floating_point() for tensor in inputs):
@@ -328,7 +329,7 @@ def _after(origin: Origin, *steps: str | Arithmetic) -> Origin:
     return origin if isinstance(origin, Opaque) else replace(origin, steps=(*origin.steps, *steps))
 
 
-def _takes_only_a_shape(op: Any) -> bool:
+def _takes_only_a_shape(op: OpOverload) -> bool:
     name = op.overloadpacket.__name__
     return bool(name.endswith("_like") or name.startswith("new_"))
 
@@ -349,7 +350,7 @@ def _on_meta(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
 
 
-def _written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return _tensors(
         [
             args[position] if position < len(args) else kwargs.get(argument.name)

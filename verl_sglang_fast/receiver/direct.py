@@ -1,4 +1,4 @@
-"""The engine's side of `direct`: it runs the tables that its trainer rank planned for it."""
+"""The engine's side of `direct`: it runs the tables that its trainer rank made for it."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _elements_of(post_op: PostOp, targets: PointerTable, device: torch.device) -
     dtype, shape, strides = dtype_named(str(steps[-1])), [n for n, _, _ in move.dims], [a for _, a, _ in move.dims]
     sane = 0 <= number < len(targets.sizes) and move.here >= 0 and all(size > 0 for size in shape + strides)
     if not sane or move.end * dtype.itemsize > int(targets.sizes[number]):
-        raise SyncError("planned arithmetic would write outside its tensor")
+        raise SyncError("scheduled arithmetic would write outside its tensor")
     memory = bytes_at(int(targets.addresses[number]), move.end * dtype.itemsize, device)
     return memory.view(dtype).as_strided(shape, strides, move.here)
 

@@ -126,7 +126,7 @@ def _collects(model: Loadable) -> bool:
             given.append(weakref.ref(tensor))
             yield name, tensor
         kept.extend(reference() is not None for reference in given)
-        raise NotDirect("nothing more is to be learnt")
+        raise NotDirect("the probe is complete")
 
     with suppress(NotDirect):
         trace_load(cast(nn.Module, model), _PROBES, lambda weights: model.load_weights(watched(weights)))

@@ -17,8 +17,8 @@ from verl_sglang_fast.layout.topology import Topology
 from verl_sglang_fast.layout.trace import ExportTrace
 from verl_sglang_fast.sender.exchange import Exchange, round_bytes
 from verl_sglang_fast.sender.noise import Noise
-from verl_sglang_fast.sender.planning import exchange_rounds, gather_shard_index
 from verl_sglang_fast.sender.schedule import LocalRound, local_rounds
+from verl_sglang_fast.sender.scheduling import exchange_rounds, gather_shard_index
 from verl_sglang_fast.sender.sources import IpcExport, Location, Sources
 from verl_sglang_fast.transport.device import synchronize
 from verl_sglang_fast.transport.link import Link
@@ -82,7 +82,7 @@ class CopySchedule:
         try:
             self._sources.refresh()
         except NotDirect:
-            return False  # planning again meets the same obstacle, on all ranks together
+            return False  # tracing again meets the same obstacle, on all ranks together
         return True
 
     def replay(self, link: Link, started: IpcExport | None = None) -> None:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -128,7 +129,7 @@ class _Substitution(TorchDispatchMode):
         self._windows = dict(windows)
         self._periods: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if FakeTensor not in types:  # DTensor works out shapes with these
             if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):

@@ -1,6 +1,6 @@
 """Turn requests into rounds: what one rank fetches and sends, and what its engine rank scatters.
 
-Nothing here communicates. `planning` carries the messages between these steps.
+Nothing here communicates. `scheduling` carries the messages between these steps.
 """
 
 from __future__ import annotations

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ class AsyncCopies:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def copy(self, copies: Iterable[tuple[int, int, int]]) -> Any:
+    def copy(self, copies: Iterable[tuple[int, int, int]]) -> torch.cuda.Event | None:
         """Queue (target, source, bytes) behind the current stream's work so far. Returns an event for `wait_for`."""
         if self._stream is None:
             for target, source, nbytes in copies:
@@ -33,9 +32,9 @@ class AsyncCopies:
                 raise SyncError(f"{status.name}: could not read the trainer's offloaded parameters")
         return self._stream.record_event()
 
-    def wait_for(self, event: Any) -> None:
+    def wait_for(self, event: torch.cuda.Event | None) -> None:
         """Have the current stream's later work wait for these copies."""
-        if self._stream is not None:
+        if event is not None:
             torch.cuda.current_stream(self._device).wait_event(event)
 
     def synchronize(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 
@@ -22,8 +22,14 @@ def synchronize_all_streams(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def mark(device: torch.device) -> Any:
-    """An event for the work queued so far, to `query` or to `synchronize` with."""
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+def mark(device: torch.device) -> Event:
+    """An event for the work queued so far."""
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else torch.cpu.Event()
 
 

@@ -90,7 +90,7 @@ class HostFetch:
         buffers = [PointerTable.of([buffer], self._device) for buffer in staging]
         addresses = sources.addresses.tolist()
 
-        def stage(number: int) -> object:
+        def stage(number: int) -> torch.cuda.Event | None:
             start = int(buffers[number % STAGING_BUFFERS].addresses[0])
             copies = [
                 (start + run.staged_at, addresses[run.source] + run.offset, run.nbytes)

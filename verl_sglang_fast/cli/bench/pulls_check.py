@@ -1,4 +1,4 @@
-"""Check a plan against the two traces that it was made from, with no weights."""
+"""Check a receiver's pulls against the two traces that they were made from, with no weights."""
 
 from __future__ import annotations
 

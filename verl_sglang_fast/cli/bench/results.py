@@ -211,7 +211,7 @@ class ScaleResults(Struct):
             parts = {"tracing the export": job.export_trace, "tracing the loader": job.load_trace}
             parts |= {f"planning for {ranks:,} ranks": cost for ranks, cost in job.planning.items()}
             costs += [[f"{name}: {part}", _seconds(c.cpu_s), _size(c.peak_bytes)] for part, c in parts.items()]
-        return "\n\n".join(["For one rank, computed from the plans:", text_table(rows), "Measured:", text_table(costs)])
+        return "\n\n".join(["For one rank, computed:", text_table(rows), "Measured:", text_table(costs)])
 
 
 def _traffic(job: ScaleJob) -> dict[str, str]:

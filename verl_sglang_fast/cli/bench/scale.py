@@ -1,4 +1,4 @@
-"""Trace, plan and check full-size models for their real rank counts, with no cluster. It is run as a module."""
+"""Trace, schedule and check full-size models for their real rank counts, with no cluster. It is run as a module."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def trace_job(name: str, job: Job, folder: Path) -> TracedJob:
     trace = partial(steps.trace_trainer_rank, folder, job.layout, job.ranks)
     held = [data for _, data, _ in _each(trace, range(job.ranks))]
 
-    say(f"{name}: planning and checking {job.ranks} engine ranks")
+    say(f"{name}: scheduling and checking {job.ranks} engine ranks")
     watched = list(range(0, job.ranks, per_stage))
     pointers = _each(
         partial(steps.plan_receivers, folder, manifest, held, job.engine_size, watched), range(job.engine_size)

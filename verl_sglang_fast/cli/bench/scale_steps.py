@@ -22,8 +22,8 @@ from verl_sglang_fast.layout.trace import Spec, trace_export, trace_load
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.portable.meta_trainer import Layout, meta_trainer
 from verl_sglang_fast.sender.exchange import round_bytes
-from verl_sglang_fast.sender.planning import exchange_rounds
 from verl_sglang_fast.sender.schedule import ExchangeRound
+from verl_sglang_fast.sender.scheduling import exchange_rounds
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 GPUS_PER_HOST = 8
@@ -33,7 +33,7 @@ encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
 
 @dataclass
 class Receivers:
-    """The plans of the engine ranks that have one place in each replica."""
+    """The pulls of the engine ranks that have one place in each replica."""
 
     wanted: bytes
     cost: Cost
@@ -75,7 +75,7 @@ def plan_receivers(
 def schedule_one_rank(
     held: list[bytes], stages: int, replicas: int, wanted: bytes, requests: dict[int, bytes], rounds: int
 ) -> tuple[list[int], Cost]:
-    """Plan as rank 0 and cut a sender's rounds, with `replicas` data-parallel copies of each pipeline stage.
+    """Find rank 0's pulls and cut a sender's rounds, with `replicas` data-parallel copies of each pipeline stage.
 
     Returns the bytes sent in each round. More replicas bring more senders as well as more receivers, so
     one sender is asked for the same.

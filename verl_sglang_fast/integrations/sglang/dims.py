@@ -1,4 +1,4 @@
-"""A model's widths, from SGLang's `ModelConfig`."""
+"""A model's dimensions, from SGLang's `ModelConfig`."""
 
 from __future__ import annotations
 
