@@ -178,7 +178,7 @@ class Tracer(TorchDispatchMode):
         self.track(like)
         return like
 
-    def _laid_out_as_by(self, op: OpOverload, result: Tensor, *args: Any) -> Tensor:
+    def _laid_out_as_by(self, op: Callable[..., Tensor], result: Tensor, *args: Any) -> Tensor:
         """For a contiguous result of `op`, which gives other strides for some inputs that are not contiguous."""
         if all(tensor.is_contiguous() for tensor in _tensors(args)):
             return result
