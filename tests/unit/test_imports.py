@@ -1,4 +1,4 @@
-"""Each folder of the package imports only those before it in docs/how-it-works.md, and no modules form a cycle."""
+"""Each folder of the package imports only those before it in docs/design.md, and no modules form a cycle."""
 
 import ast
 from graphlib import TopologicalSorter
