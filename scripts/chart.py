@@ -1,7 +1,4 @@
-"""Draw docs/benchmark.svg from docs/benchmark*.json, the output of `verl-sglang-fast bench --json`.
-
-Where a contender ran under both memory savers, the faster time is drawn.
-"""
+"""Draw docs/benchmark.svg from docs/benchmark.json, the output of `verl-sglang-fast bench --json`."""
 
 from __future__ import annotations
 
@@ -25,13 +22,12 @@ LABELS = {
 
 def main() -> None:
     results = json.loads((DOCS / "benchmark.json").read_text())
-    runs = [json.loads(path.read_text())["contenders"] for path in DOCS.glob("benchmark*.json")]
     plt.rcParams["svg.hashsalt"] = "fixed"  # so that the same figures give the same file
     figure, panels = plt.subplots(1, 2, figsize=(10, 3.5), sharex=True, sharey=True, layout="constrained")
     for panel, key, title in zip(panels, ("sync_s", "switch_s"), ("Sync", "Sleep, wake and sync"), strict=True):
         for row, name in enumerate(LABELS):
-            if results["contenders"][name][key]:
-                seconds = min(run[name][key] for run in runs if name in run)
+            seconds = results["contenders"][name][key]
+            if seconds:
                 colour = "#1f6feb" if name.startswith(("direct", "stream")) else "#8b949e"
                 panel.plot(seconds, row, "o", color=colour, markersize=9)
                 text = f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"

@@ -7,6 +7,8 @@ from test_sync import BOTH_PATHS, matrices, oracle
 from torch import nn
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.layout import watch
+from verl_sglang_fast.receiver.direct import CopyTables
 
 TABLES = {}
 
@@ -87,6 +89,15 @@ def test_a_head_start_does_not_write_memory_that_has_changed_hands():
     engine = pair.engine
     engine.frozen, engine.second.a = engine.second.a, fresh()
     assert oracle(pair) == ["direct"] * 3
+
+
+def test_the_early_copies_start_before_the_search_for_new_tensors(monkeypatch):
+    pair, order = Pair(build(), build(), export, path="direct"), []
+    oracle(pair)
+    monkeypatch.setattr(CopyTables, "copy_in_place", lambda *args: order.append("copy"))
+    monkeypatch.setattr(watch._Additions, "found", lambda self: order.append("search"))
+    pair.sync()
+    assert order == ["copy", "search"]
 
 
 def test_a_tensor_that_sleep_has_dropped_and_that_no_sync_now_writes_is_an_error():

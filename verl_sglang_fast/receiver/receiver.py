@@ -48,6 +48,8 @@ class Receiver:
         self._post_processing = PostProcessingCheck(self._fingerprints)
         self._watch: EngineWatch | None = None
         self._as_traced = self._may_rebind = True
+        self._checked = False
+        """Whether this request has had its `Check`."""
         self._loads = 0
         """Since the last dry run."""
         self._targets: list[Tensor] = []
@@ -67,8 +69,7 @@ class Receiver:
         if channel is None:
             return
         try:
-            wrote = False
-            self._look_for_changes()
+            wrote = self._checked = False
             while not isinstance(command := channel.receive(), say.Finish):
                 if isinstance(command, _FIRST_WRITES):
                     wrote = True
@@ -110,10 +111,12 @@ class Receiver:
             case say.Check(slept):
                 with self._closing_on_failure():
                     self.sleep_backup.confirm(slept)
+                self._as_traced = self._as_traced and (self._watch is None or self._watch.unchanged())
+                self._checked = True
                 return say.Checked(self._as_traced)
             case say.Install():
                 self._tables = CopyTables(command, PointerTable.of(self._targets, self._device), self._device)
-            case say.CopyInPlace() if not self._as_traced:
+            case say.CopyInPlace() if not self._targets_are_intact():
                 pass  # the trainer's early start, which would write memory that may now hold something else
             case say.CopyInPlace(blocks) if self._tables:
                 self._tables.copy_in_place(command, self._map_only(blocks))
@@ -194,10 +197,12 @@ class Receiver:
             self._may_rebind = True
         self._loads += 1
         self.sleep_backup.dropped = []
-        self._look_for_changes()
 
-    def _look_for_changes(self) -> None:
-        self._as_traced = self._as_traced and (self._watch is None or self._watch.unchanged())
+    def _targets_are_intact(self) -> bool:
+        """An early start needs only the test by which sleep drops them. The rest of `Check` runs beside its copies."""
+        if self._as_traced and not self._checked and self._watch is not None:
+            self._as_traced = self._watch.intact()
+        return self._as_traced
 
     def _map_only(self, wanted: list[tuple[bytes, int]]) -> list[Block]:
         """Mapping a whole model takes milliseconds, so a resident trainer's memory stays mapped between syncs."""
