@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from verl_sglang_fast.cli.plan.compose import compose_job
+from verl_sglang_fast.integrations.verl.config import parse_job
 from verl_sglang_fast.integrations.verl.v09.checks import review
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.model_folder import read_config
@@ -81,7 +82,8 @@ def test_the_layouts(home, recipe, variables, expected):
 @pytest.mark.parametrize("recipe", MODELS)
 def test_verl_builds_its_dataclasses_and_ignores_no_key(home, checkpoints, recipe):
     line = CommandLine(None, overrides(home, recipe, DIST_CKPT_PATH="/shards", CHECKPOINT_DIR="out"))
-    assert review(compose_job(line), line, read_config(home / recipe)) == []
+    config = compose_job(line)
+    assert review(config, parse_job(config), line, read_config(home / recipe)) == []
     with started("cpu", "harness.verl_config.VerlConfig") as remote:
         tokenizer = f"actor_rollout_ref.model.tokenizer_path={checkpoints('qwen3')[0]}"
         (home / recipe / "configuration_deepseek.py").write_text(

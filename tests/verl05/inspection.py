@@ -46,8 +46,8 @@ def inspect(scheduler, parameters):
     now = tensors_of(runner.model)
     for name, tensor in now.items():
         addresses.setdefault(name, (tensor, tensor.data_ptr()))
-    scheduler = sys.modules.get("verl_sglang_fast.integrations.sglang.scheduler")
-    receiver = getattr(scheduler, "_receivers", {}).get(runner.model)
+    ours = sys.modules.get("verl_sglang_fast.integrations.sglang.scheduler")
+    receiver = getattr(ours, "_receivers", {}).get(runner.model)
     found = {
         "progress_bars": list(progress_bars),
         "fused": getattr(runner.model, "n_share_experts_fusion", getattr(runner.model, "num_fused_shared_experts", 0)),
