@@ -91,6 +91,37 @@ def test_a_head_start_does_not_write_memory_that_has_changed_hands():
     assert oracle(pair) == ["direct"] * 3
 
 
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_loader_may_rebuild_a_container_of_the_same_tensors_at_each_load(swapped):
+    """DeepSeek's loader in SGLang 0.4 lists its experts again."""
+
+    def loader(model, weights):
+        by_path(model, weights)
+        model.listed = {0: [model.second.a.data]}
+
+    engine = build(loader)
+    loader(engine, [])
+    pair = Pair(build(), engine, export, path="direct")
+    assert oracle(pair) == ["direct"] * 3 and not pair.sync().proved
+    pair.engine.listed = {0: [fresh() if swapped else pair.engine.second.a.data]}
+    assert pair.sync().proved == swapped
+
+
+def test_a_cache_in_a_new_dict_that_replaces_an_empty_one_is_synced():
+    def loader(model, weights):
+        by_path(model, weights)
+        for cached in model.caches.values():
+            cached.copy_(model.second.a.t())
+
+    engine = build(loader)
+    engine.caches = {}
+    pair = Pair(build(), engine, export, path="direct")
+    oracle(pair)
+    engine.caches = {"transposed": torch.zeros(64, 64)}
+    pair.sync()
+    assert torch.equal(engine.caches["transposed"], pair.source.second.a.t())
+
+
 def test_the_early_copies_start_before_the_search_for_new_tensors(monkeypatch):
     pair, order = Pair(build(), build(), export, path="direct"), []
     oracle(pair)

@@ -1,6 +1,6 @@
 """Notice that a model is no longer the one that was traced.
 
-These checks run at each sync, so they have no Python loop over modules or tensors.
+These checks run at each sync, so for an unchanged model they have no Python loop over modules or tensors.
 """
 
 from __future__ import annotations
@@ -18,18 +18,16 @@ from verl_sglang_fast.layout.outside import OutsideInputs
 from verl_sglang_fast.layout.state import ModelState, geometry, has_geometry, is_plain, overlapping
 
 
+_PLAIN_CONTAINERS = (dict, list, tuple)
+
+
 class EngineWatch:
     """An engine's parameters, and all else that its loader writes, must stay where they are."""
 
     def __init__(self, model: nn.Module, written: Iterable[Tensor], inputs: OutsideInputs) -> None:
-        graph, storages = ObjectGraph([model], deep=True), set(map(Tensor.untyped_storage, written))
-        self._state = ModelState(
-            binding
-            for binding in graph.tensors
-            if is_plain(tensor := binding.value)
-            if isinstance(tensor, nn.Parameter) or tensor.untyped_storage() in storages
-        )
-        self._objects = _Objects(graph, self._state.bindings)
+        self._model, self._storages = model, set(map(Tensor.untyped_storage, written))
+        graph = ObjectGraph([model], deep=True)
+        self._state, self._objects = self._find(graph)
         self._additions = _Additions(model, graph)
         self._inputs = inputs
         tensors = self._state.tensors()
@@ -37,10 +35,28 @@ class EngineWatch:
 
     def intact(self) -> bool:
         """Whether all that the dry run saw is still in its place. The model may have gained more."""
-        return _holds(self._objects.unchanged) and _holds(self._tensors_unchanged)
+        in_place = _holds(self._objects.unchanged) or self._follow_rebuilt_containers()
+        return in_place and _holds(self._tensors_unchanged)
 
     def unchanged(self) -> bool:
         return self.intact() and not self._additions.found() and self._inputs.unchanged()
+
+    def _find(self, graph: ObjectGraph) -> tuple[ModelState, _Objects]:
+        watched = []
+        for binding in graph.tensors:
+            tensor = binding.value
+            if is_plain(tensor) and (isinstance(tensor, nn.Parameter) or tensor.untyped_storage() in self._storages):
+                watched.append(binding)
+        return ModelState(watched), _Objects(graph, watched)
+
+    def _follow_rebuilt_containers(self) -> bool:
+        """Some loaders make a new dict or list of the same tensors at each load, which changes nothing."""
+        state, objects = self._find(ObjectGraph([self._model], deep=True))
+        if state.names != self._state.names or not objects.differ_only_in_containers(self._objects):
+            return False
+        self._state, self._objects = state, objects
+        self._additions.look_again()
+        return True
 
     def _tensors_unchanged(self) -> bool:
         tensors = self._state.tensors()
@@ -103,11 +119,20 @@ class _Objects:
     def unchanged(self) -> bool:
         return all(map(is_, map(getitem, self._owners, self._keys), self._values))
 
+    def differ_only_in_containers(self, other: _Objects) -> bool:
+        if self._keys != other._keys:
+            return False
+        for ours, theirs in zip(self._values, other._values, strict=True):
+            if ours is not theirs and not (type(ours) is type(theirs) and type(ours) in _PLAIN_CONTAINERS):
+                return False
+        return True
+
 
 class _Additions:
     """Tensors and modules that an engine gains, such as a cache that a forward pass makes and a load would renew.
 
-    The model is walked again only if a container has changed its size, or a None has been replaced.
+    The model is walked again only if a container has changed its size, or if something has replaced a None or an
+    empty container.
     """
 
     def __init__(self, model: nn.Module, graph: ObjectGraph) -> None:
@@ -116,6 +141,10 @@ class _Additions:
         self._names = {binding.name for binding in graph.tensors}
         self._storages = WeakSet(b.value.untyped_storage() for b in graph.tensors if is_plain(b.value))
         self._note(graph)
+
+    def look_again(self) -> None:
+        """Have `found` walk the model, since the containers that it knows may no longer be the model's."""
+        self._sizes = []
 
     def found(self) -> bool:
         if _holds(self._looks_the_same):
@@ -137,13 +166,22 @@ class _Additions:
     def _note(self, graph: ObjectGraph) -> None:
         self._containers = [owner for owner in graph.containers if not isinstance(owner, tuple | Attributes)]
         self._sizes = list(map(len, self._containers))
-        dicts = (owner for owner in self._containers if type(owner) is dict)
-        empty = [(owner, key) for owner in dicts for key, value in entries(owner) if value is None]
-        self._owners, self._keys = [owner for owner, _ in empty], [key for _, key in empty]
+        nones, empties = [], []
+        for owner in self._containers:
+            for key, value in entries(owner) if type(owner) is dict else ():
+                if value is None:
+                    nones.append((owner, key))
+                elif type(value) in _PLAIN_CONTAINERS and not value:
+                    empties.append((owner, key))
+        self._nones = [owner for owner, _ in nones], [key for _, key in nones]
+        self._empties = [owner for owner, _ in empties], [key for _, key in empties]
 
     def _looks_the_same(self) -> bool:
-        still_empty = map(is_, map(getitem, self._owners, self._keys), repeat(None))
-        return list(map(len, self._containers)) == self._sizes and all(still_empty)
+        return (
+            list(map(len, self._containers)) == self._sizes
+            and all(map(is_, map(getitem, *self._nones), repeat(None)))
+            and not any(map(len, map(getitem, *self._empties)))
+        )
 
 
 def _holds(check: Callable[[], bool]) -> bool:
