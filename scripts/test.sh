@@ -46,12 +46,12 @@ log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 (
   test_verl_05
-  test_verl_09 "$releases"
+  test_verl_09 tests/unit "$releases"
 ) >"$log" 2>&1 &
-other_releases=$!
+other_half=$!
 status=0
-test_verl_09 tests/unit tests/stack tests/gpu --ignore="$releases" "${alone[@]/#/--ignore=}" || status=$?
-wait "$other_releases" || status=$?
+test_verl_09 tests/stack tests/gpu --ignore="$releases" "${alone[@]/#/--ignore=}" || status=$?
+wait "$other_half" || status=$?
 cat "$log"
 test_verl_09 "${alone[@]}" tests/end_to_end || status=$?
 exit "$status"

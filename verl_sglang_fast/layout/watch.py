@@ -17,7 +17,6 @@ from verl_sglang_fast.layout.object_graph import Attributes, Binding, ObjectGrap
 from verl_sglang_fast.layout.outside import OutsideInputs
 from verl_sglang_fast.layout.state import ModelState, geometry, has_geometry, is_plain, overlapping
 
-
 _PLAIN_CONTAINERS = (dict, list, tuple)
 
 
