@@ -87,8 +87,8 @@ def refuses_to_run(model):
 
 
 def let_a_helper_hold_the_cache(model):
-    (pool,) = [item for item in gc.get_objects() if type(item).__name__ == "MLATokenToKVPool"]
-    model.helper = SimpleNamespace(cache=pool.kv_buffer)
+    (runner,) = scheduler._runners
+    model.helper = SimpleNamespace(cache=runner.token_to_kv_pool.kv_buffer)
 
 
 def delay_syncs(model, seconds):

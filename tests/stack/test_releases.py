@@ -23,7 +23,17 @@ SERVER = ["test_real_server.py", "-m", "not long"]
 
 
 def run_tests(release, tmp_path, *tests):
-    command = [sys.executable, "-m", "pytest", "-q", "--show-capture=stderr", f"--basetemp={tmp_path}", *tests]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--show-capture=stderr",
+        "--tb=short",
+        "--maxfail=1",
+        f"--basetemp={tmp_path}",
+        *tests,
+    ]
     here, env = Path(__file__).parent, environment_with(release)
     done = subprocess.run(command, cwd=here, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout[-20_000:]
