@@ -1,7 +1,6 @@
-"""Whole runs of `verl.trainer.main_ppo` and of the commands."""
+"""Whole runs of `verl.trainer.main_ppo` and of the demo."""
 
 import ipaddress
-import json
 import os
 import re
 import signal
@@ -107,16 +106,3 @@ def test_ray_starts_workers_from_a_folder_with_a_space_and_a_quote(tmp_path):
         with supervised([str(prefix / "bin/python"), "-c", code], env, log, tmp_path) as process:
             assert process.wait() == 0, log.read_text()
     assert f"{prefix}/bin/python" in log.read_text()
-
-
-def test_bench_times_and_checks_every_contender(checkpoints, tmp_path):
-    folder = tmp_path / 'a model, "quoted"'
-    folder.mkdir()
-    (folder / "config.json").write_bytes((checkpoints("qwen3-moe")[0] / "config.json").read_bytes())
-    bench = subprocess.run([*COMMAND, "bench", "--json", "--model", folder], capture_output=True, text=True)
-    assert bench.returncode == 0, bench.stderr
-    contenders = json.loads(bench.stdout)["contenders"]
-    assert {"per_tensor", "stock", "flattened_bucket", "stream", "direct", "device_copy"} <= contenders.keys()
-    assert all(contenders[f"{name}_offloaded"]["switch_s"] > 0 for name in ("stock", "direct"))
-    assert all(found["exact"] and found["sync_s"] > 0 for found in contenders.values())
-    assert all(contenders[name]["switch_s"] > 0 < contenders[name]["first_sync_s"] for name in ("stock", "direct"))

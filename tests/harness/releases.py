@@ -1,6 +1,7 @@
 """Other releases of verl and SGLang, each in a folder that hides the pinned one."""
 
 import os
+import secrets
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ def overlay(release):
 def environment_with(release):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [overlay(release), os.environ.get("PYTHONPATH")]))}
     if release == "sglang-1.0.1":
+        env["SGLANG_ADMIN_API_KEY"] = secrets.token_hex(16)
         env[SERVER_PATH] = overlay("transformers-5.19.0")
     env["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"  # the compiled one is for a newer PyTorch than ours
     name, version = release.split("-")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import pickle
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -21,7 +22,8 @@ from verl_sglang_fast.integrations.sglang import seams
 from verl_sglang_fast.integrations.sglang.arguments import LOADER, LOADER_WITH_DRAFT, fields_of
 from verl_sglang_fast.options import DEFAULT_TIMEOUT_S
 
-_JSON = {"Content-Type": "application/json"}
+_ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
+"""SGLang 1.0.1 refuses updates without a key. Its server and its own clients read it from this variable."""
 
 
 class Request:
@@ -30,8 +32,11 @@ class Request:
     def __init__(self, host: str, port: int, endpoint: str, body: Mapping[str, Any], timeout_s: float) -> None:
         self._what = f"/{endpoint} on SGLang at {host}:{port}"
         self._connection = HTTPConnection(host, port, timeout=timeout_s)
+        headers = {"Content-Type": "application/json"}
+        if os.environ.get(_ADMIN_KEY):
+            headers["Authorization"] = f"Bearer {os.environ[_ADMIN_KEY]}"
         try:
-            self._connection.request("POST", f"/{endpoint}", json.dumps(body).encode(), _JSON)
+            self._connection.request("POST", f"/{endpoint}", json.dumps(body).encode(), headers)
         except OSError as error:
             self.close()
             raise SyncError(f"could not send {self._what}: {error}") from error
