@@ -33,25 +33,26 @@ if [[ ${1:-} == --verl-0.5 ]]; then
 fi
 scripts/setup_overlay.sh .te-overlay requirements/transformer-engine.txt
 scripts/setup_overlay.sh .saver-overlay requirements/memory-saver.txt
-lint
 if (($#)); then
+  lint
   test_verl_09 "$@"
   exit
 fi
 
 # Most tests keep one core busy, so two halves run side by side. Those that start Ray or depend on timing run alone.
 releases=tests/stack/test_releases.py
-alone=(tests/stack/test_doctor.py tests/stack/test_faults.py tests/stack/test_plugin.py)
+alone=(tests/stack/test_{doctor,faults}.py tests/end_to_end/test_{main_ppo,uv}.py)
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 (
+  lint
   test_verl_05
-  test_verl_09 tests/unit "$releases"
+  test_verl_09 tests/unit tests/end_to_end "$releases" "${alone[@]/#/--ignore=}"
 ) >"$log" 2>&1 &
 other_half=$!
 status=0
 test_verl_09 tests/stack tests/gpu --ignore="$releases" "${alone[@]/#/--ignore=}" || status=$?
 wait "$other_half" || status=$?
 cat "$log"
-test_verl_09 "${alone[@]}" tests/end_to_end || status=$?
+test_verl_09 "${alone[@]}" || status=$?
 exit "$status"
