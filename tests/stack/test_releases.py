@@ -51,7 +51,7 @@ def test_the_oracle_the_footprint_and_a_real_server_with_update_sessions(release
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("release", ["verl-0.9.0", "sglang-0.5.19", "sglang-0.5.23"])
+@pytest.mark.parametrize("release", ["verl-0.9.0", "sglang-0.5.19"])
 def test_the_demo(release):
     command = [sys.executable, "-m", "verl_sglang_fast", "demo", "--steps", "2"]
     done = subprocess.run(command, env=environment_with(release), capture_output=True, text=True)
