@@ -143,7 +143,7 @@ class _Additions:
 
     def look_again(self) -> None:
         """Have `found` walk the model, since the containers that it knows may no longer be the model's."""
-        self._sizes = []
+        self._sizes: list[int] = []
 
     def found(self) -> bool:
         if _holds(self._looks_the_same):
