@@ -26,7 +26,7 @@ from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.cli.plan.run import question_for
 from verl_sglang_fast.cli.plan.work import make_plan
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.spec import ROLLOUT
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.v09 import patches
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.log import logger

@@ -67,22 +67,20 @@ class Sender:
 
         The engine's weights must be awake. `slept` says that they have been woken since the last sync.
         """
-        with self._open(True, self._path.last_ipc_export) as (sync, ipc_export):
-            self._begin(sync, ipc_export, slept)
-            report = self._write(sync, weights)
-            watching = self._watch_post_processing(sync, report)
-        if watching:
-            self._confirm_post_processing()
-        return report
+        return self._request(self._path, self._write, weights, slept)
 
     def stream(self, weights: Weights, slept: bool = False) -> SyncReport:
         """Like `sync`, for weights that need not be the trainer's own."""
-        with self._open(True, _STREAM.last_ipc_export) as (sync, _):
-            self._begin(sync, None, slept)
-            if self._path is _STREAM:
-                report = _STREAM.write(sync, weights)
-            else:  # the schedule depends on the loader's trace, so that stays
-                _, report = _STREAM.load(sync, weights)
+        return self._request(_STREAM, self._stream, weights, slept)
+
+    def _request(
+        self, path: SyncPath, write: Callable[[Sync, Weights], SyncReport], weights: Weights, slept: bool
+    ) -> SyncReport:
+        with self._open(True, path.last_ipc_export) as (sync, ipc_export):
+            changed = self._path.begin(sync, ipc_export, slept)
+            if changed:
+                self._trace_again(sync, changed)
+            report = write(sync, weights)
             watching = self._watch_post_processing(sync, report)
         if watching:
             self._confirm_post_processing()
@@ -99,10 +97,10 @@ class Sender:
             finally:
                 self._loader = sync.loader
 
-    def _begin(self, sync: Sync, ipc_export: IpcExport | None, slept: bool) -> None:
-        changed = self._path.begin(sync, ipc_export, slept)
-        if changed:
-            self._trace_again(sync, changed)
+    def _stream(self, sync: Sync, weights: Weights) -> SyncReport:
+        if self._path is _STREAM:
+            return _STREAM.write(sync, weights)
+        return _STREAM.load(sync, weights)[1]  # the schedule depends on the loader's trace, so that stays
 
     def _write(self, sync: Sync, weights: Weights, may_trace_again: bool = True) -> SyncReport:
         try:

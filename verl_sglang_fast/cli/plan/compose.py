@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.spec import ROLLOUT
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 
 _COUNTS = (

@@ -16,8 +16,8 @@ from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.sglang.arguments import unknown_arguments
 from verl_sglang_fast.integrations.sglang.meta_model import measure_engine
 from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.server_arguments import server_arguments
-from verl_sglang_fast.integrations.verl.spec import ROLLOUT
 from verl_sglang_fast.memory.estimates import usable_bytes
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot
 from verl_sglang_fast.options import PREFIX

@@ -11,10 +11,10 @@ from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.spec import (
     DEFAULT_FRACTION,
     ROLES,
-    ROLLOUT,
     JobSpec,
     MicroBatch,
     ModelSpec,

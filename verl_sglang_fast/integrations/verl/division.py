@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from verl_sglang_fast.integrations.verl.spec import ROLES, ROLLOUT, JobSpec, ModelSpec, RolloutSpec, TrainerSpec
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
+from verl_sglang_fast.integrations.verl.spec import ROLES, JobSpec, ModelSpec, RolloutSpec, TrainerSpec
 
 _MEGATRON = f"{ROLES['actor']}.megatron"
 _FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from verl_sglang_fast import ROLLOUT_NAME
 
+ROLLOUT = "actor_rollout_ref.rollout"
 REWARD_ROLLOUT = "reward.reward_model.rollout"
 FELL_BACK = "_sglang_fast_fell_back"
 """In `custom`, it marks a rollout that had our name and now has verl's."""
@@ -13,7 +14,7 @@ FELL_BACK = "_sglang_fast_fell_back"
 
 def our_rollouts(config: object) -> list[str]:
     """The keys of the rollouts that the job runs under our name: the policy's, a reward model's and teachers'."""
-    keys = ["actor_rollout_ref.rollout"]
+    keys = [ROLLOUT]
     if follow(config, "reward.reward_model.enable"):
         keys.append(REWARD_ROLLOUT)
     teachers = follow(config, "distillation.teacher_models")

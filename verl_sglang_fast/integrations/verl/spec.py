@@ -11,7 +11,6 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_sglang_fast.options import Options
 
-ROLLOUT = "actor_rollout_ref.rollout"
 ROLES = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
 """Where each model's settings are, for messages and remedies."""
 DEFAULT_FRACTION = 0.5

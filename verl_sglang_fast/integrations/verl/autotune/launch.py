@@ -9,8 +9,9 @@ from typing import Any
 from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.integrations.verl.autotune.sizing import fixed_sleep
 from verl_sglang_fast.integrations.verl.autotune.tuner import Measure, Tuner
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.server_arguments import unquantised_arguments
-from verl_sglang_fast.integrations.verl.spec import DEFAULT_FRACTION, ROLLOUT, JobSpec
+from verl_sglang_fast.integrations.verl.spec import DEFAULT_FRACTION, JobSpec
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import Budget

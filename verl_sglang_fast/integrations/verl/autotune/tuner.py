@@ -9,8 +9,9 @@ from typing import Any
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.autotune.sizing import gpus_of, job_of
 from verl_sglang_fast.integrations.verl.division import indivisible
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.server_arguments import server_arguments
-from verl_sglang_fast.integrations.verl.spec import ROLES, ROLLOUT, JobSpec, TrainerSpec
+from verl_sglang_fast.integrations.verl.spec import ROLES, JobSpec, TrainerSpec
 from verl_sglang_fast.memory.budget import Budget, decide
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
 from verl_sglang_fast.memory.remedies import smallest_change

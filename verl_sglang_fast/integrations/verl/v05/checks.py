@@ -15,7 +15,8 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.seam import MEGATRON
 from verl_sglang_fast.integrations.verl.config import option_faults, parse_rollout
-from verl_sglang_fast.integrations.verl.spec import ROLLOUT, RolloutSpec
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
+from verl_sglang_fast.integrations.verl.spec import RolloutSpec
 from verl_sglang_fast.integrations.verl.stack import V05, check_stack
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import PREFIX

@@ -13,7 +13,7 @@ from typing import Any
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.seam import Function
-from verl_sglang_fast.integrations.verl.names import is_ours
+from verl_sglang_fast.integrations.verl.names import ROLLOUT, is_ours
 from verl_sglang_fast.integrations.verl.v05 import seams
 from verl_sglang_fast.integrations.verl.v05.importing_str import ImportingStr
 
@@ -90,7 +90,7 @@ def _check_early_and_note_the_reference(verls_build: Function, worker: Any, *arg
 @seams.BUILD_CRITIC.wrap
 def _note_the_critic(verls_build: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
     get_root = getattr(getattr(worker, "config", None), "_get_root", None)
-    if get_root is None or not is_ours(get_root(), "actor_rollout_ref.rollout"):
+    if get_root is None or not is_ours(get_root(), ROLLOUT):
         return verls_build(worker, *args, **kwargs)
     with _keeping_mla_settings():
         built = verls_build(worker, *args, **kwargs)

@@ -14,8 +14,9 @@ from omegaconf import DictConfig
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.config import option_faults, parse_job, size_faults
 from verl_sglang_fast.integrations.verl.division import indivisible
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.path import ruled_out
-from verl_sglang_fast.integrations.verl.spec import ROLLOUT, JobSpec
+from verl_sglang_fast.integrations.verl.spec import JobSpec
 from verl_sglang_fast.integrations.verl.stack import V09, check_stack, features_of
 from verl_sglang_fast.integrations.verl.v09.nodes import check_nodes_when_ray_starts
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine, stale_settings

@@ -15,10 +15,9 @@ from typing import Any
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.import_hooks import after_import
 from verl_sglang_fast.integrations.seam import Function
-from verl_sglang_fast.integrations.verl.names import follow, is_ours, our_rollouts, was_ours
+from verl_sglang_fast.integrations.verl.names import ROLLOUT, follow, is_ours, our_rollouts, was_ours
 from verl_sglang_fast.integrations.verl.v09 import seams
 
-_ROLLOUT = "actor_rollout_ref.rollout"
 # The driver tells Ray's workers these through their environment.
 _TRUSTS_CODE = "VERL_SGLANG_FAST_TRUSTS_CODE"
 _STACK_REPORTED = "VERL_SGLANG_FAST_STACK_REPORTED"
@@ -91,7 +90,7 @@ def _prepare(config: object) -> None:
         return
     from verl_sglang_fast.integrations.verl.v09.stock_fallback import fall_back_where_needed
 
-    if is_ours(config, _ROLLOUT):
+    if is_ours(config, ROLLOUT):
         from verl_sglang_fast.integrations.verl.v09.checks import check_config
 
         check_config(config, quiet_about_stack=bool(os.environ.get(_STACK_REPORTED)))
@@ -126,7 +125,7 @@ def _explain_removed_settings(hydras_compose: Function, *args: Any, **kwargs: An
 def _fall_back_for_plain_generation(hydras_run: Function, *args: Any, **kwargs: Any) -> Any:
     """That entry point calls none of verl's functions between Hydra and Ray."""
     config = _argument("config", hydras_run, args, kwargs)
-    if is_ours(config, _ROLLOUT) and follow(config, "hydra.job.name") == "main_generation_server":
+    if is_ours(config, ROLLOUT) and follow(config, "hydra.job.name") == "main_generation_server":
         from verl_sglang_fast.integrations.verl.v09.stock_fallback import fall_back_for_generation
 
         fall_back_for_generation(config)
@@ -147,7 +146,7 @@ def _finish_megatrons_param_gather(verls_init: Function, worker: Any, *args: Any
 @seams.GENERATE.wrap
 def _send_video_as_sglang_takes_it(verls_generate: Function, client: object, *args: Any, **kwargs: Any) -> Any:
     """Under any other name than "sglang", verl sends raw frames. See https://github.com/verl-project/verl/pull/7802"""
-    if is_ours(client, f"config.{_ROLLOUT}") and seams.PROCESSED_VIDEO.exists and seams.GENERATE.exists:
+    if is_ours(client, f"config.{ROLLOUT}") and seams.PROCESSED_VIDEO.exists and seams.GENERATE.exists:
         kwargs["video_data"] = kwargs.get("mm_processor_output")
     return verls_generate(client, *args, **kwargs)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_sglang_fast.integrations.verl.spec import ROLES, ROLLOUT
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
+from verl_sglang_fast.integrations.verl.spec import ROLES
 from verl_sglang_fast.integrations.verl.v09.unread import is_verls_key, unread_keys
 
 _GONE = re.compile(r"(?P<engine>[\w.]+\.(megatron|fsdp_config))\.grad_offload")

@@ -10,9 +10,9 @@ from omegaconf import DictConfig, OmegaConf
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.config import parse_rollout, setting
-from verl_sglang_fast.integrations.verl.names import FELL_BACK, REWARD_ROLLOUT, our_rollouts
+from verl_sglang_fast.integrations.verl.names import FELL_BACK, REWARD_ROLLOUT, ROLLOUT, our_rollouts
 from verl_sglang_fast.integrations.verl.path import why_stock_fallback
-from verl_sglang_fast.integrations.verl.spec import DEFAULT_FRACTION, ROLLOUT
+from verl_sglang_fast.integrations.verl.spec import DEFAULT_FRACTION
 from verl_sglang_fast.integrations.verl.stack import why_stock_cannot_drive
 from verl_sglang_fast.log import logger
 
