@@ -108,7 +108,7 @@ if [[ -n $is_verl_05 ]]; then
   [[ -n ${DIST_CKPT_PATH:-} ]] || SETTINGS+=("$megatron.use_mbridge=True") # verl 0.5 cannot read these models' files itself
 else
   trainer=model_engine=megatron
-  SETTINGS+=("${SETTINGS_09[@]}")
+  SETTINGS+=(++actor_rollout_ref.rollout.custom.sglang_fast.offload=auto "${SETTINGS_09[@]}")
 fi
 if [[ $PP != 1 ]]; then
   stage=+$megatron.override_transformer_config.num_layers_in

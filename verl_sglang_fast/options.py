@@ -14,7 +14,11 @@ PREFIX = f"actor_rollout_ref.rollout.custom.{ROLLOUT_NAME}"
 DEFAULT_BUCKET_MB = 512
 """For "auto", where no budget has sized it."""
 DEFAULT_TIMEOUT_S = 900.0
-_CHOICES = {"path": ("auto", "direct", "stream"), "sleep": ("auto", "keep", "drop", "backup")}
+_CHOICES = {
+    "path": ("auto", "direct", "stream"),
+    "sleep": ("auto", "keep", "drop", "backup"),
+    "offload": ("flags", "auto", "stock"),
+}
 _SMALLEST_BUCKET_MB, _LARGEST_BUCKET_MB = 1 / 64, 8192
 
 
@@ -25,6 +29,7 @@ class Options:
     sleep: str = "auto"
     verify_every: int = 0
     timeout_s: float = DEFAULT_TIMEOUT_S
+    offload: str = "flags"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

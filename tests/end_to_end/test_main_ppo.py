@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from harness.jobs import OFFLOADED
 
 from verl_sglang_fast.cli.demo import job
 from verl_sglang_fast.cli.demo.run import AGREEMENT, report, train
@@ -20,6 +21,10 @@ pytestmark = pytest.mark.stack
 
 COMMAND = [sys.executable, "-m", "verl_sglang_fast"]
 MEGATRON = "actor_rollout_ref.actor.megatron"
+WITH_REFERENCE = [
+    "actor_rollout_ref.actor.use_kl_loss=True",
+    "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32",
+]
 DROP = "+actor_rollout_ref.rollout.custom.sglang_fast.sleep=drop"  # the budget would keep so small a model
 
 
@@ -37,7 +42,7 @@ def addresses_in_use():
 def test_grpo_learns_on_the_direct_path(tmp_path):
     device, log, addresses = default_device(), tmp_path / "log", set()
     others = psutil.Process().children()
-    overrides = [*job.overrides("sglang_fast", device, steps=6), f"{MEGATRON}.param_offload=True", DROP]
+    overrides = [*job.overrides("sglang_fast", device, steps=6), *OFFLOADED, *WITH_REFERENCE, DROP]
     steps = train(overrides, device, log, watch=lambda: addresses.update(addresses_in_use()))
 
     assert len(steps) == 6
@@ -47,6 +52,11 @@ def test_grpo_learns_on_the_direct_path(tmp_path):
         assert (step["sglang_fast/path"], step["sglang_fast/proved"]) == (2, 0)
         assert all(step[f"sglang_fast/{name}"] > 0 for name in ("sleep_s", "wake_s", "sync_s", "bytes"))
         assert step["sglang_fast/sync_s"] + step["sglang_fast/wake_s"] < step["timing_s/update_weights"]
+        parts = sum(step[f"sglang_fast/{name}_s"] for name in ("offload", "sleep", "wake", "sync"))
+        assert 0 < step["sglang_fast/offload_s"] < parts <= step["sglang_fast/switch_s"] < step["timing_s/step"]
+        assert step["sglang_fast/least_free_gib"] > 0
+    assert "we move actor (parameters, optimizer state, gradients), ref (parameters)" in log.read_text()
+    assert "come in behind scoring; the actor's optimizer state leaves behind the sync" in log.read_text()
     assert report(steps).count("direct") == 6
     assert "direct gives the same bits as SGLang's own loader" in log.read_text()
     assert re.search(r"gpu_memory_utilization: [\d.]+ of .* \(auto.*\n.* 4,096 tokens x", log.read_text())

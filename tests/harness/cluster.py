@@ -18,6 +18,8 @@ class Train:
     ep: int = 1
     etp: int = 1
     offload: bool = False
+    moves: str = "flags"
+    """The option `offload`."""
     expandable: bool = False
     kind: str = "trainer_rank.Megatron"
     transformer: dict = field(default_factory=dict)

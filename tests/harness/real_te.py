@@ -1,6 +1,6 @@
 """Trainer ranks whose layers are Transformer Engine's own."""
 
-from harness import family_ranks
+from harness import family_ranks, offload_rank, te_adam
 
 
 class MegatronRank(family_ranks.MegatronRank):
@@ -16,3 +16,12 @@ class MegatronRank(family_ranks.MegatronRank):
 
     def parameter_classes(self):
         return {type(parameter).__name__ for _, parameter in self.named("parameters")}
+
+
+class OffloadRank(offload_rank.OffloadRank):
+    def __init__(self, *args):
+        te_adam.install()
+        super().__init__(*args)
+
+    def state_dtypes(self):
+        return {tensor.dtype for tensor in offload_rank.optimizer_state(self.trainers["actor"])}

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import logging.handlers
+import os
 import resource
 import signal
 import sys
@@ -20,10 +21,12 @@ from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHe
 
 from harness.faults import signal_at_second_call, usage
 from verl_sglang_fast.cli.bench.meter import gpu_bytes_in_use, peak
+from verl_sglang_fast.integrations.verl.v09.offload import store_of
 from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends, save_what_is_trained, trainer_of
 from verl_sglang_fast.kernels import table
 from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.log import logger
+from verl_sglang_fast.memory.job import PARAMETERS
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.sender import Sender
 from verl_sglang_fast.sender.waking import check_room
@@ -67,6 +70,7 @@ class TrainerRank:
             path=str(folder), override_config=attention, use_remove_padding=False, **layout.model
         )
         model_config.model_type = "language_model"
+        os.environ["VERL_SGLANG_FAST_OFFLOAD"] = layout.moves  # as the driver tells it to verl's workers
         self.engine = self.build(model_config, layout)
         self.engine.initialize()
         self.doors = Doors(doors)
@@ -81,6 +85,10 @@ class TrainerRank:
     def connect(self, engine_size, options):
         self.sender = Sender(trainer_of(self.engine), self.doors, engine_size, options, self.device)
         self.sender.prepare()
+
+    def keep_parameters(self, keeps):
+        store = store_of(self.engine)
+        store.keep([PARAMETERS]) if keeps else store.stop_keeping(PARAMETERS)
 
     def train(self, folder):
         self.engine.to(get_device_name(), optimizer=False, grad=False)
@@ -223,13 +231,15 @@ class MegatronRank(TrainerRank):
         """Whether the buffers stayed freed and the host copy was written, and the bytes held and read each way."""
         chunks = self.engine.module
         flats = [buffer.param_data for chunk in chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
-        versions = [flat.cpu_data._version for flat in flats]
+        versions, written = [flat.cpu_data._version for flat in flats], []
         freed, read, staged, run, copy = [], [], [], Copier.run, AsyncCopies.copy
 
         def on_host(address):
             return any(0 <= address - flat.cpu_data.data_ptr() < flat.cpu_data.nbytes for flat in flats)
 
         def watched_copy(stream, copies):
+            copies = list(copies)
+            written.extend(target for target, _, _ in copies if on_host(target))
             staged.extend(nbytes for _, source, nbytes in copies if on_host(source))
             return copy(stream, copies)
 
@@ -245,7 +255,7 @@ class MegatronRank(TrainerRank):
         Copier.run, AsyncCopies.copy = run, copy
         return {
             "stayed freed": all(freed),
-            "copied back": versions != [flat.cpu_data._version for flat in flats],
+            "copied back": bool(written) or versions != [flat.cpu_data._version for flat in flats],
             "held": sum(parameter.nbytes for _, parameter in self.named("parameters")),
             "read by the kernel": sum(read),
             "read by the copy engine": sum(staged),

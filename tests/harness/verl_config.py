@@ -122,13 +122,16 @@ class VerlConfig:
 
     def metrics(self):
         """For one replica that has synced once."""
-        from verl_sglang_fast.integrations.verl.v09.replica import FastReplica, Switch, step_metrics
+        from verl_sglang_fast.integrations.verl.v09.adapter import Switch
+        from verl_sglang_fast.integrations.verl.v09.metrics import step_metrics
+        from verl_sglang_fast.integrations.verl.v09.replica import FastReplica
+        from verl_sglang_fast.offload.offloader import Moves
         from verl_sglang_fast.sender.sync import SyncReport
 
         replica = object.__new__(FastReplica)
         replica.sleep_s, replica.workers = 0.1, [SimpleNamespace(__ray_call__=mock.Mock())]
-        with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, SyncReport("direct", 8, True))]):
-            return step_metrics([replica])
+        with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, SyncReport("direct", 8, True), Moves(2, 1, 2**30))]):
+            return step_metrics([replica], update_s=1.5)
 
     def plan(self, gb, overrides):
         """The figures, or the message for bad input."""

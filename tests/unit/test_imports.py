@@ -13,7 +13,19 @@ from verl_sglang_fast.integrations.sglang import seams as sglang
 from verl_sglang_fast.integrations.verl.stack import V05, V09
 
 PACKAGE = Path(verl_sglang_fast.__file__).parent
-FOLDERS = ["layout", "kernels", "transport", "memory", "receiver", "sender", "integrations", "glue", "portable", "cli"]
+FOLDERS = [
+    "layout",
+    "kernels",
+    "transport",
+    "memory",
+    "offload",
+    "receiver",
+    "sender",
+    "integrations",
+    "glue",
+    "portable",
+    "cli",
+]
 UPSTREAM = ("verl", "sglang", "megatron", "torch_memory_saver")
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path

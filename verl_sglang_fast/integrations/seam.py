@@ -36,6 +36,7 @@ LORA = Feature("a LoRA adapter")
 FP8 = Feature("an FP8 rollout")
 DRAFT = Feature("a trained draft model")
 ROUTER_REPLAY = Feature("router replay")
+OFFLOAD = Feature("our moves of the trainer", "verl moves it, as its offload flags say")
 TUNING = Feature("memory tuning")
 PLAN = Feature("the plan command")
 

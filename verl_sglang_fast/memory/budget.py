@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from math import ceil, floor
 
 from verl_sglang_fast.memory.host import still_to_come
-from verl_sglang_fast.memory.job import GIB, MIB, Job
+from verl_sglang_fast.memory.job import GIB, MIB, Job, OffloadPlan
+from verl_sglang_fast.memory.offload import plan_offload
 from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Choices, Usage, at_launch, tightest
 
 _BUCKETS = [size * MIB for size in (512, 256, 128, 64, 32, 16)]
@@ -54,6 +55,7 @@ class Budget:
     bucket: int
     short_hosts: dict[str, int]
     """The bytes that each will still need, where that is more than it has."""
+    offload: OffloadPlan
 
     @property
     def shortfall(self) -> Shortfall | None:
@@ -74,9 +76,16 @@ class Budget:
 def decide(job: Job) -> Budget:
     size = job.engine.size
     bucket = _bucket(job)
-    crowded = _short_hosts(job, range(len(job.gpus)))
+    crowded = _short_hosts(job, range(len(job.gpus)), OffloadPlan())
     decisions = [_decide(job, range(start, start + size), bucket, crowded) for start in range(0, len(job.gpus), size)]
-    return Budget(job, decisions, bucket, _short_hosts(job, backed_up_ranks(job, decisions)))
+    offload = OffloadPlan()
+    if not any(decision.shortfall for decision in decisions):
+        choices = {d.ranks: Choices(d.tokens * job.engine.token_bytes, d.sleep == "keep", bucket) for d in decisions}
+        offload = plan_offload(job, choices)
+        decisions = [
+            replace(d, phases=tightest(job, d.ranks, replace(choices[d.ranks], offload=offload))) for d in decisions
+        ]
+    return Budget(job, decisions, bucket, _short_hosts(job, backed_up_ranks(job, decisions), offload), offload)
 
 
 def backed_up_ranks(job: Job, decisions: list[Decision]) -> set[int]:
@@ -167,12 +176,12 @@ def _bucket(job: Job) -> int:
     return next((size for size in _BUCKETS if job.sync.buckets * size <= free / 2), _BUCKETS[-1])
 
 
-def _short_hosts(job: Job, backed_up: range | set[int]) -> dict[str, int]:
+def _short_hosts(job: Job, backed_up: range | set[int], offload: OffloadPlan) -> dict[str, int]:
     ranks_on = defaultdict(list)
     for rank, gpu in enumerate(job.gpus):
         ranks_on[gpu.host].append(rank)
     needs = {
-        host: still_to_come(job, [job.gpus[rank] for rank in ranks], sum(rank in backed_up for rank in ranks))
+        host: still_to_come(job, [job.gpus[rank] for rank in ranks], sum(rank in backed_up for rank in ranks), offload)
         for host, ranks in ranks_on.items()
         if host in job.hosts
     }

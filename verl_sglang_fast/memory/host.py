@@ -8,30 +8,34 @@ from pathlib import Path
 import psutil
 
 from verl_sglang_fast.memory.estimates import HOST_PER_PROCESS, PINNED_ROUNDING
-from verl_sglang_fast.memory.job import Gpu, Host, Job, Part
+from verl_sglang_fast.memory.job import Gpu, Host, Job, Model, OffloadPlan, Part
 
 # For cgroup v2 and v1: the limit, the use, and the line of memory.stat for file cache that the kernel can drop.
 _V2 = "memory.max", "memory.current", ("inactive_file", "active_file")
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
 
 
-def host_parts(job: Job, gpus: list[Gpu], backups: int) -> list[Part]:
+def host_parts(job: Job, gpus: list[Gpu], backups: int, offload: OffloadPlan) -> list[Part]:
     """The use of one host with these GPUs, of which `backups` save the engine's weights to it."""
-    models = [model for gpu in gpus for model in gpu.models]
+    models = [model.under(offload) for gpu in gpus for model in gpu.models]
     offloaded = sum(model.offloaded(stepped=True) for model in models)
     return [
         Part("offloaded trainer", offloaded + sum(model.on_host for model in models), "computed"),
         Part("engine backup", backups * job.engine.weights, "computed"),
-        Part("pinned rounding", int(PINNED_ROUNDING * offloaded), "estimated"),
+        Part("pinned rounding", _rounding(models, stepped=True), "estimated"),
         Part("processes", 2 * len(gpus) * HOST_PER_PROCESS, "estimated"),
     ]
 
 
-def still_to_come(job: Job, gpus: list[Gpu], backups: int) -> int:
+def still_to_come(job: Job, gpus: list[Gpu], backups: int, offload: OffloadPlan) -> int:
     """The part of that which is not yet in use when the engine is about to start."""
-    already = sum(model.offloaded(stepped=False) for gpu in gpus for model in gpu.models)
-    used = int((1 + PINNED_ROUNDING) * already) + len(gpus) * HOST_PER_PROCESS
-    return sum(part.nbytes for part in host_parts(job, gpus, backups)) - used
+    models = [model for gpu in gpus for model in gpu.models]
+    pinned = sum(model.offloaded(stepped=False) for model in models) + _rounding(models, stepped=False)
+    return sum(part.nbytes for part in host_parts(job, gpus, backups, offload)) - pinned - len(gpus) * HOST_PER_PROCESS
+
+
+def _rounding(models: list[Model], stepped: bool) -> int:
+    return int(PINNED_ROUNDING * sum(model.offloaded(stepped, by_verl=True) for model in models))
 
 
 def measure_host(root: Path = Path("/")) -> Host:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from verl_sglang_fast.memory.estimates import ModelDims
-from verl_sglang_fast.memory.job import Host
+from verl_sglang_fast.memory.job import Host, TrainerPart
 
 if TYPE_CHECKING:
     from torch import nn
@@ -66,3 +66,5 @@ class GpuSnapshot:
     parameters: Mapping[str, ParameterCounts] = field(default_factory=dict)
     """By role."""
     host_memory: Host | None = None
+    movable: frozenset[TrainerPart] = frozenset()
+    """The parts that we move, and not verl."""

@@ -3,12 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 MIB, GIB = 1 << 20, 1 << 30
+SYNC_BUCKETS = 4
+"""The most that a sync holds at once."""
 
 Basis = Literal["measured", "computed", "estimated"]
+
+
+PARAMETERS, GRADIENTS, OPTIMIZER = "parameters", "gradients", "optimizer state"
+SCORING_ORDER = ("actor", "ref", "critic")
+"""That of the forward passes in a synchronous step. Then the critic trains, and then the actor."""
+
+
+class TrainerPart(NamedTuple):
+    role: str
+    kind: str
+
+
+KEEPING_ORDER = (
+    TrainerPart("actor", PARAMETERS),
+    TrainerPart("critic", PARAMETERS),
+    TrainerPart("actor", OPTIMIZER),
+    TrainerPart("critic", OPTIMIZER),
+    TrainerPart("ref", PARAMETERS),
+    TrainerPart("actor", GRADIENTS),
+    TrainerPart("critic", GRADIENTS),
+)
+"""By how long each byte would keep the GPU waiting. The reference only ever comes in, and gradients are not copied."""
+
+
+@dataclass(frozen=True)
+class OffloadPlan:
+    """The same for all ranks."""
+
+    kept: frozenset[TrainerPart] = frozenset()
+    """What `offload=auto` leaves on the GPU."""
+    prefetch: bool = False
+    """Parameters come in behind the previous model's scoring, and stay from scoring until training."""
+    late: frozenset[str] = frozenset()
+    """The roles whose optimizer state leaves behind what follows: the actor's training, or the sync."""
 
 
 class Part(NamedTuple):
@@ -37,29 +73,33 @@ class Model:
     parameters_stay: bool = True
     gradients_stay: bool = True
     optimizer_stays: bool = True
+    ours: frozenset[str] = frozenset()
+    """The kinds of tensors that we move. verl moves the others."""
+
+    def under(self, plan: OffloadPlan) -> Model:
+        return replace(
+            self,
+            parameters_stay=self.parameters_stay or (self.role, PARAMETERS) in plan.kept,
+            gradients_stay=self.gradients_stay or (self.role, GRADIENTS) in plan.kept,
+            optimizer_stays=self.optimizer_stays or (self.role, OPTIMIZER) in plan.kept,
+        )
+
+    def leaving(self, stepped: bool = True) -> dict[str, int]:
+        """The bytes of each kind that leave the GPU between its turns."""
+        return {
+            PARAMETERS: 0 if self.parameters_stay else self.parameters,
+            GRADIENTS: 0 if self.gradients_stay else self.gradients,
+            OPTIMIZER: 0 if self.optimizer_stays else self._optimizer(stepped),
+        }
 
     def resting(self, stepped: bool) -> int:
         """What it leaves on the GPU between its turns."""
-        nbytes = 0
-        if self.parameters_stay:
-            nbytes += self.parameters
-        if self.gradients_stay:
-            nbytes += self.gradients
-        if self.optimizer_stays:
-            nbytes += self._optimizer(stepped)
-        return nbytes
+        return self.parameters + self.gradients + self._optimizer(stepped) - sum(self.leaving(stepped).values())
 
-    @property
-    def working(self) -> int:
-        return self.parameters + self.gradients + self.masters + self.moments
-
-    def offloaded(self, stepped: bool) -> int:
-        nbytes = 0
-        if not self.parameters_stay:
-            nbytes += self.parameters
-        if not self.optimizer_stays:
-            nbytes += self._optimizer(stepped)
-        return nbytes
+    def offloaded(self, stepped: bool, by_verl: bool = False) -> int:
+        """Its pinned bytes on the host, or only those that verl pins."""
+        leaving = self.leaving(stepped)
+        return sum(leaving[kind] for kind in (PARAMETERS, OPTIMIZER) if not (by_verl and kind in self.ours))
 
     def _optimizer(self, stepped: bool) -> int:
         return self.masters + self.moments if stepped else self.masters
@@ -133,5 +173,9 @@ class Job:
     cache_sleeps: bool = True
     training_is_known: bool = True
     """Otherwise the models' sizes are a rough guide, on which no job is refused and no weights are kept."""
+    chooses_offload: bool = False
+    """The parts that we move are off the GPU at launch, and the budget says which come back to stay."""
+    steps_in_order: bool = False
+    """Each step has its passes in `SCORING_ORDER`, and nothing else touches the models between them."""
     hosts: Mapping[str, Host] = field(default_factory=dict)
     """Empty where they have not been measured."""

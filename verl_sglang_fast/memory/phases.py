@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from verl_sglang_fast.memory.estimates import MARGIN
-from verl_sglang_fast.memory.job import Gpu, Job, Part
+from verl_sglang_fast.memory.job import OPTIMIZER, PARAMETERS, Gpu, Job, Model, OffloadPlan, Part
 
 KV_CACHE = "KV cache"
 TRAINING = "training"
@@ -18,6 +18,7 @@ class Choices:
     kv: int
     keep_weights: bool
     bucket: int
+    offload: OffloadPlan = field(default_factory=OffloadPlan)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
         Part("margin", int(MARGIN * gpu.total), "estimated"),
     ]
     later = [*always, Part("trainer growth", gpu.growth, "estimated")]
-    resting = sum(model.resting(stepped=True) for model in gpu.models)
+    models = [model.under(choices.offload) for model in gpu.models]
+    resting = sum(model.resting(stepped=True) for model in models)
     cache_asleep = [] if job.cache_sleeps else [cache]
     asleep = [weights, *cache_asleep] if choices.keep_weights else cache_asleep
 
@@ -66,17 +68,19 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
         "sleep": [*later, trainer(resting), *asleep],
     }
     turns = []
-    for model in gpu.models:
-        others = resting - model.resting(stepped=True)
-        turns.append((others + model.working, model.activations if longest else model.likely_activations))
+    for model in models:
+        tensors = resting + _visiting(model, models, choices.offload)
+        turns.append((tensors, model.activations if longest else model.likely_activations))
     if turns:
         tensors, saved = max(turns, key=sum)
         found[TRAINING] = [*later, trainer(tensors), activations(saved), *asleep]
     if job.sync is not None:
         tensors = resting
-        for model in gpu.models:
-            if job.sync.reloads_actor and model.role == "actor" and not model.parameters_stay:
-                tensors += model.parameters
+        for model in models:
+            if model.role == "actor" and job.sync.reloads_actor:
+                tensors += model.leaving()[PARAMETERS]
+            if model.role == "actor" and "actor" in choices.offload.late:
+                tensors += model.leaving()[OPTIMIZER]
         staged = job.sync.buckets * choices.bucket + _EXPORT_COPIES * job.sync.largest_tensor
         awake = [cache] if job.sync.beside_cache else cache_asleep
         found["sync"] = [*later, trainer(tensors), weights, Part("sync buffers", staged, "estimated"), *awake]
@@ -86,10 +90,27 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
 
 def tightest(job: Job, ranks: range, choices: Choices, longest: bool = True) -> dict[str, Usage]:
     """For each phase, the rank that has least to spare."""
-    distinct = {replace(job.gpus[rank], host=""): rank for rank in reversed(ranks)}
-    each = [phases(job, gpu, rank, choices, longest) for gpu, rank in distinct.items()]
+    each = [phases(job, gpu, rank, choices, longest) for gpu, rank in distinct_gpus(job, ranks).items()]
     return {name: min((found[name] for found in each), key=lambda usage: (usage.spare, usage.rank)) for name in each[0]}
+
+
+def distinct_gpus(job: Job, ranks: range) -> dict[Gpu, int]:
+    """Each with the first rank that has it."""
+    return {replace(job.gpus[rank], host=""): rank for rank in reversed(ranks)}
 
 
 def at_launch(gpu: Gpu) -> int:
     return sum(model.resting(stepped=False) for model in gpu.models)
+
+
+def _visiting(model: Model, models: list[Model], plan: OffloadPlan) -> int:
+    """The most bytes of offloaded tensors that are on the GPU in one of this model's passes."""
+    others = {other.role: other.leaving() for other in models if other is not model}
+    training, scoring = sum(model.leaving().values()), 0
+    if plan.prefetch:
+        scoring = sum(each.leaving()[PARAMETERS] for each in models)
+        if model.role == "critic" and "actor" in others:
+            training += others["actor"][PARAMETERS]
+    if model.role == "actor" and "critic" in plan.late and "critic" in others:
+        training += others["critic"][OPTIMIZER]
+    return max(training, scoring)

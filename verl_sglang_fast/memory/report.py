@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from verl_sglang_fast.memory.budget import Budget, Decision
-from verl_sglang_fast.memory.job import GIB, MIB, Basis, Part
+from verl_sglang_fast.memory.job import GIB, KEEPING_ORDER, MIB, OPTIMIZER, Basis, Part, TrainerPart
+from verl_sglang_fast.memory.offload import moved_by_us
 from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Usage
 
 EVEN_ENOUGH = 0.9
@@ -41,11 +43,35 @@ def decisions(budget: Budget) -> list[str]:
         lines["bucket"] = (
             f"{budget.bucket / MIB:g} MiB ({'auto' if job.sync.bucket is None else 'as configured'}; {spare})"
         )
+    lines |= _offload(budget)
     if len(variants := sorted({(other.fraction, other.sleep) for other in budget.decisions})) > 1:
         sleeps = " or ".join(sorted({sleep for _, sleep in variants}))
         lines["all replicas"] = f"{variants[0][0]:g} to {variants[-1][0]:g}, and sleep={sleeps}; above is the tightest"
     width = max(map(len, lines)) + 1
     return [f"  {name + ':':{width}} {text}" for name, text in lines.items()]
+
+
+def name_parts(parts: Iterable[TrainerPart]) -> str:
+    kinds = defaultdict(list)
+    for part in sorted(parts, key=KEEPING_ORDER.index):
+        kinds[part.role].append(part.kind)
+    return ", ".join(f"{role} ({', '.join(names)})" for role, names in kinds.items()) or "nothing"
+
+
+def _offload(budget: Budget) -> dict[str, str]:
+    plan, ours = budget.offload, moved_by_us(budget.job)
+    if not ours:
+        return {}
+    lines = {"offload": f"we move {name_parts(ours - plan.kept)}"}
+    if budget.job.chooses_offload:
+        lines["offload"] = f"auto keeps {name_parts(plan.kept)} on the GPU; {lines['offload']}"
+    overlaps = ["parameters come in behind scoring"] if plan.prefetch else []
+    for role, following in (("critic", "the actor's training"), ("actor", "the sync")):
+        if role in plan.late:
+            overlaps.append(f"the {role}'s {OPTIMIZER} leaves behind {following}")
+    if overlaps:
+        lines["overlap"] = "; ".join(overlaps)
+    return lines
 
 
 def arithmetic(usage: Usage) -> str:

@@ -29,16 +29,20 @@ def _one_backend(module: Any) -> None:
 @after_import("verl.workers.engine.megatron.transformer_impl")
 def _offload_frees_memory(module: Any) -> None:
     """With "cpu" as the device too, verl takes every request to offload for one to load."""
+    from verl_sglang_fast.integrations.verl.v09.offload import store_of
     from verl_sglang_fast.portable.cpu_platform import ComputeDevice
 
     move = module.MegatronEngine.to
 
     def to(engine: Any, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
-        # Without Megatron's own buffers, an offload would free the only copy.
-        if isinstance(device, ComputeDevice) or engine.engine_config.forward_only:
+        if isinstance(device, ComputeDevice):
             move(engine, device, model, optimizer, grad)
-        elif model:
+            return
+        # Without Megatron's own buffers, verl's offload would free the only copy.
+        if model and (store_of(engine) or not engine.engine_config.forward_only):
             module.offload_megatron_model_to_cpu(engine.module)
+        if optimizer and engine.optimizer is not None:
+            module.offload_megatron_optimizer(engine.optimizer)
 
     module.MegatronEngine.to = to
 

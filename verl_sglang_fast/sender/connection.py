@@ -13,7 +13,7 @@ from verl_sglang_fast.errors import SyncError, describe
 from verl_sglang_fast.layout.topology import Topology
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Listener
-from verl_sglang_fast.transport.device import device_id, host_id, synchronize_all_streams
+from verl_sglang_fast.transport.device import device_id, host_id
 from verl_sglang_fast.transport.fence import wait_for_fence
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.rank_group import RankGroup
@@ -75,7 +75,6 @@ class EngineConnector:
                         if self._tickets:
                             request = self._engine.enter_receivers(self._tickets, flush_cache)
                             stack.callback(request.close)
-                        synchronize_all_streams(self._device)  # an optimizer's writes may still be queued
                         result = meanwhile()
                         link = stack.enter_context(closing(self._accept(request)))
                     yield link, result

@@ -76,12 +76,15 @@ class DirectPath:
     def __init__(self, schedule: CopySchedule, trainer: Trainer) -> None:
         self.schedule = schedule
         self._trainer = trainer
+        self._offloads = trainer.store.offloads
         self._syncs = 0
 
     def last_ipc_export(self) -> IpcExport | None:
         return self.schedule.last_ipc_export()
 
     def begin(self, sync: Sync, ipc_export: IpcExport | None, slept: bool) -> str | None:
+        if self._trainer.store.offloads != self._offloads:  # the rounds were cut for the other case
+            return sync.changed_model(lambda: False, slept)
         # Checking every tensor takes half as long as the in-place copies, so they start first.
         # If a tensor turns out to have moved, `write` does all of them again.
         if ipc_export is not None:

@@ -21,7 +21,7 @@ from verl_sglang_fast.sender.sources import IpcExport
 from verl_sglang_fast.sender.sync import LoaderTrace, Sync, SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport import messages as say
-from verl_sglang_fast.transport.device import host_id
+from verl_sglang_fast.transport.device import host_id, synchronize, synchronize_all_streams
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 _STREAM = StreamPath()
@@ -62,21 +62,27 @@ class Sender:
         if self._group.rank == 0:
             logger.info(self._summary(time.perf_counter() - started))
 
-    def sync(self, weights: Weights, slept: bool = False) -> SyncReport:
+    def sync(self, weights: Weights, slept: bool = False, only_copies: bool = False) -> SyncReport:
         """`weights` is this step's export, which `direct` leaves unread.
 
         The engine's weights must be awake. `slept` says that they have been woken since the last sync.
+        `only_copies` says that other streams have no work but copies to the host, for which we need not wait.
         """
-        return self._request(self._path, self._write, weights, slept)
+        return self._request(self._path, self._write, weights, slept, only_copies)
 
     def stream(self, weights: Weights, slept: bool = False) -> SyncReport:
         """Like `sync`, for weights that need not be the trainer's own."""
         return self._request(_STREAM, self._stream, weights, slept)
 
     def _request(
-        self, path: SyncPath, write: Callable[[Sync, Weights], SyncReport], weights: Weights, slept: bool
+        self,
+        path: SyncPath,
+        write: Callable[[Sync, Weights], SyncReport],
+        weights: Weights,
+        slept: bool,
+        only_copies: bool = False,
     ) -> SyncReport:
-        with self._open(True, path.last_ipc_export) as (sync, ipc_export):
+        with self._open(True, path.last_ipc_export, only_copies) as (sync, ipc_export):
             changed = self._path.begin(sync, ipc_export, slept)
             if changed:
                 self._trace_again(sync, changed)
@@ -88,8 +94,15 @@ class Sender:
 
     @contextmanager
     def _open(
-        self, flush_cache: bool, meanwhile: Callable[[], IpcExport | None]
+        self, flush_cache: bool, last_ipc_export: Callable[[], IpcExport | None], only_copies: bool = False
     ) -> Iterator[tuple[Sync, IpcExport | None]]:
+        def meanwhile() -> IpcExport | None:
+            if only_copies:
+                synchronize(self._device)
+            else:
+                synchronize_all_streams(self._device)  # an optimizer's writes may still be queued
+            return last_ipc_export()
+
         with self._readable(), self._connector.open(flush_cache, meanwhile) as (link, ipc_export):
             sync = Sync(self._group, link, self._loader, self._options, self._device)
             try:

@@ -29,7 +29,7 @@ class AsyncCopies:
         for target, source, nbytes in copies:
             (status,) = queue(target, source, nbytes, self._stream.cuda_stream)
             if status:
-                raise SyncError(f"{status.name}: could not read the trainer's offloaded parameters")
+                raise SyncError(f"{status.name}: could not copy between the trainer's GPU and host memory")
         return self._stream.record_event()
 
     def wait_for(self, event: torch.cuda.Event | None) -> None:

@@ -59,7 +59,7 @@ class MegatronModel:
         load_megatron_model_to_gpu(self._chunks, load_grad=False)
 
     def offloaded(self) -> Trainer:
-        return Trainer(self.models, self.export, HostCopyStore(self._chunks, True, self.flat.device))
+        return Trainer(self.models, self.export, HostCopyStore(self._chunks, lambda: True, self.flat.device))
 
     @torch.no_grad()
     def _load_random_weights(self, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from verl_sglang_fast.integrations.verl.spec import JobSpec
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import Budget, backed_up_ranks
 from verl_sglang_fast.memory.host import host_parts
-from verl_sglang_fast.memory.job import GIB, MIB, Part
+from verl_sglang_fast.memory.job import GIB, KEEPING_ORDER, MIB, Part
 
 QUESTION, ANSWER = "question.pickle", "answer.pickle"
 """In a folder that only this user can open."""
@@ -58,6 +58,7 @@ def plan_of(
         "kv_cache_tokens": decision.tokens if chosen else 0,
         "sleep": decision.sleep,
         "bucket_mb": budget.bucket / MIB,
+        "kept_on_gpu": [f"{role} {kind}" for role, kind in KEEPING_ORDER if (role, kind) in budget.offload.kept],
         "path": path,
         "path_reason": reason,
         "received_gib_per_rank": _gib(received),
@@ -99,7 +100,7 @@ def _fullest_host(budget: Budget) -> list[Part]:
     gpus = budget.job.gpus
     backed_up = [gpus[rank].host for rank in backed_up_ranks(budget.job, budget.decisions)]
     each = (
-        host_parts(budget.job, [gpu for gpu in gpus if gpu.host == host], backed_up.count(host))
+        host_parts(budget.job, [gpu for gpu in gpus if gpu.host == host], backed_up.count(host), budget.offload)
         for host in {gpu.host for gpu in gpus}
     )
     return max(each, key=lambda parts: sum(part.nbytes for part in parts))

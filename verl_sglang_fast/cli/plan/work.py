@@ -18,6 +18,7 @@ from verl_sglang_fast.integrations.sglang.meta_model import measure_engine
 from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.server_arguments import server_arguments
+from verl_sglang_fast.integrations.verl.v09.offload_mode import expected_movable
 from verl_sglang_fast.memory.estimates import usable_bytes
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot
 from verl_sglang_fast.options import PREFIX
@@ -36,10 +37,12 @@ def make_plan(question: Question, folder: Path) -> Plan:
         roles.append("ref")
     if need_critic(spec.origin.config):
         roles.append("critic")
-    snapshots = []
+    snapshots, movable = [], expected_movable(spec, roles)
     for rank, counts in enumerate(actor_parameters(spec, trainer.actor, folder)):
         host = str(rank // trainer.gpus_per_node)
-        snapshots.append(GpuSnapshot(host, usable_bytes(question.gb), None, dict.fromkeys(roles, counts)))
+        snapshots.append(
+            GpuSnapshot(host, usable_bytes(question.gb), None, dict.fromkeys(roles, counts), None, movable)
+        )
 
     def build(arguments: dict[str, Any]) -> tuple[nn.Module, EngineFootprint]:
         return measure_engine(folder, {**arguments, "device": "cpu"})

@@ -7,7 +7,8 @@ NeMo RL met the same fault: https://github.com/NVIDIA-NeMo/RL/pull/4086
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
 
@@ -17,10 +18,18 @@ def finish_param_gather(chunks: Iterable[object]) -> None:
 
     Megatron takes a finished gather to hold until the next backward pass, whatever steps come in between.
     """
+    for group in _pending_groups(chunks):  # never twice: with MXFP8, a gather zeroes the buffer that it has read
+        group.start_param_sync(force_sync=True)
+
+
+def param_gather_is_pending(chunks: Iterable[object]) -> bool:
+    return next(_pending_groups(chunks), None) is not None
+
+
+def _pending_groups(chunks: Iterable[object]) -> Iterator[Any]:
     for chunk in chunks:
         if not isinstance(chunk, DistributedDataParallel) or not chunk.ddp_config.overlap_param_gather:
             continue
         for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
-            # Never twice: with MXFP8, a gather zeroes the buffer that it has read.
             if group.param_gather_handle is not None or not group.param_gather_dispatched:
-                group.start_param_sync(force_sync=True)
+                yield group

@@ -51,12 +51,12 @@ class HostCopyStore:
 
     In Megatron's DDP, the parameters that train are views of a few flat buffers.
 
-    verl offloads a buffer by copying it to `cpu_data` and then freeing it, every time. So the copy is
-    current exactly when the buffer is empty, whatever wrote the parameters last: an optimizer or a checkpoint.
+    A buffer is freed only once `cpu_data` has its values, by verl's moves and by ours. So that copy is current
+    whenever the buffer is empty, whatever wrote the parameters last: an optimizer or a checkpoint.
     """
 
-    def __init__(self, chunks: Sequence[DdpChunk], offloads: bool, device: torch.device) -> None:
-        self.offloads = offloads
+    def __init__(self, chunks: Sequence[DdpChunk], offloads: Callable[[], bool], device: torch.device) -> None:
+        self._offloads = offloads
         self._device = device
         buffers = [buffer for chunk in chunks for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)]
         self._flats = [buffer.param_data for buffer in buffers if buffer.param_data is not None]
@@ -67,6 +67,10 @@ class HostCopyStore:
             for parameter in chunk.parameters():
                 members.get(parameter.untyped_storage(), self._frozen).append(parameter)
         self._views: dict[int, tuple[int, list[Tensor], list[Tensor]]] = {}
+
+    @property
+    def offloads(self) -> bool:
+        return self._offloads()
 
     @contextmanager
     def readable(self) -> Iterator[None]:

@@ -1,10 +1,12 @@
 """All that we touch in megatron-core and Megatron-Bridge."""
 
-from verl_sglang_fast.integrations.seam import MEGATRON, PLAN, Feature, SeamTable
+from verl_sglang_fast.integrations.seam import MEGATRON, OFFLOAD, PLAN, Feature, SeamTable
 
 CORE_SEAMS = SeamTable()
 BRIDGE_SEAMS = SeamTable()
 """Only verl 0.9 and later use Megatron-Bridge."""
+OFFLOAD_SEAMS = SeamTable()
+"""verl 0.5 keeps its own moves."""
 
 QUICK_EXPORT = Feature("an export with no search for adapters", "each export takes longer")
 WHOLE_CHECKPOINTS = Feature(
@@ -24,6 +26,19 @@ CORE_SEAMS.add_all(
     "megatron.core.distributed.param_and_grad_buffer",
     "_ParamAndGradBuffer.param_data _ParamAndGradBucketGroup.start_param_sync(force_sync) "
     "_ParamAndGradBucketGroup.param_gather_handle _ParamAndGradBucketGroup.param_gather_dispatched",
+)
+
+OFFLOAD_SEAMS.add(OFFLOAD, "megatron.core.parallel_state:get_global_memory_buffer")
+OFFLOAD_SEAMS.add(OFFLOAD, "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBuffer.grad_data")
+OFFLOAD_SEAMS.add_all(
+    OFFLOAD,
+    "megatron.core.optimizer",
+    "DistributedOptimizer.shard_fp32_from_float16_groups ChainedOptimizer.chained_optimizers ChainedOptimizer.step",
+)
+OFFLOAD_SEAMS.add_all(
+    OFFLOAD,
+    "megatron.core.optimizer:OptimizerConfig",
+    "optimizer optimizer_cpu_offload exp_avg_dtype exp_avg_sq_dtype main_params_dtype store_param_remainders",
 )
 
 _BRIDGE = "megatron.bridge.models.conversion.auto_bridge:AutoBridge"

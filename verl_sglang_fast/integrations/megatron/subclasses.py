@@ -20,9 +20,10 @@ _PLAIN = (Tensor, nn.Parameter)
 
 def why_not_plain(models: Iterable[nn.Module]) -> str | None:
     """A collective, since some pipeline stages may have only plain parameters and all must take one path."""
-    reasons = [_first_subclass(models)] * dist.get_world_size()
+    reasons = [first_subclass(models)] * dist.get_world_size()
     dist.all_gather_object(reasons, reasons[0])
-    return next(filter(None, reasons), None)
+    reason = next(filter(None, reasons), None)
+    return reason and f"direct needs plain tensors, and {reason}"
 
 
 def as_plain_tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
@@ -36,10 +37,10 @@ def as_plain_tensors(weights: Weights) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _first_subclass(models: Iterable[nn.Module]) -> str | None:
+def first_subclass(models: Iterable[nn.Module]) -> str | None:
     for model in models:
         for name, parameter in model.named_parameters():
             kind = type(parameter._local_tensor if isinstance(parameter, DTensor) else parameter)
             if kind not in _PLAIN:
-                return f"direct needs plain tensors, and the trainer's {name} is a {kind.__name__}"
+                return f"the trainer's {name} is a {kind.__name__}"
     return None

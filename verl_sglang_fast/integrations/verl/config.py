@@ -91,6 +91,8 @@ def parse_trainer(config: DictConfig) -> TrainerSpec:
         models={role: _parse_model(config, role, nodes * gpus_per_node) for role in ROLES},
         prompts_at_once=None if validates or overlaps_steps else prompts,
         prompts_per_step=prompts,
+        shares_gpus=bool(setting(config, "actor_rollout_ref.hybrid_engine", True)),
+        synchronous=bool(setting(config, "trainer.use_v1")) and not overlaps_steps,
     )
 
 

@@ -151,6 +151,10 @@ class TrainerSpec:
     prompts_at_once: int | None
     """The most that the trainer has the engines work on together. None if only the engines limit that."""
     prompts_per_step: int
+    shares_gpus: bool
+    """With engines."""
+    synchronous: bool
+    """It is verl's default trainer, whose every step generates, scores, trains and syncs, in that order."""
 
     @property
     def ranks(self) -> int:

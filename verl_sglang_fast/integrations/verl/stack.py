@@ -42,7 +42,7 @@ V05 = Integration(versions.VERL_05, versions.TESTED_05, (verl_05.SEAMS, sglang_0
 V09 = Integration(
     f"{versions.OLDEST_VERL} or later",
     versions.TESTED_09,
-    (verl_09.SEAMS, sglang.SEAMS, megatron.CORE_SEAMS, megatron.BRIDGE_SEAMS),
+    (verl_09.SEAMS, sglang.SEAMS, megatron.CORE_SEAMS, megatron.OFFLOAD_SEAMS, megatron.BRIDGE_SEAMS),
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from verl_sglang_fast.errors import ConfigError, describe
@@ -16,7 +16,7 @@ from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import Budget
 from verl_sglang_fast.memory.inputs import GpuSnapshot
-from verl_sglang_fast.memory.job import MIB
+from verl_sglang_fast.memory.job import MIB, OffloadPlan
 from verl_sglang_fast.options import Options
 
 
@@ -32,6 +32,9 @@ class Launch:
     weights: int = 0
     """Their bytes, if known."""
     token_bytes: int = 0
+    activations: int = 0
+    """The engine's, by our estimate."""
+    offload: OffloadPlan = field(default_factory=OffloadPlan)
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,7 @@ def _tuned(tuner: Tuner, budget: Budget, arguments: dict[str, Any]) -> Outcome:
             sizes["max_total_tokens"] = decision.tokens
         chosen = replace(options, sleep=decision.sleep)
         uneven = report.is_uneven(decision)
-        launches.append(Launch({**arguments, **sizes}, chosen, uneven, engine.weights, engine.token_bytes))
+        figures = engine.weights, engine.token_bytes, engine.activations
+        launches.append(Launch({**arguments, **sizes}, chosen, uneven, *figures, budget.offload))
     block = "\n".join(["sglang_fast: memory for each GPU (~ marks an estimate)", *report.decisions(budget)])
     return Outcome(launches, block, tuple(warnings))

@@ -13,7 +13,20 @@ from verl_sglang_fast.integrations.verl.path import choose_path, reads_host_copy
 from verl_sglang_fast.integrations.verl.spec import DEFAULT_FRACTION, JobSpec
 from verl_sglang_fast.memory import estimates
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
-from verl_sglang_fast.memory.job import GIB, MIB, Engine, Gpu, Job, Model, Part, SyncBuffers
+from verl_sglang_fast.memory.job import (
+    GIB,
+    MIB,
+    OPTIMIZER,
+    PARAMETERS,
+    SYNC_BUCKETS,
+    Engine,
+    Gpu,
+    Job,
+    Model,
+    Part,
+    SyncBuffers,
+    TrainerPart,
+)
 from verl_sglang_fast.memory.phases import at_launch
 
 _PREFILL_CHUNK = 8192
@@ -28,15 +41,23 @@ def gpus_of(spec: JobSpec, snapshots: Sequence[GpuSnapshot], footprint: EngineFo
     ranks, trainer = len(snapshots), spec.trainer
 
     @cache
-    def model(role: str, counts: ParameterCounts) -> Model:
+    def model(role: str, counts: ParameterCounts, movable: frozenset[TrainerPart]) -> Model:
         assert trainer is not None
-        return model_of(replace(trainer.models[role], ranks=ranks), spec.rollout, counts, footprint.dims)
+        settings = replace(trainer.models[role], ranks=ranks)
+        ours = frozenset(part.kind for part in movable if part.role == role)
+        if spec.rollout.options.offload == "auto":
+            settings = replace(
+                settings,
+                param_offload=settings.param_offload or PARAMETERS in ours,
+                optimizer_offload=settings.optimizer_offload or OPTIMIZER in ours,
+            )
+        return replace(model_of(settings, spec.rollout, counts, footprint.dims), ours=ours)
 
     growth = estimates.trainer_growth(parallel_kinds(replace(trainer.actor, ranks=ranks))) if trainer else 0
     unmeasured = Part("trainer process", estimates.trainer_process(ranks), "estimated")
     gpus = []
     for snapshot in snapshots:
-        models = tuple(model(role, counts) for role, counts in snapshot.parameters.items())
+        models = tuple(model(role, counts, snapshot.movable) for role, counts in snapshot.parameters.items())
         gpu = Gpu(snapshot.host, snapshot.total, unmeasured, models, growth)
         if snapshot.free is not None:
             in_use = snapshot.total - snapshot.free - at_launch(gpu)
@@ -71,6 +92,8 @@ def job_of(spec: JobSpec, gpus: tuple[Gpu, ...], footprint: EngineFootprint, arg
         first_drop_saves=not choose_path(spec).traces_export,
         cache_sleeps=rollout.frees_cache,
         training_is_known=_trains_plainly(spec) and not footprint.multimodal,
+        chooses_offload=rollout.options.offload == "auto",
+        steps_in_order=spec.trainer is not None and spec.trainer.synchronous,
     )
 
 
@@ -132,7 +155,7 @@ def _sync_buffers(spec: JobSpec, footprint: EngineFootprint) -> SyncBuffers | No
     if spec.mode != "hybrid":  # the checkpoint engine has two buckets of its own
         largest += 2 * spec.rollout.checkpoint_bucket_mb * MIB
     bucket = None if options.bucket_mb == "auto" else options.bucket_bytes
-    return SyncBuffers(bucket, 4, largest, not reads_host_copy(spec), spec.wakes_at_once)
+    return SyncBuffers(bucket, SYNC_BUCKETS, largest, not reads_host_copy(spec), spec.wakes_at_once)
 
 
 def _trains_plainly(spec: JobSpec) -> bool:

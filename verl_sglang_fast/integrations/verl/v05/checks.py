@@ -43,9 +43,12 @@ _UNSERVED = {
 def check_config(config: DictConfig) -> None:
     """`config` is a worker's: `actor_rollout_ref`."""
     check_installed_code()
-    found = list(_faults(config.rollout, parse_rollout(config.rollout, config.model)))
+    spec = parse_rollout(config.rollout, config.model)
+    found = list(_faults(config.rollout, spec))
     if found:
         raise ConfigError.listing(found)
+    if spec.options.offload == "auto":
+        logger.warning("sglang_fast: offload=auto needs verl 0.9. verl 0.5 moves the trainer as its own flags say.")
 
 
 @cache

@@ -58,7 +58,7 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
         if self._why_not_plain:
             trainer = NotDirect(self._why_not_plain)
         else:
-            store = HostCopyStore(self.actor_module, self.offload_param, device)
+            store = HostCopyStore(self.actor_module, lambda: self.offload_param, device)
             trainer = Trainer(self.actor_module, self._export, store)
         self._sender = Sender(trainer, self._client, self.infer_tp_size, launch.options, device, group)
         # The sender blocks while the event loop has to carry its request. A new thread starts on GPU 0.

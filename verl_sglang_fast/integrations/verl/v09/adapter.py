@@ -20,6 +20,8 @@ from verl_sglang_fast.integrations.verl.path import PathChoice
 from verl_sglang_fast.integrations.verl.v09 import seams
 from verl_sglang_fast.integrations.verl.v09.relay import relay
 from verl_sglang_fast.layout.trace import Weights
+from verl_sglang_fast.memory.job import SYNC_BUCKETS, OffloadPlan
+from verl_sglang_fast.offload.offloader import Moves, Offloader
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.sender.sender import Sender
 from verl_sglang_fast.sender.sync import SyncReport
@@ -41,6 +43,9 @@ class ReplicaInfo:
     """What each of SGLang's tags takes to wake."""
     server: Any = None
     """Its Ray actor."""
+    activations: int = 0
+    """The bytes that it takes to generate, by our estimate."""
+    offload: OffloadPlan = field(default_factory=OffloadPlan)
 
 
 class Switch(NamedTuple):
@@ -48,6 +53,8 @@ class Switch(NamedTuple):
     sync_s: float
     report: SyncReport | None
     """None if the sync was not ours."""
+    moves: Moves | None = None
+    """None if the engine has its GPUs to itself."""
 
 
 class _Connection(NamedTuple):
@@ -66,6 +73,7 @@ class FastServerAdapter(ServerAdapter):
         super().__init__(*args, **kwargs)
         self.spec = parse_rollout(self.config, self.model_config)
         self._connection: _Connection | None = None
+        self._offloader: Offloader | None = None
         self._wake_s: dict[tuple[str, ...], float] = {}
         self._sync_s = 0.0
         self._report: SyncReport | None = None
@@ -76,7 +84,7 @@ class FastServerAdapter(ServerAdapter):
 
             self._quantise = Quantiser(self.model_config.hf_config.quantization_config, getattr(torch, self.spec.dtype))
 
-    def connect(self, trainer: Trainer | NotDirect, replica: ReplicaInfo) -> None:
+    def connect(self, trainer: Trainer | NotDirect, replica: ReplicaInfo, offloader: Offloader | None = None) -> None:
         """A collective over all trainer ranks, before the engine first sleeps."""
         options = replica.options
         if options.sleep == "keep":
@@ -88,8 +96,16 @@ class FastServerAdapter(ServerAdapter):
         sender = Sender(trainer, client, self.spec.engine_size, options, torch.device(get_device_id()), group)
         sender.prepare()
         self._connection = _Connection(replica, group, client, sender)
+        self._offloader = offloader
 
     async def resume(self, tags: list[str]) -> None:
+        if "weights" in tags:
+            self._make_room(["kv_cache"] if self.sleep_level == 1 else ["weights", "kv_cache"])
+        await self._wake(tags)
+        if "kv_cache" in tags and self._offloader:
+            self._offloader.end_update()
+
+    async def _wake(self, tags: list[str]) -> None:
         started, connection = time.perf_counter(), self._connection
         if self.sleep_level == 1:
             # The weights never slept. verl allows for that only under the name "sglang".
@@ -116,6 +132,26 @@ class FastServerAdapter(ServerAdapter):
             self._connection.client.release(["kv_cache"] if self.sleep_level == 1 else ["kv_cache", "weights"])
 
     async def update_weights(self, weights: Any, global_steps: int | None = None, **kwargs: Any) -> None:
+        if not self.spec.frees_cache:  # then verl does not call `resume`
+            self._make_room([])
+        await self._update(weights, global_steps, **kwargs)
+        if self._offloader:
+            self._offloader.after_sync()
+            if not self.spec.frees_cache:
+                self._offloader.end_update()
+
+    def last_switch(self) -> Switch:
+        moves = self._offloader.last_step if self._offloader else None
+        return Switch(sum(self._wake_s.values()), self._sync_s, self._report, moves)
+
+    def _make_room(self, asleep: list[str]) -> None:
+        if self._connection and self._offloader:
+            replica = self._connection.replica
+            waking = {tag: replica.wake_bytes.get(tag, 0) for tag in asleep}
+            to_sync = waking.get("weights", 0) + SYNC_BUCKETS * replica.options.bucket_bytes
+            self._offloader.before_sync(self._connection.group, to_sync, sum(waking.values()) + replica.activations)
+
+    async def _update(self, weights: Any, global_steps: int | None, **kwargs: Any) -> None:
         started, connection = time.perf_counter(), self._connection
         if connection is None:
             await super().update_weights(weights, global_steps=global_steps, **kwargs)
@@ -130,15 +166,13 @@ class FastServerAdapter(ServerAdapter):
             await connection.replica.server.set_global_steps.remote(global_steps)
         self._sync_s = time.perf_counter() - started
 
-    def last_switch(self) -> Switch:
-        return Switch(sum(self._wake_s.values()), self._sync_s, self._report)
-
     def _sync(self, weights: Weights) -> SyncReport:
         assert self._connection is not None
         if self.spec.lora == "adapter":  # verl names the base weights for vLLM
             weights = ((name.replace(".base_layer.", "."), tensor) for name, tensor in weights)
         slept, self._weights_slept = self._weights_slept, False
-        return self._connection.sender.sync(self._quantise(weights), slept)
+        only_copies = self._offloader is not None and self._offloader.is_leaving
+        return self._connection.sender.sync(self._quantise(weights), slept, only_copies)
 
     async def _swap_adapter(self, connection: _Connection, peft_config: object, weights: Weights) -> None:
         """verl's own request for this has a field that SGLang 0.5.12 lacks.

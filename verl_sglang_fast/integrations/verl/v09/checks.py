@@ -19,6 +19,7 @@ from verl_sglang_fast.integrations.verl.path import ruled_out
 from verl_sglang_fast.integrations.verl.spec import JobSpec
 from verl_sglang_fast.integrations.verl.stack import V09, check_stack, features_of
 from verl_sglang_fast.integrations.verl.v09.nodes import check_nodes_when_ray_starts
+from verl_sglang_fast.integrations.verl.v09.offload_mode import choose_offload
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine, stale_settings
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.model_folder import read_config
@@ -58,6 +59,9 @@ def review(config: DictConfig, spec: JobSpec, line: CommandLine, fields: Mapping
     found = [*(setting.message for setting in stale), *faults, *undivided]
     if fatal:
         raise ConfigError.listing(found)
+    offload = choose_offload(spec)
+    if offload.reason:
+        found.append(f"This job runs with offload={offload.mode}, because {offload.reason}.")
     return found
 
 

@@ -21,6 +21,8 @@ from verl_sglang_fast.integrations.verl.v09 import seams
 # The driver tells Ray's workers these through their environment.
 _TRUSTS_CODE = "VERL_SGLANG_FAST_TRUSTS_CODE"
 _STACK_REPORTED = "VERL_SGLANG_FAST_STACK_REPORTED"
+_OFFLOAD = "VERL_SGLANG_FAST_OFFLOAD"
+_VARIABLES = "ray_kwargs.ray_init.runtime_env.env_vars"
 
 _last_prepared: list[object] = []
 
@@ -59,13 +61,14 @@ def _load_replica() -> type:
 @functools.cache
 def _log_our_metrics() -> None:
     """verl drops what a colocated sync returns, but logs whatever this method gives it."""
-    from verl_sglang_fast.integrations.verl.v09.replica import step_metrics
+    from verl_sglang_fast.integrations.verl.v09.metrics import step_metrics
 
     @seams.SYNC_METRICS.wrap
     def add_ours(verls_metrics: Function, trainer: Any) -> dict[str, float]:
         # Where a job has both kinds, only the standalone replicas get a sync at every step.
         manager = getattr(trainer, "standalone_checkpoint_manager", trainer.checkpoint_manager)
-        return {**verls_metrics(trainer), **step_metrics(manager.replicas)}
+        update_s = getattr(trainer, "timing_raw", {}).get("update_weights")
+        return {**verls_metrics(trainer), **step_metrics(manager.replicas, update_s)}
 
 
 @seams.VALIDATE_CONFIG.wrap
@@ -94,12 +97,19 @@ def _prepare(config: object) -> None:
         from verl_sglang_fast.integrations.verl.v09.checks import check_config
 
         check_config(config, quiet_about_stack=bool(os.environ.get(_STACK_REPORTED)))
-        variables = "ray_kwargs.ray_init.runtime_env.env_vars"
-        OmegaConf.update(config, f"{variables}.{_STACK_REPORTED}", "1", force_add=True)
+        OmegaConf.update(config, f"{_VARIABLES}.{_STACK_REPORTED}", "1", force_add=True)
+        OmegaConf.update(config, f"{_VARIABLES}.{_OFFLOAD}", _offload_mode(config), force_add=True)
         if config.actor_rollout_ref.model.trust_remote_code:
-            OmegaConf.update(config, f"{variables}.{_TRUSTS_CODE}", "1", force_add=True)
+            OmegaConf.update(config, f"{_VARIABLES}.{_TRUSTS_CODE}", "1", force_add=True)
     fall_back_where_needed(config)
     _last_prepared[:] = [config]
+
+
+def _offload_mode(config: Any) -> str:
+    from verl_sglang_fast.integrations.verl.config import parse_job
+    from verl_sglang_fast.integrations.verl.v09.offload_mode import choose_offload
+
+    return choose_offload(parse_job(config)).mode
 
 
 @seams.COMPOSE_CONFIG.wrap
@@ -141,6 +151,27 @@ def _finish_megatrons_param_gather(verls_init: Function, worker: Any, *args: Any
 
         gather_when_training_ends(worker.actor.engine)
     return result
+
+
+@seams.INITIALIZE.wrap
+def _move_the_trainer_ourselves(verls_initialize: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """By the environment, since a critic's worker never sees the rollout's settings."""
+    initialize, mode = functools.partial(verls_initialize, trainer, *args, **kwargs), os.environ.get(_OFFLOAD, "stock")
+    if mode == "stock":
+        return initialize()
+    from verl_sglang_fast.integrations.verl.v09.offload import initialize_with_store
+
+    return initialize_with_store(trainer, initialize, mode)
+
+
+@seams.BUILD_REPLAY_BUFFER.wrap
+def _train_as_soon_as_the_batch_is_complete(verls_build: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    replay_buffer = verls_build(trainer, *args, **kwargs)
+    if is_ours(trainer, f"config.{ROLLOUT}") and follow(trainer, "config.trainer.v1.trainer_mode") == "sync":
+        from verl_sglang_fast.integrations.verl.v09.polling import poll_often
+
+        poll_often(replay_buffer)
+    return replay_buffer
 
 
 @seams.GENERATE.wrap

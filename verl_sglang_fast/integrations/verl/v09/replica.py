@@ -1,4 +1,4 @@
-"""One SGLang engine, as verl's driver sees it, and the figures that it logs."""
+"""One SGLang engine, as verl's driver sees it."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from omegaconf import DictConfig
 from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplica
 
-from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError, NotDirect
 from verl_sglang_fast.integrations.verl.config import option_faults, parse_job, parse_rollout, parse_trainer
 from verl_sglang_fast.integrations.verl.path import choose_path, sleep_ruled_out
 from verl_sglang_fast.integrations.verl.spec import JobSpec, Origin
-from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter, ReplicaInfo, Switch
+from verl_sglang_fast.integrations.verl.v09.adapter import ReplicaInfo
+from verl_sglang_fast.integrations.verl.v09.offload import measure_moves, meter, stores_of
 from verl_sglang_fast.integrations.verl.v09.server import LAUNCH_KEY, FastHttpServer
 from verl_sglang_fast.integrations.verl.v09.trainer import save_what_is_trained, trainer_of
 from verl_sglang_fast.integrations.verl.v09.tuning import Tuning, tune
-from verl_sglang_fast.integrations.verl.v09.workers import rollout_worker
+from verl_sglang_fast.integrations.verl.v09.workers import rollout_worker, trainers_by_role
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory.job import GIB
+from verl_sglang_fast.offload.offloader import Offloader
 
 _tunings: WeakKeyDictionary[Any, asyncio.Future[Tuning]] = WeakKeyDictionary()
 """The replicas of one trainer are tuned together, since they must agree on the bucket."""
@@ -65,7 +66,16 @@ class FastReplica(SGLangReplica):
         # SGLang's figure for the weights includes whatever else the load left, which does not sleep.
         wake_bytes = {"weights": min(weights, launch.weights), "kv_cache": cache}
         host, port = await self.server_handle.get_server_address.remote()
-        info = ReplicaInfo(host, port, launch.options, choose_path(spec), wake_bytes, self.server_handle)
+        info = ReplicaInfo(
+            host,
+            port,
+            launch.options,
+            choose_path(spec),
+            wake_bytes,
+            self.server_handle,
+            launch.activations,
+            launch.offload,
+        )
         connect = _connect_trainer if self.rollout_mode == RolloutMode.HYBRID else _connect_checkpoint_engine
         # verl launches all replicas at once, so together they reach every trainer rank.
         await asyncio.gather(*(worker.__ray_call__.remote(connect, info) for worker in self.workers))
@@ -91,37 +101,18 @@ class FastReplica(SGLangReplica):
         return await _tunings[self._trainer], self.replica_rank
 
 
-def step_metrics(replicas: list[object]) -> dict[str, float]:
-    """Times are those of the slowest replica."""
-    ours = [replica for replica in replicas if isinstance(replica, FastReplica)]
-    if not ours:
-        return {}
-    switches: list[Switch] = ray.get([replica.workers[0].__ray_call__.remote(_last_switch) for replica in ours])
-    report = switches[0].report
-    figures = {
-        "sleep_s": max(replica.sleep_s for replica in ours),
-        "wake_s": max(switch.wake_s for switch in switches),
-        "sync_s": max(switch.sync_s for switch in switches),
-        "path": PATHS_BY_CODE.index(report.path if report else "stock"),
-    }
-    if report:
-        figures.update(bytes=report.nbytes, proved=int(report.proved))
-    return {f"{ROLLOUT_NAME}/{name}": value for name, value in figures.items()}
-
-
 def _connect_trainer(actor: object, info: ReplicaInfo) -> None:
     """verl does not show the trainer to the adapter, but the worker holds both."""
     worker = rollout_worker(actor)
     save_what_is_trained(worker.actor.engine)
-    worker.rollout.connect(trainer_of(worker.actor.engine), info)
+    trainers = trainers_by_role(actor)
+    for role, trainer in trainers.items():
+        measure_moves(trainer, role)
+    offloader = Offloader(stores_of(trainers), info.offload, meter())
+    worker.rollout.connect(trainer_of(worker.actor.engine), info, offloader)
 
 
 def _connect_checkpoint_engine(actor: Any, info: ReplicaInfo) -> None:
     if info.options.path == "direct":  # that is meant for the replicas beside the trainer, which the job may have too
         info = replace(info, options=replace(info.options, path="auto"))
     actor.server_adapter.connect(NotDirect(info.choice.reason), info)
-
-
-def _last_switch(actor: object) -> Switch:
-    adapter: FastServerAdapter = getattr(actor, "server_adapter", None) or rollout_worker(actor).rollout
-    return adapter.last_switch()

@@ -1,6 +1,17 @@
 """All that we touch in verl from 0.9.0 on, and in the libraries around it."""
 
-from verl_sglang_fast.integrations.seam import CORE, FP8, FSDP, LORA, MEGATRON, PLAN, ROUTER_REPLAY, Feature, SeamTable
+from verl_sglang_fast.integrations.seam import (
+    CORE,
+    FP8,
+    FSDP,
+    LORA,
+    MEGATRON,
+    OFFLOAD,
+    PLAN,
+    ROUTER_REPLAY,
+    Feature,
+    SeamTable,
+)
 from verl_sglang_fast.packages import module_file
 
 SEAMS = SeamTable()
@@ -11,6 +22,7 @@ TEACHERS = Feature("mending a teacher's requests", "they go to SGLang as verl ma
 OLD_SCRIPTS = Feature("explaining removed settings", "Hydra's own message stands")
 OWN_TOKENIZER = Feature("running Moonlight's own tokenizer", "transformers chooses the tokenizer")
 PLAIN_TURNS = Feature("joining Moonlight's turns without DeepSeek's tokens", "verl chooses how to join them")
+POLLING = Feature("starting to train as soon as a batch is complete", "verl looks for it every 2 s")
 GENERATION_ONLY = Feature("main_generation_server", "that entry point needs rollout.name=sglang")
 
 _ROLLOUT = "verl.workers.rollout"
@@ -60,7 +72,7 @@ INIT_MODEL = SEAMS.add(CORE, "verl.workers.engine_workers:ActorRolloutRefWorker.
 SEAMS.add_all(CORE, "verl.workers.engine_workers:ActorRolloutRefWorker", "config actor ref rollout")
 SEAMS.add(CORE, "verl.workers.engine_workers:TrainingWorker.engine")
 SEAMS.add(CORE, "verl.checkpoint_engine.base:CheckpointEngineWorker.server_adapter")
-SEAMS.add_all(CORE, "verl.workers.engine.base:BaseEngine", "get_per_tensor_param is_param_offload_enabled")
+SEAMS.add_all(CORE, "verl.workers.engine.base:BaseEngine", "get_per_tensor_param is_param_offload_enabled to")
 SEAMS.add_all(CORE, "verl.utils.device", "get_device_id get_torch_device get_visible_devices_keyword")
 SEAMS.add(CORE, "verl.plugin.platform:get_platform")
 SEAMS.add(CORE, "verl.utils.fs:copy_to_local(use_shm)")
@@ -69,6 +81,16 @@ SEAMS.add_all(
     MEGATRON, f"{_MEGATRON}:MegatronEngine", "module bridge vanilla_bridge peft_cls train_mode optimizer_step"
 )
 RELOAD_PARAMETERS = SEAMS.add(MEGATRON, f"{_MEGATRON}:load_megatron_model_to_gpu(load_grad)")
+OFFLOAD_PARAMETERS = SEAMS.add(OFFLOAD, f"{_MEGATRON}:offload_megatron_model_to_cpu")
+RELOAD_OPTIMIZER = SEAMS.add(OFFLOAD, f"{_MEGATRON}:load_megatron_optimizer")
+OFFLOAD_OPTIMIZER = SEAMS.add(OFFLOAD, f"{_MEGATRON}:offload_megatron_optimizer")
+INITIALIZE = SEAMS.add(OFFLOAD, f"{_MEGATRON}:MegatronEngine.initialize")
+SEAMS.add_all(
+    OFFLOAD,
+    f"{_MEGATRON}:MegatronEngine",
+    "mode optimizer checkpoint_config save_checkpoint load_checkpoint _is_offload_param _is_offload_optimizer",
+)
+SEAMS.add(OFFLOAD, "verl.trainer.config:CheckpointConfig.async_save")
 SEAMS.add(FP8, "verl.utils.kernel.fp8_kernel:scaled_fp8_blockwise")
 SEAMS.add_all(
     FP8,
@@ -80,6 +102,10 @@ SEAMS.add_all(
 
 # Where verl asks for the name "sglang", and other repairs
 SYNC_METRICS = SEAMS.add(METRICS, "verl.trainer.ppo.v1.trainer_base:PPOTrainer._consume_sync_metrics")
+BUILD_REPLAY_BUFFER = SEAMS.add(POLLING, "verl.trainer.ppo.v1.trainer_base:PPOTrainer._build_replay_buffer")
+SEAMS.add_all(
+    POLLING, "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer", "poll_interval _sync_metadata_from_transfer_queue"
+)
 GENERATE = SEAMS.add(VIDEO, f"{_ROLLOUT}.llm_server:LLMServerClient.generate(video_data)")
 PROCESSED_VIDEO = SEAMS.add(VIDEO, "verl.experimental.agent_loop.agent_loop:AgentLoopOutput.mm_processor_output")
 TEACHER_REQUEST = SEAMS.add(TEACHERS, "verl.experimental.teacher_loop.teacher_manager:_get_teacher_sampling_params")

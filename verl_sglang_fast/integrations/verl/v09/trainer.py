@@ -18,7 +18,9 @@ from verl_sglang_fast.integrations.megatron.export import skip_adapter_search, w
 from verl_sglang_fast.integrations.megatron.parameter_store import HostCopyStore, ReloadingStore
 from verl_sglang_fast.integrations.megatron.subclasses import as_plain_tensors, why_not_plain
 from verl_sglang_fast.integrations.verl.v09 import seams
+from verl_sglang_fast.integrations.verl.v09.offload import store_of
 from verl_sglang_fast.layout.trace import Weights
+from verl_sglang_fast.memory.job import PARAMETERS
 from verl_sglang_fast.sender.trainer import InPlaceStore, ParameterStore, Trainer
 
 
@@ -116,9 +118,14 @@ def _megatron_trainer(verls: MegatronTrainer, export: Callable[[], Weights]) -> 
         load = functools.partial(seams.RELOAD_PARAMETERS.get(), verls.module, load_grad=False)
         _export_from(ReloadingStore(verls.is_param_offload_enabled, load), verls, as_plain_tensors)
         return NotDirect(reason)
-    store = HostCopyStore(verls.module, verls.is_param_offload_enabled, torch.device(get_device_id()))
+    store = HostCopyStore(verls.module, functools.partial(_parameters_leave, verls), torch.device(get_device_id()))
     _export_from(store, verls, iter)
     return Trainer(verls.module, export, store)
+
+
+def _parameters_leave(verls: MegatronTrainer) -> bool:
+    store = store_of(verls)
+    return verls.is_param_offload_enabled and not (store and PARAMETERS in store.kept)
 
 
 def _export_from(store: ParameterStore, verls: MegatronTrainer, convert: Callable[[Weights], Weights]) -> None:

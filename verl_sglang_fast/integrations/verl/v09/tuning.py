@@ -17,6 +17,7 @@ from verl.utils.fs import copy_to_local
 from verl_sglang_fast.integrations.verl.autotune.launch import Launch, Outcome, decide_launch
 from verl_sglang_fast.integrations.verl.path import choose_path
 from verl_sglang_fast.integrations.verl.spec import JobSpec
+from verl_sglang_fast.integrations.verl.v09.offload import movable_parts
 from verl_sglang_fast.integrations.verl.v09.workers import trainers_by_role
 from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
@@ -57,8 +58,8 @@ def _snapshot(actor: object, with_trainer: bool, exchanges: bool) -> tuple[GpuSn
     """Runs in each worker."""
     if exchanges:
         exchange_group(torch.device(get_device_id()))  # so that the snapshot includes its buffers
-    parameters = {}
-    for role, trainer in trainers_by_role(actor).items() if with_trainer else ():
+    parameters, trainers = {}, trainers_by_role(actor) if with_trainer else {}
+    for role, trainer in trainers.items():
         if isinstance(trainer.module, list):
             from megatron.core import parallel_state
 
@@ -67,7 +68,9 @@ def _snapshot(actor: object, with_trainer: bool, exchanges: bool) -> tuple[GpuSn
             parameters[role] = ParameterCounts.of([trainer.module])
     get_torch_device().empty_cache()
     free, total = get_torch_device().mem_get_info()
-    snapshot = GpuSnapshot(ray.util.get_node_ip_address(), total, free, parameters, measure_host())
+    snapshot = GpuSnapshot(
+        ray.util.get_node_ip_address(), total, free, parameters, measure_host(), movable_parts(trainers)
+    )
     return snapshot, (ray.get_runtime_context().get_node_id(), os.environ[get_visible_devices_keyword()])
 
 

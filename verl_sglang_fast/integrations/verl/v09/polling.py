@@ -1,0 +1,26 @@
+"""Have a synchronous trainer notice soon that its batch is complete. verl looks every 2 s, while all GPUs idle."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from verl_sglang_fast.log import logger
+
+_SHORTEST_S = 0.04
+_REST = 2
+"""A poll lists the whole batch, and the queue must still have time to take the responses."""
+
+
+def poll_often(replay_buffer: Any) -> None:
+    if not all(hasattr(replay_buffer, name) for name in ("_sync_metadata_from_transfer_queue", "poll_interval")):
+        logger.warning("sglang_fast: %s keeps its own way to wait for a batch", type(replay_buffer).__name__)
+        return
+    verls_poll, longest = replay_buffer._sync_metadata_from_transfer_queue, replay_buffer.poll_interval
+
+    def poll() -> None:
+        started = time.perf_counter()
+        verls_poll()
+        replay_buffer.poll_interval = min(longest, max(_SHORTEST_S, _REST * (time.perf_counter() - started)))
+
+    replay_buffer._sync_metadata_from_transfer_queue = poll

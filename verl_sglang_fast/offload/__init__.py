@@ -1,0 +1,1 @@
+"""Moves the trainer's tensors between the GPU and pinned host memory."""

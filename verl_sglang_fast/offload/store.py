@@ -1,0 +1,185 @@
+"""Where one model's parameters, gradients and optimizer state are, and when they move."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from verl_sglang_fast.memory.job import GRADIENTS, OPTIMIZER, PARAMETERS
+from verl_sglang_fast.offload.mirror import Movable
+from verl_sglang_fast.transport.device import release_cached_memory, synchronize_all_streams
+
+
+class Use(Enum):
+    """What a model is fetched for. That says what may be written, and so what must be copied back."""
+
+    SCORING = auto()
+    """A forward pass."""
+    READING = auto()
+    """An export, or saving a checkpoint."""
+    TRAINING = auto()
+    ANY = auto()
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass
+class OptimizerState:
+    parts: Sequence[Movable]
+    reserve: Callable[[], None] = _nothing
+    """Start to pin the memory for the state that its first step will make."""
+    free_workspaces: Callable[[], None] = _nothing
+
+
+@dataclass
+class ModelTensors:
+    trained: Sequence[Movable]
+    frozen: Movable
+    gradients: Sequence[Tensor] = ()
+    """Whole buffers. They are freed, and never copied."""
+    optimizer: OptimizerState | None = None
+    """None if there is none, or if it is not ours to move."""
+    free_workspaces: Callable[[], None] = _nothing
+    forward_writes: Callable[[], bool] = lambda: False
+    """Whether the next forward pass will write the trained parameters."""
+
+
+class ModelStore:
+    """The trainer says when a part is needed and when it may go. The public attributes make exceptions to that."""
+
+    def __init__(self, tensors: ModelTensors, device: torch.device) -> None:
+        self._tensors = tensors
+        self._parameters = [*tensors.trained, tensors.frozen]
+        self._optimizer = tensors.optimizer or OptimizerState([])
+        self._device = device
+        self._gradients = [(buffer, buffer.untyped_storage().nbytes()) for buffer in tensors.gradients]
+        self._scoring = self._overdue = False
+        self.kept: set[str] = set()
+        """The kinds of tensors that never leave."""
+        self.lingers = False
+        """After scoring, the parameters stay for training."""
+        self.next_to_score: ModelStore | None = None
+        """Its parameters are fetched behind this model's scoring."""
+        self.leaves_late = False
+        """The optimizer's state leaves behind whatever follows its training."""
+        self.is_leaving = False
+
+    @property
+    def kinds(self) -> set[str]:
+        """Those that this store moves."""
+        present = {PARAMETERS: True, GRADIENTS: self._gradients, OPTIMIZER: self._tensors.optimizer}
+        return {kind for kind, there in present.items() if there}
+
+    def device_bytes(self, kind: str) -> int:
+        if kind == GRADIENTS:
+            return sum(buffer.untyped_storage().nbytes() for buffer, _ in self._gradients)
+        return sum(part.device_bytes for part in self._parts(kind))
+
+    def fetch_model(self, use: Use, gradients: bool, frozen: bool = True) -> None:
+        parts = self._parameters if frozen else self._tensors.trained
+        _fetch(parts)
+        if use in (Use.TRAINING, Use.ANY) or (use is Use.SCORING and self._tensors.forward_writes()):
+            for part in parts if use is Use.ANY else self._tensors.trained:
+                part.mark_changed()
+        for buffer, nbytes in self._gradients if gradients else ():
+            if not buffer.untyped_storage().nbytes():
+                buffer.untyped_storage().resize_(nbytes)
+                buffer.zero_()
+        self._scoring, self._overdue = use is Use.SCORING, False
+        if self._scoring and self.next_to_score:
+            self.next_to_score.prefetch()
+
+    def prefetch(self) -> None:
+        if not self.device_bytes(PARAMETERS):
+            self._overdue = True
+            for part in self._parameters:
+                part.start_fetch()
+
+    def offload_model(self) -> None:
+        self._overdue, self._scoring = self._scoring and self.lingers, False
+        if not self._overdue:
+            self._offload([kind for kind in (GRADIENTS, PARAMETERS) if kind not in self.kept])
+
+    def fetch_optimizer(self, use: Use) -> None:
+        """For training it arrives behind the forward and backward passes, so call `finish` before the step."""
+        self.is_leaving = False
+        for part in self._optimizer.parts:
+            part.start_fetch()
+            if use is not Use.READING:
+                part.mark_changed()
+        if use is not Use.TRAINING:
+            self.finish()
+
+    def offload_optimizer(self) -> None:
+        if OPTIMIZER in self.kept:
+            return
+        self._optimizer.free_workspaces()
+        synchronize_all_streams(self._device)
+        if self.leaves_late:
+            release_cached_memory(self._device)  # first, since freeing memory would wait for the copies
+        for part in self._optimizer.parts:
+            part.start_offload()
+        self.is_leaving = True
+        if not self.leaves_late:
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for the optimizer's state to arrive, or to leave."""
+        for part in self._optimizer.parts:
+            part.finish()
+        if self.is_leaving:
+            self.is_leaving = False
+            release_cached_memory(self._device)
+
+    def offload_overdue(self) -> None:
+        """Parameters may have stayed, or come early, for a pass that did not happen."""
+        if self._overdue:
+            self.offload_model()
+
+    def keep(self, kinds: Iterable[str]) -> None:
+        """From now on these stay on the device. Gradients come at the next training."""
+        for kind in kinds:
+            self.kept.add(kind)
+            _fetch(self._parts(kind))
+            for part in self._parts(kind):
+                part.release_host()
+
+    def stop_keeping(self, kind: str) -> None:
+        """Between steps."""
+        self.kept.discard(kind)
+        self._offload([kind])
+
+    def reserve_host(self) -> None:
+        if OPTIMIZER not in self.kept:
+            self._optimizer.reserve()
+
+    def _parts(self, kind: str) -> Sequence[Movable]:
+        return {PARAMETERS: self._parameters, GRADIENTS: [], OPTIMIZER: self._optimizer.parts}[kind]
+
+    def _offload(self, kinds: list[str]) -> None:
+        if not any(map(self.device_bytes, kinds)):
+            return
+        synchronize_all_streams(self._device)
+        for kind in kinds:
+            for part in self._parts(kind):
+                part.start_offload()
+        for buffer, _ in self._gradients if GRADIENTS in kinds else ():
+            buffer.untyped_storage().resize_(0)
+        self._tensors.free_workspaces()
+        for kind in kinds:
+            for part in self._parts(kind):
+                part.finish()
+        release_cached_memory(self._device)
+
+
+def _fetch(parts: Sequence[Movable]) -> None:
+    for part in parts:
+        part.start_fetch()
+    for part in parts:
+        part.finish()
