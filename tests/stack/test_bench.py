@@ -4,7 +4,10 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import pytest
+
+from verl_sglang_fast.cli.bench.grpo_results import GrpoResults
 
 pytestmark = pytest.mark.stack
 
@@ -22,3 +25,17 @@ def test_bench_times_and_checks_every_contender(checkpoints, tmp_path):
     assert all(contenders[f"{name}_offloaded"]["switch_s"] > 0 for name in ("stock", "direct"))
     assert all(found["exact"] and found["sync_s"] > 0 for found in contenders.values())
     assert all(contenders[name]["switch_s"] > 0 < contenders[name]["first_sync_s"] for name in ("stock", "direct"))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(2400)
+def test_bench_times_whole_steps_under_stock_and_each_mode():
+    bench = subprocess.run([*COMMAND, "bench", "--part", "grpo", "--json"], capture_output=True, text=True)
+    assert bench.returncode == 0, bench.stderr
+    results = msgspec.json.decode(bench.stdout, type=GrpoResults)
+    print(results.as_text())
+    assert len(results.rollouts) == 4 and results.plain_copy_s > 0
+    for name, run in results.rollouts.items():
+        assert all(seconds > 0 for seconds in run.parts_s.values())
+        assert sum(run.parts_s.values()) == pytest.approx(run.step_s, rel=0.25)
+        assert name == "sglang" or run.parts_s["idle"] < 0.5

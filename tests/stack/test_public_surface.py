@@ -13,24 +13,35 @@ from harness.jobs import GRPO, RECIPES
 from harness.processes import started
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
-from verl_sglang_fast.cli.bench import results
+from verl_sglang_fast.cli.bench import grpo_results, results
 from verl_sglang_fast.cli.doctor.checks import Finding
 from verl_sglang_fast.options import PREFIX, Options
 
 DOCS = RECIPES.with_name("docs")
-DEFAULTS = {"path": "auto", "bucket_mb": "auto", "sleep": "auto", "verify_every": 0, "timeout_s": 900}
-CHOICES = {"path": ["auto", "direct", "stream"], "sleep": ["auto", "keep", "drop", "backup"]}
+DEFAULTS = {
+    "path": "auto",
+    "bucket_mb": "auto",
+    "sleep": "auto",
+    "verify_every": 0,
+    "timeout_s": 900,
+    "offload": "flags",
+}
+CHOICES = {
+    "path": ["auto", "direct", "stream"],
+    "sleep": ["auto", "keep", "drop", "backup"],
+    "offload": ["flags", "auto", "stock"],
+}
 FLAGS = {
     "plan": ["--gpu-memory-gb", "--json", "--config-name", "-cn", "--config-path", "-cp"],
     "doctor": ["--address", "--py-executable", "--json"],
     "demo": ["--model", "--rollout", "sglang_fast", "sglang", "--steps"],
     "bench": ["--model", "--json", "--part", "sync", "stock", "grpo", "kernel", "fetch", "scale"],
 }
-METRICS = ["sleep_s", "wake_s", "sync_s", "path", "bytes", "proved"]
+METRICS = ["sleep_s", "wake_s", "sync_s", "path", "bytes", "proved", "offload_s", "switch_s", "least_free_gib"]
 PLAN_KEYS = [
     *("fits", "missing_bytes", "missing_for", "fits_with", "gpu_memory_gib", "gpu_memory_utilization", "sleep"),
     *("engine_weights_gib", "kv_cache_gib", "kv_cache_tokens", "bucket_mb", "path", "path_reason", "phases_gib"),
-    *("received_gib_per_rank", "stock_received_gib_per_rank", "host_gib_per_node", "warnings"),
+    *("received_gib_per_rank", "stock_received_gib_per_rank", "host_gib_per_node", "warnings", "kept_on_gpu"),
 ]
 PHASES = ["launch", "generation", "sleep", "training", "sync", "waking"]
 PARTS = [
@@ -70,6 +81,9 @@ def test_the_keys_of_doctor_and_bench():
     assert Finding._fields == ("check", "status", "detail", "remedy")
     for name, keys in BENCH_KEYS.items():
         assert set(keys.split()) <= set(getattr(results, name).__struct_fields__)
+    assert {"device", "rollouts"} <= set(grpo_results.GrpoResults.__struct_fields__)
+    run = {"update_weights_s", "update_weights_runs_s", "lowest_agreement"}
+    assert run <= set(grpo_results.GrpoRun.__struct_fields__)
 
 
 @pytest.mark.stack

@@ -102,9 +102,10 @@ def _parser() -> argparse.ArgumentParser:
         "--part",
         choices=["sync", "stock", "grpo", "kernel", "fetch", "scale"],
         default="sync",
-        help="sync (the default): as above; stock: stock verl alone; grpo: under main_ppo, beside stock; kernel: the "
-        "copy kernel on DeepSeek-V3's moves; fetch: one offloaded rank of eight reading its host copy; "
-        "scale: schedule the syncs of three full-size models for their real rank counts, with no GPU",
+        help="sync (the default): as above; stock: stock verl alone; grpo: whole steps of main_ppo, under stock and "
+        "each mode of offload; kernel: the copy kernel on DeepSeek-V3's moves; fetch: one offloaded rank of eight "
+        "reading its host copy; scale: schedule the syncs of three full-size models for their real rank counts, "
+        "with no GPU",
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
 

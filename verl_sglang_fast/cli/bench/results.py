@@ -63,10 +63,10 @@ class SyncResults(Struct):
         }
         figures = [[name, f"{ratio:,.2f}x"] for name, ratio in ratios.items()]
         figures[-1:-1] = [
-            ["export alone", _seconds(self.export_alone_s)],
-            ["load_weights alone", _seconds(self.load_weights_alone_s)],
+            ["export alone", seconds_text(self.export_alone_s)],
+            ["load_weights alone", seconds_text(self.load_weights_alone_s)],
         ]
-        model = f"{self.model}: {self.tensors:,} tensors, {_size(self.model_bytes)}"
+        model = f"{self.model}: {self.tensors:,} tensors, {size_text(self.model_bytes)}"
         return "\n\n".join([_contenders_text(model, self), text_table(figures)])
 
 
@@ -89,32 +89,13 @@ def _contenders_text(model: str, results: SyncResults | StockResults) -> str:
         rows.append(
             [
                 name + (" (scaled)" if found.scaled else ""),
-                *map(_seconds, (found.sync_s, found.switch_s, found.first_sync_s)),
-                *map(_size, (found.extra_gpu_bytes, found.gpu_bytes_left, found.extra_host_bytes)),
+                *map(seconds_text, (found.sync_s, found.switch_s, found.first_sync_s)),
+                *map(size_text, (found.extra_gpu_bytes, found.gpu_bytes_left, found.extra_host_bytes)),
                 _verdict(found.exact),
             ]
         )
     saver = results.versions["torch-memory-saver"]
     return f"{model}, on {results.device}, with torch-memory-saver {saver}. Medians.\n\n{text_table(rows)}"
-
-
-class GrpoRun(Struct):
-    update_weights_s: float
-    update_weights_runs_s: list[float]
-    lowest_agreement: float
-
-
-class GrpoResults(Struct):
-    device: str
-    rollouts: dict[str, GrpoRun]
-
-    def wrong(self) -> list[str]:
-        return [name for name, run in self.rollouts.items() if not run.lowest_agreement > 0.9]
-
-    def as_text(self) -> str:
-        rows = [["rollout.name", "timing_s/update_weights", "lowest agreement"]]
-        rows += [[name, _seconds(r.update_weights_s), f"{r.lowest_agreement:.3f}"] for name, r in self.rollouts.items()]
-        return f"main_ppo with offloaded parameters, on {self.device}. Medians.\n\n{text_table(rows)}"
 
 
 class KernelSpeed(Struct):
@@ -138,8 +119,8 @@ class KernelResults(Struct):
             [
                 kind,
                 f"{s.moves:,}",
-                _size(s.nbytes),
-                _seconds(s.kernel_s),
+                size_text(s.nbytes),
+                seconds_text(s.kernel_s),
                 f"{s.device_copy_s / s.kernel_s:.0%}",
                 _verdict(s.exact),
             ]
@@ -168,7 +149,14 @@ class FetchResults(Struct):
         for name, speed in self.jobs.items():
             ratio = f"{speed.fetch_s / speed.host_to_device_copy_s:.2f}x"
             rows.append(
-                [name, str(speed.rounds), _size(speed.nbytes), _seconds(speed.fetch_s), ratio, _verdict(speed.exact)]
+                [
+                    name,
+                    str(speed.rounds),
+                    size_text(speed.nbytes),
+                    seconds_text(speed.fetch_s),
+                    ratio,
+                    _verdict(speed.exact),
+                ]
             )
         return f"One offloaded rank of eight, on {self.device}. Medians.\n\n{text_table(rows)}"
 
@@ -210,7 +198,7 @@ class ScaleResults(Struct):
         for name, job in self.jobs.items():
             parts = {"tracing the export": job.export_trace, "tracing the loader": job.load_trace}
             parts |= {f"planning for {ranks:,} ranks": cost for ranks, cost in job.planning.items()}
-            costs += [[f"{name}: {part}", _seconds(c.cpu_s), _size(c.peak_bytes)] for part, c in parts.items()]
+            costs += [[f"{name}: {part}", seconds_text(c.cpu_s), size_text(c.peak_bytes)] for part, c in parts.items()]
         return "\n\n".join(["For one rank, computed:", text_table(rows), "Measured:", text_table(costs)])
 
 
@@ -225,7 +213,7 @@ def _traffic(job: ScaleJob) -> dict[str, str]:
         "rounds": str(job.rounds),
         "stages that send in every round": f"{job.stages_in_every_round} of {job.stages}",
         **{
-            f"{who} at {speed} GB/s": _seconds(nbytes / speed / 1e9)
+            f"{who} at {speed} GB/s": seconds_text(nbytes / speed / 1e9)
             for speed in (50, 450)
             for who, nbytes in (("direct", busiest), ("stock", stock))
         },
@@ -233,11 +221,11 @@ def _traffic(job: ScaleJob) -> dict[str, str]:
     }
 
 
-def _seconds(value: float | None) -> str:
+def seconds_text(value: float | None) -> str:
     return "-" if value is None else f"{value * 1000:,.1f} ms" if value < 1 else f"{value:,.2f} s"
 
 
-def _size(value: int | None) -> str:
+def size_text(value: int | None) -> str:
     return "-" if value is None else f"{value / 2**20:,.0f} MiB"
 
 

@@ -7,30 +7,25 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 from typing import TypeVar
 
 import msgspec
 import psutil
 import torch
 
-from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.cli.bench.grpo import time_grpo
+from verl_sglang_fast.cli.bench.grpo_results import GrpoResults
 from verl_sglang_fast.cli.bench.model_config import write_config
 from verl_sglang_fast.cli.bench.results import (
     PROGRESS_MARK,
     FetchResults,
-    GrpoResults,
-    GrpoRun,
     KernelResults,
     ScaleResults,
     StockResults,
     SyncResults,
 )
-from verl_sglang_fast.cli.demo import job
-from verl_sglang_fast.cli.demo.run import AGREEMENT, train
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.model_folder import read_config
-from verl_sglang_fast.options import PREFIX
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 from verl_sglang_fast.portable.published_models import PUBLISHED
 from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, scratch_folder, supervised
@@ -40,14 +35,13 @@ T = TypeVar("T")
 
 _HEADROOM_BYTES = 10 << 30
 """For three CUDA contexts, a KV cache and stock verl's buckets."""
-_GRPO_STEPS = 5
 
 
 def run_bench(part: str, model: Path | None, as_json: bool) -> None:
     device = default_device()
     if model is not None and part not in ("sync", "stock"):
         raise ConfigError(f"--part {part} has its own model. Leave out --model.")
-    if part in ("grpo", "kernel", "fetch") and device != "cuda":
+    if part in ("kernel", "fetch") and device != "cuda":
         raise ConfigError(f"--part {part} needs a GPU, and PyTorch finds none.")
     with _workspace() as (folder, log):
         results: SyncResults | StockResults | GrpoResults | KernelResults | FetchResults | ScaleResults
@@ -59,7 +53,7 @@ def run_bench(part: str, model: Path | None, as_json: bool) -> None:
             _run_module(["fetch_rounds"], "cpu", folder, log)
             results = _results_of(FetchResults, ["fetch_speed"], device, folder, log)
         elif part == "grpo":
-            results = _grpo(log)
+            results = time_grpo(device, folder, log)
         elif part == "kernel":
             write_config("DeepSeek-V3", PUBLISHED["DeepSeek-V3"], folder / "model")
             results = _results_of(KernelResults, ["kernel_speed"], device, folder, log)
@@ -90,22 +84,6 @@ def _sync(kind: type[T], part: str, model: Path | None, device: str, folder: Pat
         name, fields = "tiny Moonlight", tiny_config("moonlight")
     _check_room(name, write_config(name, fields, folder / "model"), device)
     return _results_of(kind, ["measure", part, name, "cuda:0" if device == "cuda" else "cpu"], device, folder, log)
-
-
-def _grpo(log: Path) -> GrpoResults:
-    runs = {}
-    for rollout in ("sglang", ROLLOUT_NAME):
-        Progress().say(f"Training with rollout.name={rollout}. Log: {log}")
-        overrides = [
-            *job.overrides(rollout, "cuda", _GRPO_STEPS),
-            "actor_rollout_ref.actor.megatron.param_offload=True",
-            "actor_rollout_ref.actor.optim.lr=1e-5",
-            f"+{PREFIX}.sleep=drop",  # as in a job that fills its cards; this one could keep its weights
-        ]
-        steps = train(overrides, "cuda", log, model="wide")
-        times = [step["timing_s/update_weights"] for step in steps]
-        runs[rollout] = GrpoRun(median(times), times, min(step[AGREEMENT] for step in steps))
-    return GrpoResults(torch.cuda.get_device_name(), runs)
 
 
 def _results_of(kind: type[T], words: list[str], device: str, folder: Path, log: Path) -> T:

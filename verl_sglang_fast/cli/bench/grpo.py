@@ -1,0 +1,131 @@
+"""Time whole steps of `main_ppo` under stock verl, and under each mode of `offload`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import msgspec
+import torch
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.cli.bench import step_probe
+from verl_sglang_fast.cli.bench.grpo_results import GrpoResults, GrpoRun
+from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.demo.run import AGREEMENT, Metrics, follow
+from verl_sglang_fast.integrations.verl.names import ROLLOUT
+from verl_sglang_fast.options import PREFIX
+from verl_sglang_fast.portable.supervisor import Progress
+from verl_sglang_fast.transport.device import synchronize
+
+_STEPS, _WARM_STEPS = 7, 2
+"""The first make Adam's state and compile kernels, and are not counted."""
+_MOVED_BYTES = 16
+"""For each parameter, that must cross PCIe while nothing computes: 2 come in, and with Adam's state 14 go out."""
+_ACTOR = "actor_rollout_ref.actor"
+_CONTENDERS = {
+    "sglang": None,
+    f"{ROLLOUT_NAME}, offload=stock": "stock",
+    ROLLOUT_NAME: "flags",
+    f"{ROLLOUT_NAME}, offload=auto": "auto",
+}
+
+
+class Event(msgspec.Struct):
+    what: str
+    started: float
+    ended: float
+    amount: int
+
+
+class Step(NamedTuple):
+    parts_s: dict[str, float]
+    switch_s: float
+    response_to_training_s: float
+
+
+def time_grpo(device: str, folder: Path, log: Path) -> GrpoResults:
+    runs, parameters = {}, 0
+    for number, (name, offload) in enumerate(_CONTENDERS.items()):
+        Progress().say(f"Training with {name}. Log: {log}")
+        file = folder / f"events{number}.jsonl"
+        variables = {step_probe.EVENTS: str(file), "VERL_USE_EXTERNAL_MODULES": step_probe.__name__}
+        command = job.command(_overrides(device, offload), "wide" if device == "cuda" else "tiny")
+        logged = follow(command, device, log, variables=variables)
+        events = msgspec.json.Decoder(Event).decode_lines(file.read_bytes())
+        runs[name] = summarise(logged, events)
+        parameters = max(event.amount for event in events if event.what == "parameters")
+    copy_s = _MOVED_BYTES * parameters / _copy_speed(torch.device(device))
+    return GrpoResults(torch.cuda.get_device_name() if device == "cuda" else "the CPU", runs, parameters, copy_s)
+
+
+def summarise(logged: list[Metrics], events: list[Event]) -> GrpoRun:
+    steps, began = [], 0.0
+    for metrics, update in zip(logged, [event for event in events if event.what == "update"], strict=True):
+        steps.append(_step(metrics, [event for event in events if began < event.ended <= update.started]))
+        began = update.ended
+    steps, counted = steps[_WARM_STEPS:], logged[_WARM_STEPS:]
+    updates = [metrics["timing_s/update_weights"] for metrics in logged]
+    return GrpoRun(
+        update_weights_s=median(updates),
+        update_weights_runs_s=updates,
+        lowest_agreement=min(metrics[AGREEMENT] for metrics in logged),
+        step_s=median(metrics["timing_s/step"] for metrics in counted),
+        switch_s=median(step.switch_s for step in steps),
+        switch_runs_s=[step.switch_s for step in steps],
+        response_to_training_s=median(step.response_to_training_s for step in steps),
+        parts_s={part: median(step.parts_s[part] for step in steps) for part in steps[0].parts_s},
+        trainer_host_bytes=max(event.amount for event in events if event.what == "scoring"),
+    )
+
+
+def _step(metrics: Metrics, events: list[Event]) -> Step:
+    """`events` are those before its update. Stock logs no switch, so the same sum is made from them."""
+    (sleep,) = (event for event in events if event.what == "sleep")
+    last_response = max(event.ended for event in events if event.what == "response")
+    scoring = min(event.started for event in events if event.what == "scoring")
+    sleep_s, update_s = sleep.ended - sleep.started, metrics["timing_s/update_weights"]
+    moves_s = sum(event.ended - event.started for event in events if event.what == "move" and event.ended > scoring)
+    switch_s = metrics.get(f"{ROLLOUT_NAME}/switch_s", sleep_s + moves_s + update_s)
+    idle_s = sleep.started - last_response
+    parts = {
+        "generation": metrics["timing_s/gen"] - sleep_s - idle_s,
+        "idle": idle_s,
+        "sleep": sleep_s,
+        "moves": switch_s - sleep_s - update_s,
+        "training": metrics["timing_s/step"] - metrics["timing_s/gen"] - switch_s + sleep_s,
+        "wake and sync": update_s,
+    }
+    return Step(parts, switch_s, scoring - last_response)
+
+
+def _overrides(device: str, offload: str | None) -> list[str]:
+    overrides = [
+        *job.overrides(ROLLOUT_NAME if offload else "sglang", device, _STEPS),
+        f"{_ACTOR}.megatron.param_offload=True",
+        f"{_ACTOR}.megatron.optimizer_offload=True",
+        f"{_ACTOR}.use_kl_loss=True",
+        f"{_ACTOR}.optim.lr=1e-5",
+        "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=16",
+    ]
+    if offload:
+        # This job could keep the engine's weights, and one that fills its cards could not.
+        overrides += [f"+{PREFIX}.offload={offload}", f"+{PREFIX}.sleep=drop"]
+    if device == "cuda":
+        overrides += [f"{_ACTOR}.ppo_micro_batch_size_per_gpu=8", "data.max_response_length=384"]
+        overrides += [f"{ROLLOUT}.ignore_eos=True", f"++{ROLLOUT}.engine_kwargs.sglang.max_total_tokens=32768"]
+    return overrides
+
+
+def _copy_speed(device: torch.device) -> float:
+    """Bytes a second, from pinned host memory."""
+    source = torch.zeros(1 << 30, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    target, times = source.to(device, copy=True), []
+    for _ in range(5):
+        started = time.perf_counter()
+        target.copy_(source, non_blocking=True)
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return source.nbytes / median(times)

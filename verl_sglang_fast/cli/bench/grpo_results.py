@@ -1,0 +1,66 @@
+"""What `bench --part grpo` found. The field names are those of its JSON."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.cli.bench.results import seconds_text, size_text
+from verl_sglang_fast.cli.text_table import text_table
+
+_CHART_WIDTH = 70
+_MARKS = {"generation": "g", "idle": ".", "sleep": "S", "moves": "M", "training": "t", "wake and sync": "W"}
+
+
+class GrpoRun(Struct):
+    """Times are medians."""
+
+    update_weights_s: float
+    update_weights_runs_s: list[float]
+    lowest_agreement: float
+    step_s: float
+    switch_s: float
+    switch_runs_s: list[float]
+    response_to_training_s: float
+    parts_s: dict[str, float]
+    trainer_host_bytes: int
+    """What the trainer's process has gained in resident memory since it imported Megatron."""
+
+
+class GrpoResults(Struct):
+    device: str
+    rollouts: dict[str, GrpoRun]
+    parameters: int
+    plain_copy_s: float
+    """Computed for 16 bytes a parameter, from the measured speed of a copy to the device."""
+
+    def wrong(self) -> list[str]:
+        return [name for name, run in self.rollouts.items() if not run.lowest_agreement > 0.9]
+
+    def as_text(self) -> str:
+        stock = self.rollouts["sglang"]
+        rows = [["", "step", "switch", "stock / this", "response to training", "host memory", "lowest agreement"]]
+        parts = [["", *_MARKS]]
+        for name, run in self.rollouts.items():
+            times = map(seconds_text, (run.step_s, run.switch_s))
+            ratio, waited = f"{stock.switch_s / run.switch_s:.1f}x", seconds_text(run.response_to_training_s)
+            rows.append([name, *times, ratio, waited, size_text(run.trainer_host_bytes), f"{run.lowest_agreement:.3f}"])
+            parts.append([name, *(seconds_text(run.parts_s[part]) for part in _MARKS)])
+        over_copy = self.rollouts[ROLLOUT_NAME].switch_s / self.plain_copy_s
+        return "\n\n".join(
+            [
+                f"main_ppo with {self.parameters:,} parameters and everything offloaded, on {self.device}. Medians.",
+                text_table(rows),
+                f"The switch under offload=flags takes {over_copy:.2f}x a plain copy of 16 bytes a parameter.",
+                text_table(parts),
+                self._chart(),
+            ]
+        )
+
+    def _chart(self) -> str:
+        scale = _CHART_WIDTH / max(sum(run.parts_s.values()) for run in self.rollouts.values())
+        width, lines = max(map(len, self.rollouts)), []
+        for name, run in self.rollouts.items():
+            bar = "".join(mark * round(scale * run.parts_s[part]) for part, mark in _MARKS.items())
+            lines.append(f"{name:{width}}  {bar}")
+        return "\n".join([*lines, ", ".join(f"{mark} {part}" for part, mark in _MARKS.items())])

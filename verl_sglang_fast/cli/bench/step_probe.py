@@ -1,0 +1,75 @@
+"""Notes when things happen in a verl job, under any rollout. verl imports it in every process."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+
+from verl_sglang_fast.import_hooks import after_import
+
+EVENTS = "VERL_SGLANG_FAST_BENCH_EVENTS"
+"""The variable that names the file, which has a line of JSON for each event."""
+
+
+def _note(what: str, started: float | None = None, amount: int = 0) -> None:
+    ended = time.time()
+    with open(os.environ[EVENTS], "a") as events:
+        events.write(json.dumps({"what": what, "started": started or ended, "ended": ended, "amount": amount}) + "\n")
+
+
+@contextmanager
+def _span(what: str, wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    wait()
+    started = time.time()
+    yield
+    wait()
+    _note(what, started)
+
+
+def _watch_trainers(module: Any) -> None:
+    import torch
+
+    from verl_sglang_fast.transport.device import synchronize
+
+    trainer, process = module.MegatronEngine, psutil.Process()
+    verls_eval_mode, at_first = trainer.eval_mode, process.memory_info().rss
+
+    def eval_mode(self: Any, **kwargs: Any) -> Any:
+        _note("scoring", amount=process.memory_info().rss - at_first)
+        if self.optimizer is not None:
+            _note("parameters", amount=sum(p.numel() for chunk in self.module for p in chunk.parameters()))
+        return verls_eval_mode(self, **kwargs)
+
+    trainer.eval_mode = eval_mode
+    trainer.to = _span("move", lambda: synchronize(torch.device(module.get_device_id())))(trainer.to)
+
+
+def _watch_driver(module: Any) -> None:
+    driver = module.PPOTrainerSync
+    driver.on_sample_end = _span("sleep")(driver.on_sample_end)
+    driver.on_step_end = _span("update")(driver.on_step_end)
+
+
+def _watch_responses(module: Any) -> None:
+    verls_generate = module.LLMServerClient.generate
+
+    @functools.wraps(verls_generate)
+    async def generate(*args: Any, **kwargs: Any) -> Any:
+        response = await verls_generate(*args, **kwargs)
+        _note("response")
+        return response
+
+    module.LLMServerClient.generate = generate
+
+
+if EVENTS in os.environ:
+    after_import("verl.workers.engine.megatron.transformer_impl")(_watch_trainers)
+    after_import("verl.trainer.ppo.v1.trainer_sync")(_watch_driver)
+    after_import("verl.workers.rollout.llm_server")(_watch_responses)
