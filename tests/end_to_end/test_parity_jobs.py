@@ -125,18 +125,20 @@ def test_ppo_with_a_critic_over_several_turns_and_an_engine_that_never_sleeps(ru
     steps, log = run(
         *("algorithm.adv_estimator=gae", "critic.model.path=./model", "critic.ppo_micro_batch_size_per_gpu=32"),
         *(f"++critic.megatron.override_transformer_config.{k}={v}" for k, v in MEGATRON_WITHOUT_FUSIONS.items()),
-        *("critic.optim.lr=1e-3", "critic.megatron.param_offload=True"),
+        *("critic.optim.lr=1e-3", "critic.megatron.param_offload=True", f"{OURS}.offload=auto"),
         *agent_loop(tmp_path, "conversation.Conversation"),
         *(f"{ROLLOUT}.multi_turn.enable=True", "data.max_response_length=12"),
         f"{ROLLOUT}.free_cache_engine=False",
     )
+    assert re.search(r"auto keeps actor \(.*gradients\), critic \(.*gradients\).* on the GPU; we move nothing", log)
+    assert all(0 < step["sglang_fast/offload_s"] < step["sglang_fast/switch_s"] for step in steps)
     assert column(steps, "sglang_fast/path") == [DIRECT] * STEPS
     assert min(column(steps, AGREEMENT)) > 0.97
     assert min(column(steps, "critic/vf_loss")) > 0 < min(column(steps, "critic/grad_norm"))
     assert column(steps, "training/num_turns/min") == [6] * STEPS
     assert column(steps, "sglang_fast/wake_s") == [0] * STEPS
     assert "free_cache_engine is off" in log
-    assert "Memory is not tuned" not in log
+    assert "Memory is neither tuned" not in log
 
 
 def test_a_generative_reward_model_and_a_teacher_keep_their_weights(run, checkpoints, tmp_path):
@@ -149,7 +151,7 @@ def test_a_generative_reward_model_and_a_teacher_keep_their_weights(run, checkpo
     )
     assert column(steps, "sglang_fast/path") == [DIRECT] * STEPS
     assert min(column(steps, AGREEMENT)) > 0.97
-    assert "runs as verl's own sglang" not in log and "Memory is not tuned" not in log
+    assert "runs as verl's own sglang" not in log and "Memory is neither tuned" not in log
     assert "no sync ever rewrites its weights" in log
 
     verdicts = read_lines(tmp_path / "witnessed")
