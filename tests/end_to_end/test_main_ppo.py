@@ -42,10 +42,16 @@ def addresses_in_use():
 def test_grpo_learns_on_the_direct_path(tmp_path):
     device, log, addresses = default_device(), tmp_path / "log", set()
     others = psutil.Process().children()
-    overrides = [*job.overrides("sglang_fast", device, steps=6), *OFFLOADED, *WITH_REFERENCE, DROP]
+    overrides = [
+        *job.overrides("sglang_fast", device, steps=6),
+        *OFFLOADED,
+        *WITH_REFERENCE,
+        DROP,
+        "trainer.test_freq=3",
+    ]
     steps = train(overrides, device, log, watch=lambda: addresses.update(addresses_in_use()))
 
-    assert len(steps) == 6
+    assert len(steps) == 6 and any(name.startswith("val-core/") for name in steps[2])
     assert steps[-1]["critic/score/mean"] > steps[0]["critic/score/mean"] + 0.2
     for step in steps:
         assert step[AGREEMENT] > 0.97

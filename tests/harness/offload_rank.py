@@ -128,6 +128,13 @@ class OffloadRank:
             if role != "ref":
                 getattr(trainer, f"{action}_checkpoint")(str(folder / role))
 
+    def on_device_in_a_save(self):
+        """verl's own asynchronous save does not run on this megatron-core."""
+        actor, seen = self.trainers["actor"], []
+        actor.checkpoint_mananager.save_checkpoint = lambda **_: seen.append(self.on_device())
+        actor.save_checkpoint("unused")
+        return seen[0]
+
     def on_device(self):
         stores = offload.stores_of(self.trainers)
         return {(role, kind) for role, store in stores.items() for kind in store.kinds if store.device_bytes(kind)}

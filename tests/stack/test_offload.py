@@ -85,6 +85,14 @@ def test_a_checkpoint_of_any_mode_resumes_in_any_other(ranks, tmp_path):
     assert resumed == resumed[:1] * 9
 
 
+@pytest.mark.parametrize("async_save", [False, True])
+def test_an_asynchronous_save_is_never_given_our_host_copy(ranks, async_save):
+    *_, stepped = history(ranks, "flags, overlapped", {"checkpoint": {"async_save": async_save}}, ["actor"], [(1,)])
+    assert [("actor", OPTIMIZER) in seen for seen in call_all(ranks, "on_device_in_a_save")] == [async_save] * 2
+    assert call_all(ranks, "sync") == [seen[-2:] for seen in stepped]
+    assert not ranks[0].call("facts").on_device
+
+
 def test_auto_offloads_more_on_all_ranks_if_one_comes_too_close(ranks):
     stock = history(ranks, "stock", {}, steps=[(1,), (2,)])
     assert history(ranks, "auto, all kept", {}, steps=[(1,)]) == stock[:2]

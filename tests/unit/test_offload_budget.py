@@ -64,8 +64,8 @@ def test_an_asynchronous_trainers_passes_are_not_foreseen():
     assert budget(*OFFLOADED, "trainer.v1.trainer_mode=colocate_async").offload == OffloadPlan()
 
 
-@pytest.mark.parametrize(("mode", "offloaded", "rounding"), [("stock", 5, 5 / 3), ("flags", 5, 0), ("auto", 0, 0)])
-def test_the_host_holds_only_what_leaves_and_only_verl_rounds_it_up(mode, offloaded, rounding):
+@pytest.mark.parametrize(("mode", "offloaded", "rounding"), [("stock", 5, 5 / 3), ("flags", 5, 0), ("auto", 3, 0)])
+def test_the_host_holds_what_leaves_if_only_at_launch_and_only_verl_rounds_it_up(mode, offloaded, rounding):
     found = budget(*OFFLOADED, f"{OURS}.offload={mode}", trained=1)
     parts = {part.name: part.nbytes / GIB for part in host_parts(found.job, [found.job.gpus[0]], 0, found.offload)}
     assert (parts["offloaded trainer"], parts["pinned rounding"]) == pytest.approx((offloaded, rounding))

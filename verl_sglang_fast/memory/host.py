@@ -17,8 +17,9 @@ _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", 
 
 def host_parts(job: Job, gpus: list[Gpu], backups: int, offload: OffloadPlan) -> list[Part]:
     """The use of one host with these GPUs, of which `backups` save the engine's weights to it."""
-    models = [model.under(offload) for gpu in gpus for model in gpu.models]
-    offloaded = sum(model.offloaded(stepped=True) for model in models)
+    models = [model for gpu in gpus for model in gpu.models]
+    at_launch = sum(model.offloaded(stepped=False) for model in models)  # with what `auto` is about to bring back
+    offloaded = max(at_launch, sum(model.under(offload).offloaded(stepped=True) for model in models))
     return [
         Part("offloaded trainer", offloaded + sum(model.on_host for model in models), "computed"),
         Part("engine backup", backups * job.engine.weights, "computed"),
