@@ -20,3 +20,10 @@ def _pickle_host_tensors(module: Any) -> None:
 def _shared_authkey(module: Any) -> None:
     """Host tensors travel as descriptors, between processes with the same key."""
     module.current_process().authkey = os.environ[AUTHKEY].encode()
+
+
+@after_import("sglang.srt.weight_sync.utils")
+def _send_copies(module: Any) -> None:
+    """Sending a view would move the trainer's whole buffer to shared memory, which crashes its next offload."""
+    prepare = module._preprocess_tensor_for_update_weights
+    module._preprocess_tensor_for_update_weights = lambda tensor: prepare(tensor).clone()

@@ -46,9 +46,6 @@ class MegatronModel:
         weights: Weights = self._bridge.export_hf_weights(
             self.models, conversion_tasks=self._tasks, show_progress=False, merge_adapter_weights=as_stock
         )
-        if as_stock and not self.flat.is_cuda:
-            # To send a host tensor, stock would move the whole buffer to shared memory, which cannot be offloaded.
-            return ((name, tensor.clone()) for name, tensor in weights)
         return weights
 
     def offload(self) -> None:
