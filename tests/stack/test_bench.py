@@ -36,6 +36,6 @@ def test_bench_times_whole_steps_under_stock_and_each_mode():
     print(results.as_text())
     assert len(results.rollouts) == 4 and results.plain_copy_s > 0
     for name, run in results.rollouts.items():
-        assert all(seconds > 0 for seconds in run.parts_s.values())
+        assert all(seconds > 0 for part, seconds in run.parts_s.items() if part != "idle")
         assert sum(run.parts_s.values()) == pytest.approx(run.step_s, rel=0.25)
-        assert name == "sglang" or run.parts_s["idle"] < 0.5
+        assert name == "sglang" or run.parts_s["idle"] < 0.2

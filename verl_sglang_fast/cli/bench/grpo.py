@@ -89,10 +89,11 @@ def _step(metrics: Metrics, events: list[Event]) -> Step:
     sleep_s, update_s = sleep.ended - sleep.started, metrics["timing_s/update_weights"]
     moves_s = sum(event.ended - event.started for event in events if event.what == "move" and event.ended > scoring)
     switch_s = metrics.get(f"{ROLLOUT_NAME}/switch_s", sleep_s + moves_s + update_s)
-    idle_s = sleep.started - last_response
+    complete = min(sleep.started, max(event.ended for event in events if event.what == "marked"))
     parts = {
-        "generation": metrics["timing_s/gen"] - sleep_s - idle_s,
-        "idle": idle_s,
+        "generation": metrics["timing_s/gen"] - (sleep.ended - last_response),
+        "rewards": complete - last_response,
+        "idle": sleep.started - complete,
         "sleep": sleep_s,
         "moves": switch_s - sleep_s - update_s,
         "training": metrics["timing_s/step"] - metrics["timing_s/gen"] - switch_s + sleep_s,

@@ -9,7 +9,15 @@ from verl_sglang_fast.cli.bench.results import seconds_text, size_text
 from verl_sglang_fast.cli.text_table import text_table
 
 _CHART_WIDTH = 70
-_MARKS = {"generation": "g", "idle": ".", "sleep": "S", "moves": "M", "training": "t", "wake and sync": "W"}
+_MARKS = {
+    "generation": "g",
+    "rewards": "r",
+    "idle": ".",
+    "sleep": "S",
+    "moves": "M",
+    "training": "t",
+    "wake and sync": "W",
+}
 
 
 class GrpoRun(Struct):

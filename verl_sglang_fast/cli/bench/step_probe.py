@@ -57,19 +57,29 @@ def _watch_driver(module: Any) -> None:
     driver.on_step_end = _span("update")(driver.on_step_end)
 
 
+def _note_when_done(what: str, owner: object, name: str) -> None:
+    verls = getattr(owner, name)
+
+    @functools.wraps(verls)
+    async def noted(*args: Any, **kwargs: Any) -> Any:
+        result = await verls(*args, **kwargs)
+        _note(what)
+        return result
+
+    setattr(owner, name, noted)
+
+
 def _watch_responses(module: Any) -> None:
-    verls_generate = module.LLMServerClient.generate
+    _note_when_done("response", module.LLMServerClient, "generate")
 
-    @functools.wraps(verls_generate)
-    async def generate(*args: Any, **kwargs: Any) -> Any:
-        response = await verls_generate(*args, **kwargs)
-        _note("response")
-        return response
 
-    module.LLMServerClient.generate = generate
+def _watch_queue(module: Any) -> None:
+    """A prompt is marked finished once all its responses have their rewards, and are stored."""
+    _note_when_done("marked", module, "async_kv_put")
 
 
 if EVENTS in os.environ:
     after_import("verl.workers.engine.megatron.transformer_impl")(_watch_trainers)
     after_import("verl.trainer.ppo.v1.trainer_sync")(_watch_driver)
     after_import("verl.workers.rollout.llm_server")(_watch_responses)
+    after_import("transfer_queue")(_watch_queue)
