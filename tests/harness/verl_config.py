@@ -30,6 +30,7 @@ from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.v09 import patches
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.log import logger
+from verl_sglang_fast.options import Options
 
 
 class _RayWouldStart(Exception):
@@ -49,6 +50,7 @@ class VerlConfig:
         free = {
             "override_transformer_config": {field.name for field in dataclasses.fields(TransformerConfig)},
             "apply_chat_template_kwargs": {"enable_thinking"},
+            "sglang_fast": {field.name for field in dataclasses.fields(Options)},
         }
         added = [override[1:].partition("=")[0] for override in overrides if override.startswith("+")]
         return [key for key in added if key.split(".")[-1] not in free.get(key.split(".")[-2], ())]

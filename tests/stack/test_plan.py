@@ -85,7 +85,7 @@ def test_other_kinds_of_job(plan, overrides, path, share):
 
 @pytest.mark.stack
 def test_fp8_parameters_stream_from_a_reloaded_actor_after_one_backup(plan):
-    job = [*GRPO, *OFFLOADED, f"{OURS}.sleep=drop"]
+    job = [*GRPO, *OFFLOADED, f"{OURS}.sleep=drop", f"{OURS}.offload=stock"]  # so that verl moves both trainers
     fp8 = [f"+{MEGATRON}.override_transformer_config.{setting}" for setting in ("fp8=e4m3", "fp8_param=True")]
     plain, quantised = plan(*job, fp8[0], **SHORT), plan(*job, *fp8, **SHORT)
     assert (plain["path"], quantised["path"]) == ("direct", "stream") and "fp8_param" in quantised["path_reason"]
