@@ -30,7 +30,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(_aligned(region.wire_bytes) for region in self.regions)
+        return sum(aligned(region.wire_bytes) for region in self.regions)
 
 
 class Slice(NamedTuple):
@@ -88,16 +88,16 @@ def cut(batch: Batch, rounds: int) -> list[Portion]:
     Filling rounds in checkpoint order instead would have one pipeline stage send while the others wait.
     """
     portions = [Portion() for _ in range(rounds)]
-    portion_bytes, position = _aligned(-(-batch.nbytes // rounds)), 0
+    portion_bytes, position = aligned(-(-batch.nbytes // rounds)), 0
     for number, region in enumerate(batch.regions):
         itemsize, numel, done = region.wire_itemsize, region.move.numel, 0
         while done < numel:
             index, offset = divmod(position + done * itemsize, portion_bytes)
             count = min(numel - done, (portion_bytes - offset) // itemsize)
             portions[index].slices.append(Slice(number, done, done + count, offset // itemsize))
-            portions[index].nbytes = _aligned(offset + count * itemsize)
+            portions[index].nbytes = aligned(offset + count * itemsize)
             done += count
-        position += _aligned(region.wire_bytes)
+        position += aligned(region.wire_bytes)
     return portions
 
 
@@ -127,5 +127,5 @@ def _staged(from_source: Move, piece: Slice) -> Iterator[tuple[Move, int, tuple[
         at += part.numel
 
 
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment

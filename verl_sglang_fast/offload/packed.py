@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from verl_sglang_fast.layout.rounds import aligned
 from verl_sglang_fast.offload.mirror import Mirror
 from verl_sglang_fast.offload.pinned import PinnedMemory
 from verl_sglang_fast.transport.async_copies import AsyncCopies
@@ -35,7 +36,7 @@ class _Pack:
         self, tensors: list[Tensor], reserved: PinnedMemory | None, device: torch.device, copies: AsyncCopies
     ) -> None:
         self.forms = list(map(_Form.of, tensors))
-        *self._offsets, nbytes = accumulate((_aligned(tensor.nbytes) for tensor in tensors), initial=0)
+        *self._offsets, nbytes = accumulate((aligned(tensor.nbytes, _ALIGNMENT) for tensor in tensors), initial=0)
         self.mirror = Mirror(torch.empty(0, device=device).untyped_storage(), nbytes, copies)
         memory = reserved if reserved and reserved.nbytes == nbytes else PinnedMemory(nbytes, device)
         self.mirror.host = memory.tensor(torch.uint8)
@@ -83,7 +84,7 @@ class PackedTensors:
 
     def reserve(self, sizes: Iterable[int]) -> None:
         """Start to pin the memory for tensors of these bytes, which do not exist yet."""
-        nbytes = sum(map(_aligned, sizes))
+        nbytes = sum(aligned(size, _ALIGNMENT) for size in sizes)
         if nbytes and self._pack is None and self._reserved is None:
             self._reserved = PinnedMemory(nbytes, self._device)
 
@@ -148,7 +149,3 @@ def _lie_at(tensors: list[Tensor], places: list[Tensor]) -> bool:
 def _point(tensors: list[Tensor], places: list[Tensor]) -> None:
     for tensor, place in zip(tensors, places, strict=True):
         tensor.data = place
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -18,6 +18,7 @@ from verl_sglang_fast.kernels import table as columns
 from verl_sglang_fast.kernels.copier import Copier, check_reach
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.table import SOURCE, SOURCE_OFFSET, Table
+from verl_sglang_fast.layout.rounds import ALIGNMENT, aligned
 from verl_sglang_fast.transport.async_copies import AsyncCopies
 
 Integers = NDArray[np.int64]
@@ -30,8 +31,6 @@ _SHORTEST_RUN_SHARE = 1 / 64
 """A run is worth its call if it has that many bytes, or this share of its round's."""
 _LONGEST_GAP = 256
 """Megatron pads its parameters apart."""
-_ALIGNMENT = 16
-"""A run keeps its offset modulo this, so that the kernel can still read it in whole words."""
 
 
 class Run(NamedTuple):
@@ -80,7 +79,7 @@ class HostFetch:
             runs, from_staging, from_sources = split_table(table, layout, most_staged)
             self._rounds.append(_Round(runs, Copier(from_staging, device), Copier(from_sources, device)))
         ends = [run.staged_at + run.nbytes for step in self._rounds for run in step.runs]
-        self.staging_bytes = _aligned(max(ends, default=0))
+        self.staging_bytes = aligned(max(ends, default=0))
 
     def rounds(
         self, sources: PointerTable, inbox: PointerTable, staging: Sequence[torch.Tensor]
@@ -133,8 +132,8 @@ def split_table(table: Table, layout: HostLayout, most_staged: int) -> tuple[lis
         if length < shortest:
             break
         first, start = members[0], int(starts[members[0]])
-        at = _aligned(used) + start % _ALIGNMENT
-        if _aligned(at + length) > most_staged:
+        at = aligned(used) + start % ALIGNMENT  # so that the kernel can still read it in whole words
+        if aligned(at + length) > most_staged:
             continue
         runs.append(Run(int(sources[first]), int(table[first, SOURCE_OFFSET]), length, at))
         staged[members, SOURCE], staged[members, SOURCE_OFFSET] = 0, starts[members] - start + at
@@ -150,7 +149,3 @@ def _join(allocations: Integers, starts: Integers, ends: Integers, gap: int) -> 
     furthest = np.maximum.accumulate(ends + apart)
     (firsts,) = (starts + apart > np.append(0, furthest)[:-1] + gap).nonzero()
     return firsts, np.maximum.reduceat(ends, firsts) - starts[firsts]
-
-
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
