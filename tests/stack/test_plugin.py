@@ -59,6 +59,33 @@ def test_our_name_is_registered_and_other_names_are_untouched():
     )
 
 
+def test_under_our_name_a_batch_is_balanced_as_verl_does_it_but_on_plain_numbers():
+    python(
+        """
+        import random
+        from unittest import mock
+        from transfer_queue import KVBatchMeta
+        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+        from verl.utils import seqlen_balancing
+
+        def balanced(name, seed):
+            trainer = mock.Mock(**{"_get_required_batch_multiple.return_value": 4})
+            trainer.config.actor_rollout_ref.rollout.name = name
+            trainer.actor_rollout_wg._dispatch_info = {"actor": [0, 1, 2, 3]}
+            lengths = random.Random(seed).choices(range(1, 4 ** seed + 2), k=64)
+            batch = KVBatchMeta(keys=list(map(str, range(64))), tags=[{"seq_len": n} for n in lengths])
+            with mock.patch.object(seqlen_balancing, "karmarkar_karp", wraps=seqlen_balancing.karmarkar_karp) as spy:
+                keys = PPOTrainer._balance_batch(trainer, batch, {}).keys
+            return keys, type(spy.call_args.kwargs["seqlen_list"]).__name__
+
+        for seed in range(10):
+            (ours, our_type), (verls, verls_type) = balanced("sglang_fast", seed), balanced("sglang", seed)
+            assert ours == verls and (our_type, verls_type) == ("list", "Tensor")
+        """,
+        env=portable_environment("cpu"),
+    )
+
+
 def test_our_own_import_error_is_shown_and_verl_still_imports():
     result = python(
         """

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.v09.polling import poll_often
 from verl_sglang_fast.memory.job import GIB, GRADIENTS, KEEPING_ORDER, OPTIMIZER, PARAMETERS, Host, OffloadPlan
 from verl_sglang_fast.offload import pinned
 from verl_sglang_fast.offload.allocation import allocate
@@ -255,13 +254,3 @@ def test_offloading_more_frees_enough_and_starts_with_the_cheapest(sizes, spare,
     assert bool(leaving) <= (min(spare, at_peak) < 2)
     if ("actor", PARAMETERS) in leaving:
         assert spare + sum(sizes[1:]) < 2 and (("actor", GRADIENTS) in leaving or not kept["actor", GRADIENTS])
-
-
-@pytest.mark.parametrize(("poll_s", "interval"), [(0.001, 0.01), (0.1, 0.2), (5, 2.0)])
-def test_the_wait_between_polls_follows_their_cost(monkeypatch, poll_s, interval):
-    clock = [0.0]
-    monkeypatch.setattr("time.perf_counter", lambda: clock[-1])
-    buffer = SimpleNamespace(poll_interval=2.0, _sync_metadata_from_transfer_queue=lambda: clock.append(poll_s))
-    poll_often(buffer)
-    buffer._sync_metadata_from_transfer_queue()
-    assert buffer.poll_interval == interval

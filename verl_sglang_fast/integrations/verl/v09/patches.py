@@ -243,10 +243,20 @@ def _move_the_trainer_ourselves(verls_initialize: Function, trainer: Any, *args:
 def _train_as_soon_as_the_batch_is_complete(verls_build: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     replay_buffer = verls_build(trainer, *args, **kwargs)
     if is_ours(trainer, f"config.{ROLLOUT}") and follow(trainer, "config.trainer.v1.trainer_mode") == "sync":
-        from verl_sglang_fast.integrations.verl.v09.polling import poll_often
+        from verl_sglang_fast.integrations.verl.v09.batch_handover import poll_often
 
         poll_often(replay_buffer)
     return replay_buffer
+
+
+@seams.BALANCE_BATCH.wrap
+def _balance_the_batch_quickly(verls_balance: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (is_ours(trainer, f"config.{ROLLOUT}") and seams.PARTITION.exists):
+        return verls_balance(trainer, *args, **kwargs)
+    from verl_sglang_fast.integrations.verl.v09.batch_handover import on_plain_numbers
+
+    with seams.PARTITION.replaced(on_plain_numbers(seams.PARTITION.get())):
+        return verls_balance(trainer, *args, **kwargs)
 
 
 @seams.GENERATE.wrap

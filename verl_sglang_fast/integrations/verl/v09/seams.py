@@ -24,6 +24,7 @@ OLD_SCRIPTS = Feature("explaining removed settings", "Hydra's own message stands
 OWN_TOKENIZER = Feature("running Moonlight's own tokenizer", "transformers chooses the tokenizer")
 PLAIN_TURNS = Feature("joining Moonlight's turns without DeepSeek's tokens", "verl chooses how to join them")
 POLLING = Feature("starting to train as soon as a batch is complete", "verl looks for it every 2 s")
+BALANCING = Feature("balancing a batch quickly", "verl's slower way gives the same result")
 SHORT_PAUSES = Feature("short garbage collections in verl's driver and workers", "some steps wait for a long one")
 GENERATION_ONLY = Feature("main_generation_server", "that entry point needs rollout.name=sglang")
 
@@ -122,6 +123,8 @@ BUILD_REPLAY_BUFFER = SEAMS.add(POLLING, "verl.trainer.ppo.v1.trainer_base:PPOTr
 SEAMS.add_all(
     POLLING, "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer", "poll_interval _sync_metadata_from_transfer_queue"
 )
+BALANCE_BATCH = SEAMS.add(BALANCING, "verl.trainer.ppo.v1.trainer_base:PPOTrainer._balance_batch")
+PARTITION = SEAMS.add(BALANCING, "verl.trainer.ppo.v1.trainer_base:get_seqlen_balanced_partitions")
 GENERATE = SEAMS.add(VIDEO, f"{_ROLLOUT}.llm_server:LLMServerClient.generate(video_data)")
 PROCESSED_VIDEO = SEAMS.add(VIDEO, "verl.experimental.agent_loop.agent_loop:AgentLoopOutput.mm_processor_output")
 TEACHER_REQUEST = SEAMS.add(TEACHERS, "verl.experimental.teacher_loop.teacher_manager:_get_teacher_sampling_params")

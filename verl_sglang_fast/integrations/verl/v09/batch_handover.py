@@ -1,10 +1,13 @@
-"""Have a synchronous trainer notice soon that its batch is complete. verl looks every 2 s, while all GPUs idle."""
+"""Shorten the driver's work between the last response and training, during which all GPUs idle."""
 
 from __future__ import annotations
 
 import time
 from typing import Any
 
+from torch import Tensor
+
+from verl_sglang_fast.integrations.seam import Function
 from verl_sglang_fast.log import logger
 
 _SHORTEST_S = 0.01
@@ -13,6 +16,7 @@ _REST = 2
 
 
 def poll_often(replay_buffer: Any) -> None:
+    """Have a synchronous trainer notice soon that its batch is complete. verl looks every 2 s."""
     if not all(hasattr(replay_buffer, name) for name in ("_sync_metadata_from_transfer_queue", "poll_interval")):
         logger.warning("sglang_fast: %s keeps its own way to wait for a batch", type(replay_buffer).__name__)
         return
@@ -24,3 +28,12 @@ def poll_often(replay_buffer: Any) -> None:
         replay_buffer.poll_interval = min(longest, max(_SHORTEST_S, _REST * (time.perf_counter() - started)))
 
     replay_buffer._sync_metadata_from_transfer_queue = poll
+
+
+def on_plain_numbers(verls_partition: Function) -> Function:
+    """verl gives its balancer a tensor, and so pays a PyTorch call for each comparison. A list gives the same parts."""
+
+    def partition(workloads: Tensor | list[int], *args: Any, **kwargs: Any) -> Any:
+        return verls_partition(workloads.tolist() if isinstance(workloads, Tensor) else workloads, *args, **kwargs)
+
+    return partition
