@@ -32,9 +32,17 @@ SEQUENCES, PROMPT, RESPONSE = 256, 1024, 32
 OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|cannot wake|cannot fit|ALLOC_FAILED")
 
 
-@pytest.mark.parametrize("name", ["Moonlight-16B", "Qwen3-30B-A3B", "hybrid", "windowed"])
+SERVED = {
+    "Moonlight-16B": {},
+    "Qwen3-30B-A3B": {},
+    "hybrid": {"num_hidden_layers": 48, "num_experts": 64},  # Qwen3-Next-80B with an eighth of its experts
+    "windowed": {"num_hidden_layers": 24, "num_local_experts": 32},  # gpt-oss-20b
+}
+
+
+@pytest.mark.parametrize("name", SERVED)
 def test_the_prediction_is_what_sglang_allocates(name, tmp_path):
-    with started("cuda", "harness.sized_server.SizedServer", name, tmp_path) as remote:
+    with started("cuda", "harness.sized_server.SizedServer", name, tmp_path, SERVED[name]) as remote:
         predicted, allocated = remote.call("predicted_and_allocated")
     print(f"\n{name}: predicted {predicted}, allocated {allocated}")
     assert predicted == pytest.approx(allocated, rel=0.02)
