@@ -22,7 +22,8 @@ GRAPHS = {"disable_cuda_graph": False, "cuda_graph_max_bs": 1}
 def serving(folder, scratch, env=None, **arguments):
     device = default_device()
     scratch.mkdir(exist_ok=True)
-    with started(device, "harness.real_server.RealServer", device, folder, scratch, arguments, env=env) as remote:
+    server = "harness.real_server.RealServer", device, folder, scratch, arguments
+    with started(device, *server, env=env, timeout_s=900) as remote:  # Marlin's kernel takes minutes to compile
         yield remote
 
 

@@ -103,3 +103,26 @@ class TrtllmEngineRank(FreshlyLoadedRank):
 
     def shape_of_experts(self):
         return tuple(self.model.model.layers[1].mlp.experts.w13_weight.shape)
+
+
+class MarlinEngineRank(Fp8EngineRank):
+    """Its linear layers are packed for Marlin, which SGLang chooses for FP8 on cards older than Ada."""
+
+    def __init__(self, *args):
+        from sglang.srt.layers.quantization import fp8, marlin_utils_fp8
+
+        def repack(b_q_weight, size_k, **_):
+            """In place of the kernel, which gives another order of the same bytes in this shape."""
+            return b_q_weight.flip(0).reshape(size_k // 16, -1)
+
+        marlin_utils_fp8.gptq_marlin_repack = repack
+        marlin_utils_fp8.marlin_make_workspace = lambda device: torch.zeros(108, dtype=torch.int32, device=device)
+        fp8.Fp8LinearMethod.use_marlin = property(lambda method: True, lambda method, value: None)
+        super().__init__(*args)
+
+    def dtype_of_a_matrix(self):
+        return self.model.model.layers[0].mlp.down_proj.weight.dtype
+
+    def _find_in_fp8(self, weights):
+        """A packed layer takes no load."""
+        return {name for name in weights if "_proj" in name}

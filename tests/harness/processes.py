@@ -17,6 +17,7 @@ from verl_sglang_fast.portable.environment import AUTHKEY, REAL_TE, portable_env
 multiprocessing.set_forkserver_preload(["harness.preload"])
 
 TE_OVERLAY = Path(__file__).parents[2] / ".te-overlay"
+_PATIENCE_S = 240
 _te_server = forkserver.ForkServer()
 """Megatron looks for Transformer Engine once, as it is imported, so the real layers need a server of their own."""
 _te_server.set_forkserver_preload(["harness.preload"])
@@ -48,9 +49,9 @@ class Remote:
     def start(self, method, *args):
         self._pipe.send((method, args))
 
-    def result(self):
+    def result(self, timeout_s=_PATIENCE_S):
         """The outcome of the constructor, and then of each call in turn."""
-        if not self._pipe.poll(240):
+        if not self._pipe.poll(timeout_s):
             raise TimeoutError("the process did not answer")
         failed, value = self._pipe.recv()
         if failed:
@@ -87,11 +88,11 @@ def _with_real_te():
 
 
 @contextmanager
-def started(*args, env=None):
+def started(*args, env=None, timeout_s=_PATIENCE_S):
     """A `Remote` whose constructor has returned."""
     remote = Remote(*args, env=env)
     try:
-        remote.result()
+        remote.result(timeout_s)
         yield remote
     finally:
         remote.stop()

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from harness import feature_models
 from harness.cluster import Serve, Train, cluster
 from harness.feature_models import DEEPSEEK, ODD_EXPERTS
@@ -63,4 +64,12 @@ def test_experts_that_are_rearranged_for_blackwell_end_up_as_after_a_fresh_load(
     folders = checkpoints(DEEPSEEK[0], **DEEPSEEK[1])
     with cluster(folders, 2, Train(ep=2), Serve(2, kind="fp8_ranks.TrtllmEngine")) as ranks:
         assert len(ranks.engines[0].call("shape_of_experts")) == 4
+        ranks.check_both_paths(BUCKET_MB)
+
+
+@long
+def test_matrices_that_are_packed_for_marlin_end_up_as_after_a_fresh_load(tmp_path):
+    folders = feature_models.fp8_pair(tmp_path, dense=True)
+    with cluster(folders, 1, Train(quantises=True), replace(FP8, kind="fp8_ranks.MarlinEngine")) as ranks:
+        assert ranks.engines[0].call("dtype_of_a_matrix") == torch.int32
         ranks.check_both_paths(BUCKET_MB)

@@ -70,6 +70,16 @@ def shrunk(layer):
     layer.w.data = layer.w.data.half()
 
 
+def with_a_block_size(layer):
+    flipped(layer)
+    layer.block_size = [128, 128]
+
+
+def with_a_list_of_tensors(layer):
+    flipped(layer)
+    layer.sums = [layer.w.sum() * 0]
+
+
 def with_a_helper(layer):
     flipped(layer)
     layer.helper = SimpleNamespace(total=layer.w.sum())
@@ -84,7 +94,7 @@ def launched(process, values):
 
 
 @pytest.mark.parametrize("path", ["direct", "stream"])
-@pytest.mark.parametrize("process", [flipped, replaced, packed])
+@pytest.mark.parametrize("process", [flipped, replaced, packed, with_a_block_size])
 def test_a_rearranged_layer_ends_up_as_after_a_launch_and_does_not_move(process, path):
     pair = Pair(Holder({"w": torch.zeros(4, 6)}), launched(process, torch.zeros(4, 6)), path=path)
     address = pair.engine.w.data_ptr()
@@ -94,7 +104,12 @@ def test_a_rearranged_layer_ends_up_as_after_a_launch_and_does_not_move(process,
 
 
 @pytest.mark.parametrize(
-    ("process", "reason"), [(shrunk, "cannot share their memory"), (with_a_helper, "makes a new helper")]
+    ("process", "reason"),
+    [
+        (shrunk, "cannot share their memory"),
+        (with_a_helper, "makes a new helper"),
+        (with_a_list_of_tensors, "new sums"),
+    ],
 )
 def test_a_back_end_that_cannot_be_repeated_is_refused(process, reason):
     with pytest.raises(SyncError, match=reason):

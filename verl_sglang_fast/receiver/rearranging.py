@@ -149,9 +149,7 @@ class RearrangedLayers:
 def _copy_results(layer: str, results: _Form, built: _Form, served: _Form) -> None:
     for name, value in results.others.items():
         is_new = value is not built.others.get(name)
-        if is_new and not (
-            isinstance(value, bool | int | float | str | tuple | None) and value == served.others.get(name)
-        ):
+        if is_new and not (_is_a_setting(value) and value == served.others.get(name)):
             _refuse(f"makes a new {name} of {layer} after loading, which we cannot put in the old one's place")
     old, copies = {data.untyped_storage() for data in served.data.values()}, []
     for name, value in results.data.items():
@@ -162,6 +160,13 @@ def _copy_results(layer: str, results: _Form, built: _Form, served: _Form) -> No
             copies.append((place, value.clone() if value.untyped_storage() in old else value))
     for place, value in copies:
         place.copy_(value)
+
+
+def _is_a_setting(value: object) -> bool:
+    """Any other object may hold tensors, whose addresses a CUDA graph has captured."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_a_setting, value))
+    return isinstance(value, bool | int | float | str | None)
 
 
 def _layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
