@@ -4,7 +4,7 @@ import pytest
 from harness.jobs import ACTOR, OURS, ROLLOUT, verl_job
 from omegaconf import OmegaConf
 
-from verl_sglang_fast.cli.trial.results import Trial, summarise
+from verl_sglang_fast.cli.trial.results import Trial, scheduler_crashed, summarise
 from verl_sglang_fast.intercept.hydra_job import change_for_trial
 
 USERS = (
@@ -49,3 +49,15 @@ def test_a_stock_run_that_fails_is_a_row():
     _, stock, ours, *_, verdict = Trial(True, runs, 70.0, {}, {}).as_text().splitlines()
     assert stock.startswith("sglang (failed: OutOfMemoryError)") and "1 of 1" in ours and ours.endswith("70.0")
     assert verdict == "Every sync was proved bit-exact."
+
+
+@pytest.mark.parametrize(
+    ("line", "crashed"),
+    [
+        ("[2026-01-02 03:04:05 TP1] Scheduler hit an exception: Traceback (most recent call last):", True),
+        ("Subprocess scheduler_0 (pid=12) crashed with exit code -9. Triggering SIGQUIT for cleanup...", True),
+        ("Error in a reward: Traceback (most recent call last):", False),
+    ],
+)
+def test_a_crash_of_the_engine_is_found_in_the_log(line, crashed):
+    assert scheduler_crashed(f"{log_of((9, 1))}\n(SGLangHttpServer pid=7) {line}\n") == crashed

@@ -36,9 +36,15 @@ class UsersJob:
 
 
 def run_script(
-    command: Sequence[str], log: Path, trial: Mapping[str, Any] | None = None, watch: Callable[[], None] | None = None
+    command: Sequence[str],
+    log: Path,
+    trial: Mapping[str, Any] | None = None,
+    watch: Callable[[], str | None] = lambda: None,
 ) -> UsersJob:
-    """Without a `trial`, it stops where verl would start. Either way, the script's later lines never run."""
+    """Without a `trial`, it stops where verl would start. Either way, the script's later lines never run.
+
+    `watch` is called as it runs, and may end it by returning a failure.
+    """
     if not shutil.which(command[0]):
         raise ConfigError(f"there is no program {command[0]!r}. After --, give a whole command, such as: bash run.sh")
     with scratch_folder() as name:
@@ -50,15 +56,15 @@ def run_script(
             "PYTHONUNBUFFERED": "1",
             hydra_job.ORDER: json.dumps({"folder": name, **(trial or {})}),
         }
+        failure = None
         with supervised(command, env, log, Path.cwd()) as process:
-            while process.poll() is None and not outcome.exists():
+            while failure is None and process.poll() is None and not outcome.exists():
                 if not job.exists() and _STARTING_RAY in log.read_bytes() and not job.exists():
                     raise ConfigError(
                         "verl started without our hook, so we ended it. The script replaces PYTHONPATH, and its Python "
                         "lacks verl-sglang-fast. Install the package there (docs/install.md)."
                     )
-                if watch is not None:
-                    watch()
+                failure = watch()
                 time.sleep(_POLL_S)
         ending = json.loads(outcome.read_text()) if outcome.exists() else None
         if not job.exists():
@@ -66,7 +72,7 @@ def run_script(
         found = json.loads(job.read_text())
     if found["entry_point"] == "main_generation_server":
         raise ConfigError("this job only generates, so it runs as verl's own sglang and has no switch. Give an RL job.")
-    failure = f"status {process.returncode}" if ending is None else ending.get("raised")
+    failure = failure or (f"status {process.returncode}" if ending is None else ending.get("raised"))
     line = CommandLine(found["config_name"], found["overrides"])
     return UsersJob(OmegaConf.create(found["config"], flags={"struct": True}), line, Path(found["cwd"]), failure)
 

@@ -17,6 +17,7 @@ Step = dict[str, float]
 _RECORD = re.compile(r"\bstep:(\d+) - (.*)")
 _FIGURE = re.compile(r"([^\s:]+):(?:np\.\w+\()?(-?\d[\d.]*(?:e[-+]?\d+)?)")
 _CARD = re.compile(r"sglang_fast: +generation, rank \d+: +([\d.,]+) GiB")
+_CRASH = re.compile(r"Scheduler hit an exception: Traceback|Subprocess scheduler_\d+ \(pid=\d+\) crashed")
 _STEP, _PATH = "timing_s/step", f"{ROLLOUT_NAME}/path"
 
 
@@ -91,6 +92,11 @@ def read_steps(log: str) -> list[Step]:
     for number, figures in _RECORD.findall(log):
         steps[int(number)] |= {name: float(value) for name, value in _FIGURE.findall(figures)}
     return [step for _, step in sorted(steps.items()) if _STEP in step or _PATH in step]
+
+
+def scheduler_crashed(log: str) -> bool:
+    """By the line of an SGLang scheduler that raised, or of the watchdog that found one dead."""
+    return _CRASH.search(log) is not None
 
 
 def card_gib(log: str) -> float | None:

@@ -15,7 +15,7 @@ import msgspec
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.cli.plan.model import find_folder
 from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
-from verl_sglang_fast.cli.trial.results import Run, Trial, card_gib, read_steps, summarise
+from verl_sglang_fast.cli.trial.results import Run, Trial, card_gib, read_steps, scheduler_crashed, summarise
 from verl_sglang_fast.cli.users_script import UsersJob, run_script
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.config import parse_job
@@ -46,12 +46,15 @@ def _run(command: Sequence[str], rollout: str, steps: int, progress: Progress) -
     log, shown = new_log(f"try-{rollout}"), 0
     progress.say(f"Running {steps} steps under {rollout}. Its log: {log}")
 
-    def watch() -> None:
+    def watch() -> str | None:
         nonlocal shown
-        if (done := len(read_steps(log.read_text(errors="replace")))) > shown:
+        text = log.read_text(errors="replace")
+        if (done := len(read_steps(text))) > shown:
             shown = done
             progress.say(f"Step {done}")
         progress.keep_alive()
+        # verl would wait for the responses forever. After the last step, a scheduler may die of the job's own end.
+        return "SGLang crashed" if done < steps and scheduler_crashed(text) else None
 
     job = run_script(command, log, {"rollout": rollout, "steps": steps}, watch)
     text = log.read_text(errors="replace")
