@@ -4,7 +4,7 @@ import pytest
 from harness.jobs import ACTOR, OURS, ROLLOUT, verl_job
 from omegaconf import OmegaConf
 
-from verl_sglang_fast.cli.trial.results import Trial, scheduler_crashed, summarise
+from verl_sglang_fast.cli.trial.results import Trial, read_steps, scheduler_crashed, summarise
 from verl_sglang_fast.intercept.hydra_job import change_for_trial
 
 USERS = (
@@ -42,6 +42,13 @@ def test_times_leave_out_the_first_step_and_the_proofs():
     run = summarise("sglang_fast", None, log_of((100, 1), (10, 1), (12, 0)))
     assert (run.steps, run.step_s, run.sync_s, run.wake_s, run.path) == (3, 7, 0.25, 2e-05, "direct")
     assert (run.syncs, run.proved_syncs, run.gpu_peak_gib) == (3, 2, pytest.approx(72.2))
+
+
+def test_a_line_that_ray_forwards_in_two_parts_loses_no_figure():
+    log, worker = log_of((100, 1), (10.5, 1)), "\x1b[36m(Runner pid=1)\x1b[0m "
+    between = f"\n{worker}Progress: 100% - done\n(Other pid=2) a - timing_s/step:99\n{worker}"
+    for cut in range(log.rindex("timing_s/step"), log.rindex(" - ") + 1):
+        assert read_steps(log[:cut] + between + log[cut:]) == read_steps(log)
 
 
 def test_a_stock_run_that_fails_is_a_row():

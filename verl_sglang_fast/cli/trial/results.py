@@ -16,6 +16,8 @@ Step = dict[str, float]
 
 _RECORD = re.compile(r"\bstep:(\d+) - (.*)")
 _FIGURE = re.compile(r"([^\s:]+):(?:np\.\w+\()?(-?\d[\d.]*(?:e[-+]?\d+)?)")
+_MORE_FIGURES = re.compile(f" - {_FIGURE.pattern}")
+_FROM_A_WORKER = re.compile(r"(.*?\bpid=\d+[^)\n]*\)\S* )?(.*)")
 _CARD = re.compile(r"sglang_fast: +generation, rank \d+: +([\d.,]+) GiB")
 _CRASH = re.compile(r"Scheduler hit an exception: Traceback|Subprocess scheduler_\d+ \(pid=\d+\) crashed")
 _STEP, _PATH = "timing_s/step", f"{ROLLOUT_NAME}/path"
@@ -89,9 +91,22 @@ class Trial(Struct):
 def read_steps(log: str) -> list[Step]:
     """Those that trained or synced. A trainer may log one step in several records."""
     steps: dict[int, Step] = defaultdict(dict)
-    for number, figures in _RECORD.findall(log):
+    for number, figures in _RECORD.findall("\n".join(_whole_records(log))):
         steps[int(number)] |= {name: float(value) for name, value in _FIGURE.findall(figures)}
     return [step for _, step in sorted(steps.items()) if _STEP in step or _PATH in step]
+
+
+def _whole_records(log: str) -> list[str]:
+    """Ray may forward a long line while it is half written. The rest then comes as a later line of the same worker."""
+    records: list[str] = []
+    latest: dict[str, int] = {}
+    for worker, text in _FROM_A_WORKER.findall(log):
+        if _RECORD.search(text):
+            latest[worker] = len(records)
+            records.append(text)
+        elif worker in latest and _MORE_FIGURES.search(text):
+            records[latest[worker]] += text
+    return records
 
 
 def scheduler_crashed(log: str) -> bool:
