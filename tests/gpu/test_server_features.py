@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 from harness import feature_models
 from harness.feature_models import EAGLE
-from harness.processes import started
+from harness.processes import PATIENCE_S, started
 from harness.savers import SAVERS, using_saver
 
 from verl_sglang_fast.portable.environment import default_device
@@ -19,11 +19,11 @@ GRAPHS = {"disable_cuda_graph": False, "cuda_graph_max_bs": 1}
 
 
 @contextmanager
-def serving(folder, scratch, env=None, **arguments):
+def serving(folder, scratch, env=None, timeout_s=PATIENCE_S, **arguments):
     device = default_device()
     scratch.mkdir(exist_ok=True)
     server = "harness.real_server.RealServer", device, folder, scratch, arguments
-    with started(device, *server, env=env, timeout_s=900) as remote:  # Marlin's kernel takes minutes to compile
+    with started(device, *server, env=env, timeout_s=timeout_s) as remote:
         yield remote
 
 
@@ -42,7 +42,8 @@ def test_fp8_gives_the_logits_of_a_fresh_load(tmp_path, marlin):
     )
     without_a_long_warm_up, engine = {"SGLANG_ENABLE_JIT_DEEPGEMM": "0"}, feature_models.FP8_ENGINE | GRAPHS
     env = {**without_a_long_warm_up, "SGLANG_FORCE_FP8_MARLIN": str(int(marlin))}
-    with serving(a, tmp_path / "synced", env, **engine) as server:
+    timeout_s = 900 if marlin else PATIENCE_S  # its kernel takes minutes to compile
+    with serving(a, tmp_path / "synced", env, timeout_s, **engine) as server:
         server.call("use", "direct", 1, {"quantization": "fp8"})
         switch_to(server, a)
         old = server.call("logprobs")

@@ -17,7 +17,7 @@ from verl_sglang_fast.portable.environment import AUTHKEY, REAL_TE, portable_env
 multiprocessing.set_forkserver_preload(["harness.preload"])
 
 TE_OVERLAY = Path(__file__).parents[2] / ".te-overlay"
-_PATIENCE_S = 240
+PATIENCE_S = 240
 _te_server = forkserver.ForkServer()
 """Megatron looks for Transformer Engine once, as it is imported, so the real layers need a server of their own."""
 _te_server.set_forkserver_preload(["harness.preload"])
@@ -49,7 +49,7 @@ class Remote:
     def start(self, method, *args):
         self._pipe.send((method, args))
 
-    def result(self, timeout_s=_PATIENCE_S):
+    def result(self, timeout_s=PATIENCE_S):
         """The outcome of the constructor, and then of each call in turn."""
         if not self._pipe.poll(timeout_s):
             raise TimeoutError("the process did not answer")
@@ -88,7 +88,7 @@ def _with_real_te():
 
 
 @contextmanager
-def started(*args, env=None, timeout_s=_PATIENCE_S):
+def started(*args, env=None, timeout_s=PATIENCE_S):
     """A `Remote` whose constructor has returned."""
     remote = Remote(*args, env=env)
     try:
