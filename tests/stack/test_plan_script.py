@@ -1,4 +1,4 @@
-"""`plan -- COMMAND`: a user's own script runs up to verl, and no further."""
+"""`plan -- COMMAND`: a user's own script runs up to verl, and no further. Also what `try` refuses at that point."""
 
 import json
 import os
@@ -8,15 +8,24 @@ import sys
 
 import pytest
 from harness import published, uv_project
-from harness.jobs import GRPO, ROLLOUT
+from harness.jobs import GRPO, MEGATRON, OURS, ROLLOUT
 
 from verl_sglang_fast.cli import main
-from verl_sglang_fast.cli.plan.run import question_about_script
+from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
 from verl_sglang_fast.cli.users_script import run_script
 from verl_sglang_fast.portable.environment import portable_environment
+from verl_sglang_fast.portable.supervisor import Progress
 
 PYTHON = shlex.quote(sys.executable)
 JOB = shlex.join([*GRPO, f"{ROLLOUT}.name=vllm", "trainer.nnodes='${oc.decode:${oc.env:NODES}}'"])
+IGNORED = "SGLANG_FP8_IGNORED_LAYERS"
+OWN_ENTRY_POINT = """
+import importlib.util, pathlib, time, hydra
+
+verl = pathlib.Path(importlib.util.find_spec("verl").origin).parent
+hydra.main(str(verl / "trainer/config"), "ppo_trainer", None)(lambda config: time.sleep(30))()
+"""
+"""It has verl's config, and starts at once since it does not import verl."""
 
 
 @pytest.fixture
@@ -31,6 +40,12 @@ def folder(tmp_path, monkeypatch):
 
 def script(launch):
     return ["bash", "-c", f"cd work; touch before; export NODES=2; {launch}; touch after"]
+
+
+def own_script(folder, *overrides, exports="", first_line=""):
+    (folder / "work/train.py").write_text(first_line + OWN_ENTRY_POINT)
+    words = shlex.join(["actor_rollout_ref.model.path='my model'", *overrides])
+    return script(f"export A=1 {exports}; {PYTHON} train.py {JOB} {words}")
 
 
 @pytest.mark.stack
@@ -92,3 +107,54 @@ def test_through_uv_run_in_an_environment_that_lacks_this_package(folder, monkey
 def test_a_script_that_never_reaches_verl_exits_2(folder, capsys, command, message):
     assert main(["plan", "--", *command]) == 2
     assert message in capsys.readouterr().err and not (folder / "work/after").exists()
+
+
+def test_a_hub_id_is_found_in_the_cache_that_the_script_names(folder):
+    cached = folder / "their cache/hub/models--some--cached"
+    published.config_only(cached / "snapshots" / ("0" * 40), "Moonlight-16B")
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40)
+    overrides = "actor_rollout_ref.model.path=some/cached", f"{MEGATRON}.expert_model_parallel_size=5"
+    users = own_script(folder, *overrides, exports=shlex.quote(f"HF_HOME={folder}/their cache"))
+    done = subprocess.run([sys.executable, "-m", "verl_sglang_fast", "plan", "--", *users], capture_output=True)
+    assert done.returncode == 2 and b"the 64 experts" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("exports", "overrides"),
+    [(f"{IGNORED}=mlp", []), (f"{IGNORED}=other", [f"+ray_kwargs.ray_init.runtime_env.env_vars.{IGNORED}=mlp"])],
+    ids=["exported", "for Ray's workers"],
+)
+def test_layers_that_the_script_keeps_out_of_fp8_may_be_cut(folder, exports, overrides):
+    users = own_script(folder, f"{ROLLOUT}.quantization=fp8", *overrides, exports=exports)
+    question = question_about_script(run_script(users, folder / "log"), 80)
+    assert question.variables == {IGNORED: "mlp"} and IGNORED not in os.environ
+    assert any("does not apply if" in warning for warning in question.warnings)
+
+
+@pytest.mark.stack
+@pytest.mark.long
+def test_layers_that_the_script_keeps_out_of_fp8_are_counted_in_bf16(folder):
+    def engine_gib(exports):
+        overrides = f"{ROLLOUT}.quantization=fp8", f"{ROLLOUT}.tensor_model_parallel_size=1"
+        job = run_script(own_script(folder, *overrides, exports=exports), folder / "log")
+        return answer_to(question_about_script(job, 80), Progress()).figures["engine_weights_gib"]
+
+    dense_mlp = 3 * 2048 * 11264
+    more = engine_gib(f"{IGNORED}=model.layers.0.mlp") - engine_gib("")
+    assert more * 2**30 == pytest.approx(dense_mlp, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "first_line", "message"),
+    [
+        ([f"{OURS}.offload=atuo"], "", "atuo"),
+        ([f"{ROLLOUT}.quantization=fp8"], "", "FP8 comes in blocks of 128"),
+        ([], "import sys; sys.modules['verl_sglang_fast'] = None", "lacks verl-sglang-fast"),
+    ],
+    ids=["a mistyped option", "a layout", "no package"],
+)
+def test_try_refuses_a_job_that_we_cannot_run_before_stock_has_run_it(folder, capsys, overrides, first_line, message):
+    assert main(["try", "--", *own_script(folder, *overrides, first_line=first_line)]) == 2
+    said = capsys.readouterr().err
+    assert message in said and "under sglang_fast" not in said

@@ -8,9 +8,11 @@ import shlex
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -21,6 +23,8 @@ from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tai
 
 _STARTING_RAY = b"ray init kwargs:"
 _POLL_S = 0.2
+_TRIAL_POLL_S = 2
+"""Each look reads the whole log, on the machine of the driver whose steps are being timed."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,16 @@ class UsersJob:
     line: CommandLine
     cwd: Path
     """Relative paths in the config start here."""
-    failure: str | None
+    variables: dict[str, str]
+    """Those that say where the model is found, or how large its engine is. They may hold a token."""
+    python_without_us: str | None
+    """The script's Python, if it cannot import this package."""
+    failure: str | None = None
     """Of a trial, in a few words that hold nothing of the user's."""
+
+    def environment(self) -> AbstractContextManager[object]:
+        """huggingface_hub reads its variables as it is imported, so its first import must be within this."""
+        return mock.patch.dict(os.environ, self.variables)
 
 
 def run_script(
@@ -40,15 +52,17 @@ def run_script(
     log: Path,
     trial: Mapping[str, Any] | None = None,
     watch: Callable[[], str | None] = lambda: None,
+    check: Callable[[UsersJob], None] = lambda job: None,
 ) -> UsersJob:
     """Without a `trial`, it stops where verl would start. Either way, the script's later lines never run.
 
-    `watch` is called as it runs, and may end it by returning a failure.
+    `check` is called as soon as the job is known, and may end it by raising. `watch` is called as the script runs, and
+    may end the job by returning a failure.
     """
     if not shutil.which(command[0]):
         raise ConfigError(f"there is no program {command[0]!r}. After --, give a whole command, such as: bash run.sh")
     with scratch_folder() as name:
-        job, outcome = Path(name, hydra_job.JOB), Path(name, hydra_job.OUTCOME)
+        description, outcome = Path(name, hydra_job.JOB), Path(name, hydra_job.OUTCOME)
         paths = [str(Path(hydra_job.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = {
             **os.environ,
@@ -58,23 +72,41 @@ def run_script(
         }
         failure = None
         with supervised(command, env, log, Path.cwd()) as process:
-            while failure is None and process.poll() is None and not outcome.exists():
-                if not job.exists() and _STARTING_RAY in log.read_bytes() and not job.exists():
+
+            def is_running() -> bool:
+                return process.poll() is None and not outcome.exists()
+
+            while is_running() and not description.exists():
+                if _STARTING_RAY in log.read_bytes() and not description.exists():
                     raise ConfigError(
                         "verl started without our hook, so we ended it. The script replaces PYTHONPATH, and its Python "
                         "lacks verl-sglang-fast. Install the package there (docs/install.md)."
                     )
-                failure = watch()
+                watch()
                 time.sleep(_POLL_S)
+            job = _read_job(description) if description.exists() else None
+            if job is not None:
+                check(job)
+            while failure is None and is_running():
+                failure = watch()
+                time.sleep(_TRIAL_POLL_S if trial else _POLL_S)
         ending = json.loads(outcome.read_text()) if outcome.exists() else None
-        if not job.exists():
-            raise ConfigError(_why_not_reached(command, ending, process.returncode, log))
-        found = json.loads(job.read_text())
+    if job is None:
+        raise ConfigError(_why_not_reached(command, ending, process.returncode, log))
+    return replace(job, failure=failure or (f"status {process.returncode}" if ending is None else ending.get("raised")))
+
+
+def _read_job(description: Path) -> UsersJob:
+    found = json.loads(description.read_text())
     if found["entry_point"] == "main_generation_server":
         raise ConfigError("this job only generates, so it runs as verl's own sglang and has no switch. Give an RL job.")
-    failure = failure or (f"status {process.returncode}" if ending is None else ending.get("raised"))
-    line = CommandLine(found["config_name"], found["overrides"])
-    return UsersJob(OmegaConf.create(found["config"], flags={"struct": True}), line, Path(found["cwd"]), failure)
+    return UsersJob(
+        config=OmegaConf.create(found["config"], flags={"struct": True}),
+        line=CommandLine(found["config_name"], found["overrides"]),
+        cwd=Path(found["cwd"]),
+        variables=found["variables"],
+        python_without_us=found["python_without_us"],
+    )
 
 
 def _why_not_reached(command: Sequence[str], ending: dict[str, Any] | None, status: int, log: Path) -> str:

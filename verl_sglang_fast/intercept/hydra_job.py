@@ -5,6 +5,7 @@ When it has reported, it waits to be ended. Otherwise the rest of the script wou
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import os
 import sys
@@ -20,6 +21,8 @@ JOB, OUTCOME = "job.json", "outcome.json"
 
 _ROLLOUT = "actor_rollout_ref.rollout"
 _OF_THE_PROCESS = ("${oc.env:", "${hydra:", "${now:")
+_OF_THE_MODEL = ("HF_", "HUGGINGFACE_", "SGLANG_FP8_IGNORED_LAYERS")
+"""Variables that start with these say where the model is found, or how large its engine is."""
 _QUIET = {
     "trainer.save_freq": -1,
     "trainer.resume_mode": "disable",
@@ -121,12 +124,15 @@ def _describe(config: Any) -> dict[str, Any]:
 
     sections: Any = OmegaConf.to_container(config)
     hydra = sections.pop("hydra")
+    package = importlib.util.find_spec("verl_sglang_fast")
     return {
         "config": {name: portable(name, section) for name, section in sections.items()},
         "config_name": hydra["job"]["config_name"],
         "entry_point": hydra["job"]["name"],
         "overrides": hydra["overrides"]["task"],
         "cwd": os.getcwd(),
+        "variables": {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_MODEL)},
+        "python_without_us": None if package and package.origin else sys.executable,
     }
 
 

@@ -56,15 +56,17 @@ def as_our_job(job: DictConfig) -> DictConfig:
         for key in ("nnodes", "n_gpus_per_node"):
             if (value := OmegaConf.select(job, f"rollout.{key}")) is not None:  # at the experimental entry points
                 OmegaConf.update(job, f"{ROLLOUT}.{key}", value)
-        _check_counts(job)
     except OmegaConfBaseException as error:
         raise ConfigError(_refusal(error)) from error
     return job
 
 
-def _check_counts(job: DictConfig) -> None:
+def check_counts(job: DictConfig) -> None:
     for key in (*_COUNTS, *_COUNTS_OR_NULL):
-        value = OmegaConf.select(job, key)
+        try:
+            value = OmegaConf.select(job, key)
+        except OmegaConfBaseException as error:
+            raise ConfigError(_refusal(error)) from error
         unused = key == "data.train_batch_size" and "async_training" in job  # that trainer demands a 0
         if (type(value) is not int or value < 1) and not (value is None and key in _COUNTS_OR_NULL) and not unused:
             raise ConfigError(f"{key} is {value!r}. Use a whole number of 1 or more.")

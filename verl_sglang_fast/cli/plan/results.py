@@ -29,6 +29,8 @@ class Question:
     fields: dict[str, Any]
     gb: float
     warnings: list[str]
+    variables: dict[str, str]
+    """For the process that builds the engine."""
 
 
 @dataclass(frozen=True)

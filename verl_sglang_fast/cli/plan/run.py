@@ -12,7 +12,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from verl_sglang_fast.cli.plan.compose import as_our_job, compose_job
+from verl_sglang_fast.cli.plan.compose import as_our_job, check_counts, compose_job
 from verl_sglang_fast.cli.plan.limits import beyond_limits
 from verl_sglang_fast.cli.plan.model import find_folder
 from verl_sglang_fast.cli.plan.results import ANSWER, PROGRESS_MARK, QUESTION, Plan, Question
@@ -22,7 +22,7 @@ from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.seam import PLAN, TUNING
 from verl_sglang_fast.integrations.verl.path import why_stock_fallback
 from verl_sglang_fast.integrations.verl.stack import V09, check_stack, features_of
-from verl_sglang_fast.integrations.verl.v09.checks import review
+from verl_sglang_fast.integrations.verl.v09.checks import review, sizing_variables
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.portable.environment import portable_environment
@@ -51,6 +51,7 @@ def answer_to(question: Question, progress: Progress) -> Plan:
         folder, log, shown = Path(name), Path(name, "log"), 0
         (folder / QUESTION).write_bytes(pickle.dumps(question))
         env = {**portable_environment("cpu"), "CUDA_VISIBLE_DEVICES": "", "TMPDIR": name, "HF_MODULES_CACHE": name}
+        env.update(question.variables)
         with supervised([sys.executable, "-m", f"{__package__}.work"], env, log, folder) as process:
             while process.poll() is None:
                 stages = re.findall(f"^{PROGRESS_MARK}(.*)\n", log.read_text(errors="replace"), re.MULTILINE)
@@ -71,10 +72,12 @@ def question_for(line: CommandLine, config_path: str | None, gb: float) -> Quest
 
 
 def question_about_script(job: UsersJob, gb: float) -> Question:
-    return _question(as_our_job(job.config), job.line, gb, job.cwd)
+    with job.environment():
+        return _question(as_our_job(job.config), job.line, gb, job.cwd)
 
 
 def _question(config: DictConfig, line: CommandLine, gb: float, cwd: Path) -> Question:
+    check_counts(config)
     spec = parse_trainers_side(config)
     stack_warnings = check_stack(V09, features_of(spec) | {TUNING, PLAN})
     try:
@@ -101,4 +104,4 @@ def _question(config: DictConfig, line: CommandLine, gb: float, cwd: Path) -> Qu
         warnings.append("Reward models are not counted here.")
     if reason := why_stock_fallback(spec.rollout):
         warnings.append(f"The launch will leave the engine's memory and its sync to verl, because {reason}.")
-    return Question(spec, source, fields, gb, warnings)
+    return Question(spec, source, fields, gb, warnings, sizing_variables(config))

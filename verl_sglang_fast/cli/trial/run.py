@@ -9,16 +9,20 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.cli.plan.compose import as_our_job
 from verl_sglang_fast.cli.plan.model import find_folder
 from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
 from verl_sglang_fast.cli.trial.results import Run, Trial, card_gib, read_steps, scheduler_crashed, summarise
 from verl_sglang_fast.cli.users_script import UsersJob, run_script
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.config import parse_job
+from verl_sglang_fast.integrations.verl.v09.checks import review
+from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.memory.estimates import USABLE_SHARE
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.packages import find_package
@@ -56,9 +60,24 @@ def _run(command: Sequence[str], rollout: str, steps: int, progress: Progress) -
         # verl would wait for the responses forever. After the last step, a scheduler may die of the job's own end.
         return "SGLang crashed" if done < steps and scheduler_crashed(text) else None
 
-    job = run_script(command, log, {"rollout": rollout, "steps": steps}, watch)
+    job = run_script(command, log, {"rollout": rollout, "steps": steps}, watch, _check_our_run)
     text = log.read_text(errors="replace")
     return summarise(rollout, job.failure, text), job, text
+
+
+def _check_our_run(job: UsersJob) -> None:
+    """Stock's run holds the cluster for minutes, which would be wasted on a job that our run then refuses."""
+    if job.python_without_us:
+        raise ConfigError(
+            f"the job's Python, {job.python_without_us}, lacks verl-sglang-fast. Install it there (docs/install.md)."
+        )
+    config = as_our_job(job.config)
+    spec = parse_job(config)
+    fields: dict[str, Any] = {}
+    with suppress(ConfigError):  # as at a launch, the model's folder need not be on this machine
+        fields = read_config(job.cwd / Path(spec.rollout.model_path).expanduser())
+    with job.environment():
+        review(config, spec, CommandLine(), fields)  # the job's own verl has accepted its overrides
 
 
 def _planned_peak(job: UsersJob, card: float | None, progress: Progress) -> float | None:
@@ -75,7 +94,7 @@ def _planned_peak(job: UsersJob, card: float | None, progress: Progress) -> floa
 def _sizes(job: UsersJob) -> dict[str, int | str | None]:
     """Only numbers and names of upstream's, since the config may hold keys and private paths."""
     spec, model_type = parse_job(job.config), None
-    with suppress(ConfigError):
+    with suppress(ConfigError), job.environment():
         model_type = read_config(find_folder(spec.rollout.model_path, job.cwd))["model_type"]
     assert spec.trainer is not None
     actor, rollout = spec.trainer.actor, spec.rollout

@@ -74,11 +74,17 @@ def review(config: DictConfig, spec: JobSpec, line: CommandLine, fields: Mapping
     return found
 
 
+def sizing_variables(config: DictConfig) -> dict[str, str]:
+    """The variables that change the engine's size, as Ray's workers will have them."""
+    for_workers = OmegaConf.select(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{_IGNORED_LAYERS}")
+    layers = for_workers or os.environ.get(_IGNORED_LAYERS)
+    return {_IGNORED_LAYERS: str(layers)} if layers else {}
+
+
 def _leaves_layers_unquantised(config: DictConfig, fields: Mapping[str, Any]) -> bool:
     published = fields.get("quantization_config") or {}
-    for_workers = OmegaConf.select(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{_IGNORED_LAYERS}")
     listed = published.get("ignored_layers") or published.get("modules_to_not_convert")
-    return bool(os.environ.get(_IGNORED_LAYERS) or for_workers or listed)
+    return bool(listed) or _IGNORED_LAYERS in sizing_variables(config)
 
 
 def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
