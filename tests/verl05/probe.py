@@ -24,6 +24,17 @@ class Probe:
         return [module.async_server_class(rollout_backend=name).__ray_metadata__.class_name for module in modules]
 
     def budget(self, folder):
+        budget = self._deepseek_v3(folder, nodes=2, parameters=1 << 30).budget()
+        parts = {
+            name: {part.name: part.nbytes for part in usage.parts} for name, usage in budget.tightest.phases.items()
+        }
+        return budget.job.engine.weights / 2**30, budget.job.engine.token_bytes, parts
+
+    def remedy(self, folder, nodes, parameters):
+        return self._deepseek_v3(folder, nodes, parameters).remedy()
+
+    def _deepseek_v3(self, folder, nodes, parameters):
+        """With one engine over all GPUs. Each rank trains that many `parameters`."""
         from verl_sglang_fast.integrations.sglang.v04.meta_model import measure
         from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
         from verl_sglang_fast.integrations.verl.v05.config import parse_workers_config
@@ -33,15 +44,10 @@ class Probe:
         fields = {**PUBLISHED["DeepSeek-V3"], "architectures": ["DeepseekV3ForCausalLM"]}
         (folder / "config.json").write_text(json.dumps(fields))
         offload = [f"{MEGATRON}.{what}_offload=True" for what in ("param", "optimizer")]
-        job = compose([*FAST, *offload, "trainer.nnodes=2", f"{ROLLOUT}.tensor_model_parallel_size=16"])
-        snapshots = [GpuSnapshot("host", 140 << 30, parameters={"actor": ParameterCounts(1 << 30, layers=4)})] * 16
-        budget = Tuner(
-            parse_workers_config(job.actor_rollout_ref, 1), snapshots, fields, functools.partial(measure, str(folder))
-        ).budget()
-        parts = {
-            name: {part.name: part.nbytes for part in usage.parts} for name, usage in budget.tightest.phases.items()
-        }
-        return budget.job.engine.weights / 2**30, budget.job.engine.token_bytes, parts
+        job = compose([*FAST, *offload, f"trainer.nnodes={nodes}", f"{ROLLOUT}.tensor_model_parallel_size={8 * nodes}"])
+        gpu = GpuSnapshot("host", 140 << 30, parameters={"actor": ParameterCounts(parameters, layers=4)})
+        spec = parse_workers_config(job.actor_rollout_ref, 1)
+        return Tuner(spec, [gpu] * 8 * nodes, fields, functools.partial(measure, str(folder)))
 
     def public_manager(self):
         from verl_sglang_fast.glue.verl05.manager import FastMegatronSGLangShardingManager

@@ -68,6 +68,14 @@ def test_the_budget_follows_this_sglangs_order_of_waking(verl, tmp_path):
     assert parts["sync"]["trainer tensors"] == 0  # stock would bring the parameters and their gradients back
 
 
+@pytest.mark.parametrize(
+    ("nodes", "parameters"), [(1, 1 << 30), (2, 19 << 30)], ids=["not FP8", "not the optimizer on the CPU"]
+)
+def test_a_remedy_has_no_setting_that_this_verl_lacks(verl, tmp_path, nodes, parameters):
+    remedy = " ".join(verl.call("remedy", tmp_path, nodes, parameters))
+    assert "trainer.nnodes=" in remedy and "quantization" not in remedy and "optimizer_config" not in remedy
+
+
 @pytest.mark.parametrize("version", ["0.4.1", "0.5.0.dev", "0.6.1", "0.7.0", "0.8.0"])
 def test_an_unsupported_verl_gets_one_message(tmp_path, version):
     checkouts.write(tmp_path, "verl", version)

@@ -50,6 +50,12 @@ def installed_integration() -> Integration:
     return V05 if verl_has_sharding_managers() else V09
 
 
+def is_available(feature: Feature) -> bool:
+    """Whether the installed releases have this feature, with all of its seams."""
+    seams = [each for each in installed_integration().seams() if each.feature is feature]
+    return bool(seams) and all(each.exists for each in seams)
+
+
 def features_of(job: JobSpec) -> set[Feature]:
     """Those without which this job cannot run."""
     rollout, actor = job.rollout, job.trainer.actor if job.trainer else None

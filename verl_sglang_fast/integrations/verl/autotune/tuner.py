@@ -7,12 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.integrations.seam import FP8
 from verl_sglang_fast.integrations.verl.autotune.sizing import gpus_of, job_of
 from verl_sglang_fast.integrations.verl.division import indivisible, model_numbers
 from verl_sglang_fast.integrations.verl.fp8_layout import cut_blocks
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.server_arguments import server_arguments
 from verl_sglang_fast.integrations.verl.spec import NO_ENGINE, ROLES, JobSpec, Origin, TrainerSpec
+from verl_sglang_fast.integrations.verl.stack import is_available
 from verl_sglang_fast.memory.budget import Budget, decide, fits
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
 from verl_sglang_fast.memory.job import Job
@@ -26,8 +28,10 @@ Measure = Callable[[dict[str, Any]], EngineFootprint]
 
 _TP, _EP = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLES['actor']}.megatron.expert_model_parallel_size"
 _MOST_NODE_DOUBLINGS = 5
+_OPTIMIZER = f"{ROLES['actor']}.optim.override_optimizer_config"
+"""verl 0.5 has no such section, and would ignore one."""
 _OPTIMIZER_ON_THE_CPU = {
-    f"{ROLES['actor']}.optim.override_optimizer_config.{name}": value
+    f"{_OPTIMIZER}.{name}": value
     for name, value in (
         ("optimizer_cpu_offload", True),
         ("optimizer_offload_fraction", 1),
@@ -75,7 +79,7 @@ class Tuner:
             sizes[_EP] = trainer.actor.ep
         layouts = self._larger_layouts(sizes, trainer.ranks, [])
         cheap += layouts
-        if trainer.actor.is_megatron and trainer.actor.optimizer.host_fraction < 1:
+        if trainer.actor.is_megatron and trainer.actor.optimizer.host_fraction < 1 and origin.has(_OPTIMIZER):
             cheap.append(_OPTIMIZER_ON_THE_CPU)
 
         def search(changes: list[Change]) -> list[Change] | None:
@@ -175,7 +179,9 @@ class Tuner:
     def _fp8(self, taken: list[Change]) -> list[Change]:
         """With the largest engine whose shards are whole blocks, if there is one."""
         spec = self._changed(taken)
-        if spec.rollout.quantization or self.spec.mode == NO_ENGINE or self.fields.get("model_type") in _NOT_IN_FP8:
+        if spec.rollout.quantization or self.spec.mode == NO_ENGINE:
+            return []
+        if self.fields.get("model_type") in _NOT_IN_FP8 or not is_available(FP8):
             return []
         tp = spec.rollout.tp
         while tp >= self.spec.rollout.tp:

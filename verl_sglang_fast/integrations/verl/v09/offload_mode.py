@@ -8,7 +8,7 @@ from typing import NamedTuple
 from verl_sglang_fast.integrations.seam import OFFLOAD
 from verl_sglang_fast.integrations.verl.path import why_stock_fallback
 from verl_sglang_fast.integrations.verl.spec import JobSpec
-from verl_sglang_fast.integrations.verl.stack import V09
+from verl_sglang_fast.integrations.verl.stack import is_available
 from verl_sglang_fast.memory.job import GRADIENTS, OPTIMIZER, PARAMETERS, TrainerPart
 
 _UNQUANTISED_MOMENTS = (4, 6, 8)
@@ -29,7 +29,7 @@ def choose_offload(job: JobSpec) -> OffloadMode:
     reason = why_stock_fallback(job.rollout)
     if not actor.is_megatron:
         reason = f"the trainer is {actor.strategy}, and not Megatron"
-    elif not all(seam.exists for seam in V09.seams() if seam.feature is OFFLOAD):
+    elif not is_available(OFFLOAD):
         reason = "the installed code lacks something that our moves need"
     if reason:
         matters = wanted == "auto" or actor.param_offload or actor.optimizer_offload
