@@ -132,6 +132,12 @@ def test_layers_that_the_script_keeps_out_of_fp8_may_be_cut(folder, exports, ove
     assert any("does not apply if" in warning for warning in question.warnings)
 
 
+def test_shared_experts_that_the_script_keeps_whole_cut_no_block(folder):
+    layout = (f"{ROLLOUT}.{name}_parallel_size=4" for name in ("tensor_model", "expert"))
+    users = own_script(folder, f"{ROLLOUT}.quantization=fp8", *layout, exports="SGLANG_SHARED_EXPERT_TP1=1")
+    assert question_about_script(run_script(users, folder / "log"), 80).variables == {"SGLANG_SHARED_EXPERT_TP1": "1"}
+
+
 @pytest.mark.stack
 @pytest.mark.long
 def test_layers_that_the_script_keeps_out_of_fp8_are_counted_in_bf16(folder):

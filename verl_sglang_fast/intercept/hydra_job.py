@@ -21,7 +21,7 @@ JOB, OUTCOME = "job.json", "outcome.json"
 
 _ROLLOUT = "actor_rollout_ref.rollout"
 _OF_THE_PROCESS = ("${oc.env:", "${hydra:", "${now:")
-_OF_THE_MODEL = ("HF_", "HUGGINGFACE_", "SGLANG_FP8_IGNORED_LAYERS")
+_OF_THE_MODEL = ("HF_", "HUGGINGFACE_", "SGLANG_FP8_IGNORED_LAYERS", "SGLANG_SHARED_EXPERT_TP1")
 """Variables that start with these say where the model is found, or how large its engine is."""
 _QUIET = {
     "trainer.save_freq": -1,

@@ -76,9 +76,12 @@ def review(config: DictConfig, spec: JobSpec, line: CommandLine, fields: Mapping
 
 def sizing_variables(config: DictConfig) -> dict[str, str]:
     """The variables that change the engine's size, as Ray's workers will have them."""
-    for_workers = OmegaConf.select(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{_IGNORED_LAYERS}")
-    layers = for_workers or os.environ.get(_IGNORED_LAYERS)
-    return {_IGNORED_LAYERS: str(layers)} if layers else {}
+    variables = {}
+    for name in (_IGNORED_LAYERS, "SGLANG_SHARED_EXPERT_TP1"):
+        for_workers = OmegaConf.select(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{name}")
+        if value := for_workers or os.environ.get(name):
+            variables[name] = str(value)
+    return variables
 
 
 def _leaves_layers_unquantised(config: DictConfig, fields: Mapping[str, Any]) -> bool:
