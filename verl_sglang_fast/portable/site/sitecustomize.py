@@ -5,11 +5,12 @@ import importlib.util
 import os
 import sys
 
-_here = os.path.dirname(os.path.abspath(__file__))
+_OURS = os.path.join("verl_sglang_fast", "portable", "site")
 
-# This file hides any other sitecustomize, so it runs the next one on the path.
+# This file hides any other sitecustomize, so it runs the next one on the path. Not that of another copy of this
+# package, such as a clone beside an installed one: the two would run each other without end.
 _hidden = importlib.machinery.PathFinder.find_spec(
-    "sitecustomize", [p for p in sys.path if os.path.abspath(p) != _here]
+    "sitecustomize", [p for p in sys.path if not os.path.abspath(p).endswith(_OURS)]
 )
 if _hidden is not None and _hidden.loader is not None:
     _hidden.loader.exec_module(importlib.util.module_from_spec(_hidden))
