@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness.toy import Holder, Pair, copy_by_name
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from verl.utils.kernel.fp8_kernel import _scaled_fp8_blockwise_pytorch
 
 from verl_sglang_fast.errors import SyncError
@@ -101,6 +102,18 @@ def test_a_rearranged_layer_ends_up_as_after_a_launch_and_does_not_move(process,
     for report in syncs_of(pair):
         assert report.path == path
         assert torch.equal(pair.engine.w, launched(process, pair.source.w).w) and pair.engine.w.data_ptr() == address
+
+
+@pytest.mark.parametrize("path", ["direct", "stream"])
+def test_a_weight_that_is_replaced_after_the_launch_is_freed_and_its_successor_synced(path):
+    """As a draft model's embedding is, by the target's."""
+    engine = launched(lambda layer: None, torch.zeros(4, 6))
+    first = StorageWeakRef(engine.w.untyped_storage())
+    engine.w = torch.nn.Parameter(torch.zeros(4, 6), requires_grad=False)
+    assert first.expired()
+    pair = Pair(Holder({"w": torch.zeros(4, 6)}), engine, path=path)
+    for report in syncs_of(pair):
+        assert report.path == path and torch.equal(engine.w, pair.source.w)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,13 @@ class _Form:
         for name, tensor in self.tensors.items():
             tensor.data = self.data[name]
 
+    def is_current(self) -> bool:
+        """Whether the layer still holds the same objects, over the same memory."""
+        for holder, contents in self._contents:
+            if holder.keys() != contents.keys() or any(holder[key] is not value for key, value in contents.items()):
+                return False
+        return all(same_memory(tensor.data, self.data[name]) for name, tensor in self.tensors.items())
+
     def has_the_tensors_of(self, other: _Form) -> bool:
         return self.tensors.keys() == other.tensors.keys() and all(
             tensor is other.tensors[name] and same_memory(self.data[name], other.data[name])
@@ -72,13 +79,18 @@ class _Step:
         self.process = process
         self.as_built: dict[nn.Module, _Form | None] = {}
         """None if the two forms cannot share their memory."""
+        self.keep_their_form: set[nn.Module] = set()
+        """No form is noted for these. SGLang may yet replace their tensors, as a draft takes the target's embedding."""
 
     def __call__(self, layer: nn.Module) -> object:
-        if layer in self.as_built:
+        if layer in self.as_built or layer in self.keep_their_form:
             return self.process(layer)
         before = _Form(layer)
         result = self.process(layer)
-        self.as_built[layer] = before if before.move_into(_Form(layer)) else None
+        if before.is_current():
+            self.keep_their_form.add(layer)
+        else:
+            self.as_built[layer] = before if before.move_into(_Form(layer)) else None
         return result
 
 
@@ -98,7 +110,7 @@ class RearrangedLayers:
         for name, layer in _layers(model):
             step = layer.quant_method.process_weights_after_loading
             known = step.as_built if isinstance(step, _Step) else {}
-            built = known.get(layer)
+            built = _Form(layer) if isinstance(step, _Step) and layer in step.keep_their_form else known.get(layer)
             if layer in known and built is None:
                 _refuse(f"replaces the weights of {name} by others that cannot share their memory")
             if built is not None and not built.has_the_tensors_of(_Form(layer)):
