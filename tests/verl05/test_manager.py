@@ -185,3 +185,16 @@ def test_a_model_that_sglang_would_quantise_is_refused(checkpoints, tmp_path):
     (folder / "config.json").write_text(json.dumps({**fields, "quantization_config": {"quant_method": "fp8"}}))
     with pytest.raises(RemoteError, match="Give the model in bf16"), cluster([folder], [*FAST, *tiny_job()]):
         pass
+
+
+@pytest.mark.long
+def test_an_overlapped_parameter_gather_leaves_no_shard_a_step_old(checkpoints):
+    """Through verl's own converter, since with mbridge verl 0.5 ignores these settings."""
+    overlap = [f"+{MEGATRON}.override_ddp_config.overlap_{what}=True" for what in ("grad_reduce", "param_gather")]
+    fusions = ("moe_shared_expert_overlap", "moe_permute_fusion")
+    unfused = [f"+{MEGATRON}.override_transformer_config.{name}=False" for name in fusions]
+    step = [f"{ACTOR}.ppo_mini_batch_size=4", f"{ACTOR}.ppo_micro_batch_size_per_gpu=2", f"{ACTOR}.optim.lr=1e-2"]
+    with cluster(checkpoints("moonlight"), [*FAST, *tiny_job(offload=True), *overlap, *unfused, *step], 2) as ranks:
+        for _ in range(2):
+            (before, after), (_, others_after) = ranks.all("update_actor")
+            assert before != after == others_after

@@ -1,6 +1,7 @@
 """One rank of verl 0.5.0's real Megatron worker, which starts SGLang's real engine."""
 
 import asyncio
+import hashlib
 import json
 import logging
 import logging.handlers
@@ -55,6 +56,21 @@ class Worker:
         AutoBridge.from_config(self.worker.hf_config).load_weights(chunks, str(folder))
         if self.manager.offload_param:
             megatron_utils.offload_megatron_model_to_cpu(chunks)
+
+    def update_actor(self):
+        """A real step on a made-up batch. Returns a digest of the offloaded parameters before it, and one after."""
+
+        def digest():
+            copies = [buffer.param_data.cpu_data for chunk in self.worker.actor_module for buffer in chunk.buffers]
+            return hashlib.blake2b(torch.cat(copies).view(torch.uint8).numpy()).digest()
+
+        ids, ones, before = torch.arange(16).view(2, 8), torch.ones(2, 4), digest()
+        tensors = {
+            **{"input_ids": ids, "attention_mask": torch.ones_like(ids), "position_ids": ids % 8},
+            **{"responses": ids[:, 4:], "response_mask": ones, "advantages": ones, "old_log_probs": -6 * ones},
+        }
+        self.worker.update_actor(DataProto.from_dict(tensors, meta_info={"temperature": 1, "global_token_num": [16]}))
+        return before, digest()
 
     def enter(self, folder):
         """What each scheduler rank finds while the manager is entered, and the manager's timing."""
