@@ -21,3 +21,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise ConfigError(f"{path} has no model_type. {remedy}")
     return fields
+
+
+def read_config_if_here(folder: Path) -> dict[str, Any]:
+    """Empty if it cannot be read. A job's driver need not have the model's folder."""
+    try:
+        return read_config(folder)
+    except ConfigError:
+        return {}

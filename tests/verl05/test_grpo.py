@@ -75,5 +75,5 @@ def test_grpo_learns_on_the_direct_path(tmp_path, mode, ranks):
     assert steps[-1]["critic/score/mean"] > steps[0]["critic/score/mean"] + 0.2
     if mode == "sync":  # verl 0.5 gets no log-probabilities from an async rollout
         differences = [step["training/rollout_probs_diff_mean"] for step in steps]
-        # Late in the run all answers have the same few tokens, so their rounding errors no longer average out.
+        # In the last steps, identical runs range from 0.001 to 0.024, probably by rounding in a collapsed policy.
         assert max(differences[:4]) < 0.002 and max(differences) < 0.05

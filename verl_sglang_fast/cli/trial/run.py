@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -24,7 +23,7 @@ from verl_sglang_fast.integrations.verl.config import parse_job
 from verl_sglang_fast.integrations.verl.v09.checks import review
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.memory.estimates import USABLE_SHARE
-from verl_sglang_fast.model_folder import read_config
+from verl_sglang_fast.model_folder import read_config, read_config_if_here
 from verl_sglang_fast.packages import find_package
 from verl_sglang_fast.portable.supervisor import Progress, new_log
 
@@ -73,9 +72,7 @@ def _check_our_run(job: UsersJob) -> None:
         )
     config = as_our_job(job.config)
     spec = parse_job(config)
-    fields: dict[str, Any] = {}
-    with suppress(ConfigError):  # as at a launch, the model's folder need not be on this machine
-        fields = read_config(job.cwd / Path(spec.rollout.model_path).expanduser())
+    fields = read_config_if_here(job.cwd / Path(spec.rollout.model_path).expanduser())
     with job.environment():
         review(config, spec, CommandLine(), fields)  # the job's own verl has accepted its overrides
 

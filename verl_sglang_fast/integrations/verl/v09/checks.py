@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from verl_sglang_fast.integrations.verl.v09.nodes import check_nodes_when_ray_st
 from verl_sglang_fast.integrations.verl.v09.offload_mode import choose_offload
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine, stale_settings
 from verl_sglang_fast.log import logger
-from verl_sglang_fast.model_folder import read_config
+from verl_sglang_fast.model_folder import read_config_if_here
 
 _REARRANGING = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "aiter")
 """See https://github.com/sgl-project/sglang/issues/27787"""
@@ -41,9 +40,7 @@ def check_config(config: DictConfig, line: CommandLine | None = None, quiet_abou
     launching = line is None and HydraConfig.initialized()
     if launching:
         line = CommandLine(HydraConfig.get().job.config_name, list(HydraConfig.get().overrides.task))
-    fields: Mapping[str, Any] = {}
-    with suppress(ConfigError):
-        fields = read_config(Path(spec.rollout.model_path).expanduser())
+    fields = read_config_if_here(Path(spec.rollout.model_path).expanduser())
     for warning in (*warnings, *review(config, spec, line or CommandLine(), fields)):
         logger.warning("sglang_fast: %s", warning)
     if launching and spec.trainer:
