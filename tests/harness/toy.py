@@ -76,7 +76,8 @@ class Pair:
 
     def enter_receivers(self, tickets, flush_cache):
         self.flushes.append(flush_cache)
-        return ThreadRequest(lambda: self.receiver.serve(*tickets))
+        in_the_callers_mode = torch.inference_mode(torch.is_inference_mode_enabled())
+        return ThreadRequest(in_the_callers_mode(lambda: self.receiver.serve(*tickets)))
 
     def sleep_and_wake(self, *also):
         self.receiver.sleep_backup.save()

@@ -10,10 +10,14 @@ from harness.toy import Pair
 from verl_sglang_fast.errors import SyncError
 
 
-def run(case):
+def run(case, in_inference_mode=False):
     """Returns the path of the last sync. The twin gets the same changes as the engine, and plain loads."""
     source, engine, twin = case.trainer(), case.engine(), case.engine()
+    with torch.inference_mode(in_inference_mode):
+        return sync_four_times(case, source, engine, twin)
 
+
+def sync_four_times(case, source, engine, twin):
     def load_plainly(model):
         model.load_weights([(name, tensor.contiguous().clone()) for name, tensor in case.export(source)])
 
@@ -53,3 +57,13 @@ def test_later_syncs_are_exact(seeds):
             paths["refused"] += 1
     assert paths["refused"] < len(seeds) / 20, paths
     assert min(paths["direct"], paths["stream"]) > len(seeds) / 4, paths
+
+
+def test_inference_mode_changes_no_path():
+    """SGLANG_ENABLE_TORCH_INFERENCE_MODE puts the scheduler in it."""
+    for seed in range(50):
+        paths = []
+        for in_inference_mode in (False, True):
+            torch.manual_seed(seed)
+            paths.append(run(Case(seed), in_inference_mode))
+        assert paths[0] == paths[1], f"seed {seed}"

@@ -31,8 +31,8 @@ def held_elements(pieces):
     return {here: o.value if isinstance(o, Fill) else there for o, move in pieces for here, there in pairs(move)}
 
 
-@given(st.data(), st.lists(st.sampled_from(sorted(STEPS)), max_size=4))
-def test_any_chain_of_moves_is_followed(data, steps):
+@given(st.data(), st.lists(st.sampled_from(sorted(STEPS)), max_size=4), st.booleans())
+def test_any_chain_of_moves_is_followed(data, steps, in_inference_mode):
     model = Holder({"w": torch.arange(240.0)})
     view = data.draw(views(model.w.data))
 
@@ -42,7 +42,8 @@ def test_any_chain_of_moves_is_followed(data, steps):
             tensor = STEPS[step](tensor)
         yield "out", tensor
 
-    traced = held_elements(trace_export([model], export).held["out"])
+    with torch.inference_mode(in_inference_mode):
+        traced = held_elements(trace_export([model], export).held["out"])
     assert traced == dict(enumerate(next(export())[1].flatten().tolist()))
 
 

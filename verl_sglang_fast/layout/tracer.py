@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from verl_sglang_fast.layout.composite import is_composite
 from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_name
 from verl_sglang_fast.layout.elementwise import Arithmetic, addition
 from verl_sglang_fast.layout.moves import Move, make_move, row_major
@@ -105,6 +106,9 @@ class Tracer(TorchDispatchMode):
             return op(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a wrapper such as DTensor comes back here as plain operations
+        if is_composite(op):
+            with self:
+                return op.decompose(*args, **kwargs)
         if op.is_view:
             return op(*args, **kwargs)
         inputs = _tensors((args, kwargs))

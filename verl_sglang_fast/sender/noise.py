@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
+from verl_sglang_fast.layout.composite import is_composite
 from verl_sglang_fast.layout.provenance import Ref
 from verl_sglang_fast.layout.shard_index import Held
 from verl_sglang_fast.layout.state import ModelState, byte_span, is_plain, overlapping
@@ -136,6 +137,9 @@ class _Substitution(TorchDispatchMode):
         if FakeTensor not in types:  # DTensor works out shapes with these
             if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
                 return NotImplemented  # a wrapper such as DTensor comes back here as plain operations
+            if is_composite(op):
+                with self:
+                    return op.decompose(*args, **kwargs)
             if not op.is_view:
                 args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs))
         return op(*args, **kwargs)
