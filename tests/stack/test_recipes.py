@@ -127,6 +127,19 @@ def test_a_layout_that_cuts_a_block_is_refused_with_the_sizes_that_work(home, mo
     assert "does not apply if" in review(config, parse_job(config), line, fields)[0]
 
 
+def test_shared_experts_that_rays_workers_keep_whole_cut_no_block(home):
+    def found(value):
+        variable = f"+ray_kwargs.ray_init.runtime_env.env_vars.SGLANG_SHARED_EXPERT_TP1='{value}'"
+        in_fp8 = f"{ROLLOUT}.quantization=fp8", f"{ROLLOUT}.expert_parallel_size=4"
+        line = CommandLine(None, overrides(home, "moonlight", *in_fp8, variable, GPU_MEMORY_GB=80))
+        config = compose_job(line)
+        return review(config, parse_job(config), line, read_config(home / "moonlight"))
+
+    assert found(1) == []
+    with pytest.raises(ConfigError, match="704 columns of the shared experts"):
+        found(0)
+
+
 def test_arguments_come_last_and_paths_become_absolute(home):
     of = settings_of(
         home, "moonlight", f"{ACTOR}.optim.lr=0.5", CHECKPOINT_DIR="out", DIST_CKPT_PATH="data", VAL_FILES="[/a,/b]"

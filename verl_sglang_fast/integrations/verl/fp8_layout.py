@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from verl_sglang_fast.integrations.verl.division import model_numbers, undivided_engine
@@ -13,13 +14,19 @@ from verl_sglang_fast.integrations.verl.spec import JobSpec, RolloutSpec
 
 _BLOCK = 128
 _LARGEST_ENGINE = 64
+WHOLE_SHARED_EXPERTS = "SGLANG_SHARED_EXPERT_TP1"
+_TRUE_TO_SGLANG = ("true", "1", "yes", "y")
 
 
-def cut_blocks(job: JobSpec, fields: Mapping[str, Any]) -> str | None:
-    """A message if the layout cuts a block, with the sizes that work. `fields` are the model's config.json."""
+def cut_blocks(job: JobSpec, fields: Mapping[str, Any], variables: Mapping[str, str] = os.environ) -> str | None:
+    """A message if the layout cuts a block, with the sizes that work.
+
+    `fields` are the model's config.json, and `variables` the engine's environment.
+    """
     assert job.trainer is not None
     rollout, numbers = job.rollout, model_numbers(fields)
-    cuts = list(_cuts(rollout, numbers)) if rollout.quantization == "fp8" else []
+    shared_whole = variables.get(WHOLE_SHARED_EXPERTS, "").lower() in _TRUE_TO_SGLANG
+    cuts = list(_cuts(rollout, numbers, shared_whole)) if rollout.quantization == "fp8" else []
     if not cuts:
         return None
     whole: list[str] = []
@@ -27,7 +34,7 @@ def cut_blocks(job: JobSpec, fields: Mapping[str, Any]) -> str | None:
     for tp in range(1, _LARGEST_ENGINE + 1):
         for ep, found in ((1, whole), (tp * rollout.dp, apart)):
             trial = replace(rollout, tp=tp, ep=ep)
-            if not any(_cuts(trial, numbers)) and not any(undivided_engine(trial, job.trainer, numbers)):
+            if not any(chain(_cuts(trial, numbers, shared_whole), undivided_engine(trial, job.trainer, numbers))):
                 found.append(str(tp))
                 break
     remedies = []
@@ -41,13 +48,13 @@ def cut_blocks(job: JobSpec, fields: Mapping[str, Any]) -> str | None:
     return f"FP8 comes in blocks of {_BLOCK}, and each rank of this engine would hold {' and '.join(cuts)}. {remedy}"
 
 
-def _cuts(rollout: RolloutSpec, numbers: Mapping[str, int]) -> Iterator[str]:
-    for what, width in _shard_widths(rollout, numbers).items():
+def _cuts(rollout: RolloutSpec, numbers: Mapping[str, int], shared_whole: bool) -> Iterator[str]:
+    for what, width in _shard_widths(rollout, numbers, shared_whole).items():
         if width % _BLOCK:
             yield f"{width} columns of {what}"
 
 
-def _shard_widths(rollout: RolloutSpec, numbers: Mapping[str, int]) -> dict[str, int]:
+def _shard_widths(rollout: RolloutSpec, numbers: Mapping[str, int], shared_whole: bool) -> dict[str, int]:
     size, given = rollout.engine_size, rollout.sglang_arguments
     attention = rollout.tp if given.get("enable_dp_attention") else size
     heads, expert = numbers.get("num_attention_heads", 0), numbers.get("moe_intermediate_size", 0)
@@ -65,7 +72,7 @@ def _shard_widths(rollout: RolloutSpec, numbers: Mapping[str, int]) -> dict[str,
         widths["a dense layer"] = numbers.get("intermediate_size", 0) // dense_size
     if numbers["experts"]:
         widths["an expert"] = expert * rollout.ep // size
-        stays_whole = given.get("moe_a2a_backend", "none") != "none" or os.environ.get("SGLANG_SHARED_EXPERT_TP1")
+        stays_whole = shared_whole or given.get("moe_a2a_backend", "none") != "none"
         shared = numbers.get("shared_expert_intermediate_size") or numbers.get("n_shared_experts", 0) * expert
         if size > 1 and not stays_whole:
             widths["the shared experts"] = shared // size

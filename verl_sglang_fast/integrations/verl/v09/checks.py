@@ -15,7 +15,7 @@ from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.sglang import seams as sglang
 from verl_sglang_fast.integrations.verl.config import option_faults, parse_job, size_faults
 from verl_sglang_fast.integrations.verl.division import indivisible
-from verl_sglang_fast.integrations.verl.fp8_layout import cut_blocks
+from verl_sglang_fast.integrations.verl.fp8_layout import WHOLE_SHARED_EXPERTS, cut_blocks
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.path import ruled_out, why_stock_fallback
 from verl_sglang_fast.integrations.verl.spec import JobSpec
@@ -53,7 +53,7 @@ def review(config: DictConfig, spec: JobSpec, line: CommandLine, fields: Mapping
     faults = [*option_faults(config.actor_rollout_ref.rollout), *_faults(spec, fields)]
     bad_sizes = list(size_faults(config))
     undivided = bad_sizes or indivisible(spec, fields)
-    cut = None if undivided else cut_blocks(spec, fields)
+    cut = None if undivided else cut_blocks(spec, fields, sizing_variables(config))
     if cut and not _leaves_layers_unquantised(config, fields):
         faults.append(cut)
     fatal = faults or undivided or any(setting.fatal for setting in stale)
@@ -74,7 +74,7 @@ def review(config: DictConfig, spec: JobSpec, line: CommandLine, fields: Mapping
 def sizing_variables(config: DictConfig) -> dict[str, str]:
     """The variables that change the engine's size, as Ray's workers will have them."""
     variables = {}
-    for name in (_IGNORED_LAYERS, "SGLANG_SHARED_EXPERT_TP1"):
+    for name in (_IGNORED_LAYERS, WHOLE_SHARED_EXPERTS):
         for_workers = OmegaConf.select(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{name}")
         if value := for_workers or os.environ.get(name):
             variables[name] = str(value)
