@@ -11,19 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 from harness import published
-from harness.jobs import ACTOR, OURS, RECIPES, ROLLOUT
+from harness.jobs import ACTOR, OURS, RECIPES
+from harness.small_recipes import ONE_RANK, recipe
 from safetensors.torch import load_file
 
 from verl_sglang_fast.cli.demo import job
 from verl_sglang_fast.cli.demo.run import AGREEMENT, follow
-from verl_sglang_fast.portable.environment import default_device, portable_environment
+from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.published_models import PUBLISHED
-from verl_sglang_fast.portable.supervisor import scratch_folder
-from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
-ONE_RANK = {"GPUS_PER_NODE": 1, "PP": 1, "ROLLOUT_TP": 1}
 FINGERPRINT = re.compile(r"on every rank \(weights (\w+)\)")
 
 LAST_RELEASE = "a697027"
@@ -34,34 +32,6 @@ from test_recipes_train import ONE_RANK, OURS, Path, follow, job, recipe
 home, log = map(Path, sys.argv[1:])
 follow(recipe("moonlight", home, "cpu", 2, f"{OURS}.verify_every=1", *job.own_ray(1), **ONE_RANK), "cpu", log)
 """
-
-
-@pytest.fixture
-def home(tmp_path):
-    folder = tmp_path / 'my files, it\'s "here"'
-    folder.mkdir()
-    rows = [{"question": f"What is {n} + 1?", "answer": f"Count on.\n#### {n + 1}"} for n in range(32)]
-    (folder / "raw.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    given = ["--train", folder / "raw.jsonl", "--test", folder / "raw.jsonl", "--out", folder]
-    subprocess.run([sys.executable, RECIPES / "prepare_gsm8k.py", *given], check=True)
-    return folder
-
-
-def recipe(name, home, device, steps, *arguments, **sizes):
-    variables = {
-        "PYTHON": sys.executable,
-        "MODEL_PATH": home / "model",
-        "TRAIN_FILES": home / "train.parquet",
-        "VAL_FILES": home / "test.parquet",
-        "CHECKPOINT_DIR": home / "checkpoints",
-        **{"NNODES": 1, "TP": 1, "EP": 1, "ETP": 1, "MICRO_BATCH": 16, **sizes},
-    }
-    return [
-        *("env", *(f"{key}={value}" for key, value in variables.items()), str(RECIPES / f"{name}_grpo.sh")),
-        *job.shrinking(device, steps),
-        *("data.max_prompt_length=128", f"{ACTOR}.optim.lr=1e-4", f"{OURS}.sleep=drop"),
-        *(f"{ROLLOUT}.n=2", *arguments),
-    ]
 
 
 def check(steps, count):
@@ -120,35 +90,3 @@ def test_a_checkpoint_of_the_last_release_resumes_with_the_same_weights(home, tm
     check(follow(command, "cpu", logs[1]), 1)
     (start, first, second), (resumed, third) = (FINGERPRINT.findall(log.read_text()) for log in logs)
     assert resumed == second and len({start, first, second, third}) == 4
-
-
-def try_command(home, device, command, **variables):
-    with scratch_folder() as short:
-        env = {**portable_environment(device), **dict.fromkeys(("RAY_TMPDIR", "HF_DATASETS_CACHE"), short), **variables}
-        words = [sys.executable, "-m", "verl_sglang_fast", "try", "--", *command]
-        done = subprocess.run(words, env=env, cwd=home, capture_output=True, text=True)
-    print(done.stderr, done.stdout)
-    return done.returncode, Path(done.stderr.rpartition(": ")[2].strip()).read_text()
-
-
-def test_try_runs_the_moonlight_recipe_under_stock_and_under_us_and_leaves_the_users_files_alone(home):
-    device = default_device()
-    published.moonlight(home / "model", num_hidden_layers=2, **REAL_MLA_HEADS)  # SGLang's GPU kernels need those
-    sizes = ONE_RANK if device == "cuda" else {"GPUS_PER_NODE": 2, "PP": 1, "EP": 2, "ROLLOUT_TP": 2, "MICRO_BATCH": 8}
-    users = recipe("moonlight", home, device, 100, "trainer.save_freq=1", *job.own_ray(sizes["GPUS_PER_NODE"]), **sizes)
-    script = ["bash", "-c", '"$@"; touch after', "run.sh", *users]
-    before = set(home.rglob("*"))
-    status, report = try_command(home, device, script, A_KEY="secret")
-    assert status == 0 and set(home.rglob("*")) == before
-    assert "secret" not in report and "/" not in report
-    stock, ours = json.loads(report)["runs"]
-    assert (stock["steps"], stock["path"], ours["steps"], ours["proved_syncs"]) == (3, "stock", 3, 3)
-    assert ours["lowest_agreement"] > 0.97 and 0 < ours["sync_s"] < ours["switch_s"] < ours["step_s"]
-    assert json.loads(report)["planned_gpu_peak_gib"] > 0 < ours["gpu_peak_gib"]
-
-
-def test_try_ends_a_run_whose_engine_has_crashed(home):
-    published.moonlight(home / "model", num_hidden_layers=2)
-    users = recipe("moonlight", home, "cpu", 100, *job.own_ray(1), **ONE_RANK)
-    status, report = try_command(home, "cpu", users, SGLANG_TEST_CRASH_AFTER_STREAM_OUTPUTS="3")
-    assert status == 1 and [run["failure"] for run in json.loads(report)["runs"]] == ["SGLang crashed"] * 2

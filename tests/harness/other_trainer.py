@@ -11,18 +11,21 @@ from verl_sglang_fast.portable.environment import portable_environment
 from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
 
 
-def run_other_trainer(entry_point, *overrides, log):
-    """Gives each of the logger's records that has our metrics, and the log."""
-    overrides = [
+def command(entry_point, *overrides):
+    return [
+        *(sys.executable, "-m", __name__, f"verl.experimental.{entry_point}"),
         *(*overrides, "actor_rollout_ref.hybrid_engine=False", f"{ROLLOUT}.checkpoint_engine.backend=nccl"),
         f"{ACTOR}.optim.total_training_steps=3",  # they set this only after Megatron has needed it
     ]
+
+
+def run_other_trainer(entry_point, *overrides, log):
+    """Gives each of the logger's records that has our metrics, and the log."""
     records = log.with_name("metrics.jsonl")
     with scratch_folder() as folder:
         env = {**portable_environment("cpu"), **dict.fromkeys(("TMPDIR", "RAY_TMPDIR", "HF_DATASETS_CACHE"), folder)}
         env["VERL_FILE_LOGGER_PATH"] = str(records)
-        command = [sys.executable, "-m", __name__, f"verl.experimental.{entry_point}", *overrides]
-        with supervised(command, env, log, Path(folder)) as process:
+        with supervised(command(entry_point, *overrides), env, log, Path(folder)) as process:
             assert process.wait() == 0, tail(log)
     logged = [json.loads(line)["data"] for line in records.read_text().splitlines()]
     return [data for data in logged if "sglang_fast/path" in data], log.read_text()
