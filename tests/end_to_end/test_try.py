@@ -69,4 +69,5 @@ def test_try_at_an_asynchronous_entry_point(tmp_path, monkeypatch, entry_point):
     status, report = try_command(tmp_path, "cpu", users)
     stock, ours = json.loads(report)["runs"]
     assert status == 0 and (stock["failure"], stock["path"]) == (None, "stock")
-    assert stock["steps"] == ours["steps"] == 3 and ours["proved_syncs"] >= 2
+    assert stock["steps"] == ours["steps"] == 3 and ours["proved_syncs"] >= 3
+    assert all(0 < run["update_weights_s"] < run["step_s"] for run in (stock, ours))

@@ -51,6 +51,17 @@ def test_a_line_that_ray_forwards_in_two_parts_loses_no_figure():
         assert read_steps(log[:cut] + between + log[cut:]) == read_steps(log)
 
 
+def test_the_fully_asynchronous_trainer_logs_each_step_one_sync_late():
+    lines = []
+    for sync in range(5):
+        lines.append(f"step:{sync} - sglang_fast/path:2 - sglang_fast/proved:1 - sglang_fast/proof_s:{10 * sync}")
+        if (step := sync - 1) > 0:
+            times = f"timing_s/timing_s/param_sync:{10 * step + 0.5} - timing_s/step:{10 * step + 2}"
+            lines.append(f"step:{sync} - training/global_step:{step}.0 - {times}")
+    run = summarise("sglang_fast", None, "\n".join(lines))
+    assert (run.steps, run.step_s, run.update_weights_s, run.syncs, run.proved_syncs) == (3, 2, 0.5, 5, 5)
+
+
 def test_a_stock_run_that_fails_is_a_row():
     runs = [summarise("sglang", "OutOfMemoryError", "nothing"), summarise("sglang_fast", None, log_of((9, 1)))]
     _, stock, ours, *_, verdict = Trial(True, runs, 70.0, {}, {}).as_text().splitlines()

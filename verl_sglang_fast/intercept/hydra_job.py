@@ -89,9 +89,10 @@ def change_for_trial(config: Any, rollout: str, steps: int, folder: str) -> None
         "hydra.run.dir": os.path.join(folder, "hydra"),
         f"{_ROLLOUT}.name": rollout,
     }
-    if "async_training" in config:  # it counts prompts
+    if "async_training" in config:  # it counts prompts, and never logs its last step
         batches = select("async_training.require_batches", 1) * select("async_training.trigger_parameter_sync_step", 1)
-        changes["rollout.total_rollout_steps"] = steps * batches * select("actor_rollout_ref.actor.ppo_mini_batch_size")
+        prompts = batches * select("actor_rollout_ref.actor.ppo_mini_batch_size")
+        changes["rollout.total_rollout_steps"] = (steps + 1) * prompts
     if rollout == "sglang":
         teachers = (
             f"distillation.teacher_models.{name}.inference" for name in select("distillation.teacher_models") or ()

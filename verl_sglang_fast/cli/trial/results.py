@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from math import inf
 from statistics import median
 
 from msgspec import Struct
@@ -20,7 +21,9 @@ _MORE_FIGURES = re.compile(f" - {_FIGURE.pattern}")
 _FROM_A_WORKER = re.compile(r"(.*?\bpid=\d+[^)\n]*\)\S* )?(.*)")
 _CARD = re.compile(r"sglang_fast: +generation, rank \d+: +([\d.,]+) GiB")
 _CRASH = re.compile(r"Scheduler hit an exception: Traceback|Subprocess scheduler_\d+ \(pid=\d+\) crashed")
-_STEP, _PATH = "timing_s/step", f"{ROLLOUT_NAME}/path"
+_STEP, _UPDATE, _PATH = "timing_s/step", "timing_s/update_weights", f"{ROLLOUT_NAME}/path"
+_RENAMED = {"timing_s/timing_s/param_sync": _UPDATE}
+"""From the names of the fully asynchronous trainer."""
 
 
 class Run(Struct):
@@ -92,8 +95,15 @@ def read_steps(log: str) -> list[Step]:
     """Those that trained or synced. A trainer may log one step in several records."""
     steps: dict[int, Step] = defaultdict(dict)
     for number, figures in _RECORD.findall("\n".join(_whole_records(log))):
-        steps[int(number)] |= {name: float(value) for name, value in _FIGURE.findall(figures)}
+        record = {_RENAMED.get(name, name): float(value) for name, value in _FIGURE.findall(figures)}
+        # The fully asynchronous trainer logs a step under the number of the next sync.
+        steps[int(min(int(number), record.get("training/global_step", inf)))] |= record
     return [step for _, step in sorted(steps.items()) if _STEP in step or _PATH in step]
+
+
+def count_steps(log: str) -> int:
+    """Those that trained."""
+    return sum(_STEP in step for step in read_steps(log))
 
 
 def _whole_records(log: str) -> list[str]:
@@ -143,7 +153,7 @@ def summarise(rollout: str, failure: str | None, log: str) -> Run:
         switch_s=seconds(f"{ROLLOUT_NAME}/switch_s", with_proof=True),
         sleep_s=seconds(f"{ROLLOUT_NAME}/sleep_s"),
         offload_s=seconds(f"{ROLLOUT_NAME}/offload_s"),
-        update_weights_s=seconds("timing_s/update_weights", with_proof=True),
+        update_weights_s=seconds(_UPDATE, with_proof=True),
         wake_s=seconds(f"{ROLLOUT_NAME}/wake_s"),
         sync_s=seconds(f"{ROLLOUT_NAME}/sync_s", with_proof=True),
         path=" and ".join(dict.fromkeys(paths)) or None,

@@ -16,7 +16,7 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.cli.plan.compose import as_our_job
 from verl_sglang_fast.cli.plan.model import find_folder
 from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
-from verl_sglang_fast.cli.trial.results import Run, Trial, card_gib, read_steps, scheduler_crashed, summarise
+from verl_sglang_fast.cli.trial.results import Run, Trial, card_gib, count_steps, scheduler_crashed, summarise
 from verl_sglang_fast.cli.users_script import UsersJob, run_script
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.config import parse_job
@@ -52,7 +52,7 @@ def _run(command: Sequence[str], rollout: str, steps: int, progress: Progress) -
     def watch() -> str | None:
         nonlocal shown
         text = log.read_text(errors="replace")
-        if (done := len(read_steps(text))) > shown:
+        if (done := count_steps(text)) > shown:
             shown = done
             progress.say(f"Step {done}")
         progress.keep_alive()
