@@ -11,8 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from verl_sglang_fast.cli.demo import run
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.portable.supervisor import scratch_folder
+from verl_sglang_fast.portable.supervisor import Failed, scratch_folder
 
 COMMAND = """
 import os, pathlib
@@ -56,3 +57,11 @@ def test_a_short_tmpdir_is_used_and_no_folder_at_all_is_a_clear_error(monkeypatc
             assert os.path.dirname(name) == short
     with pytest.raises(ConfigError, match="Set TMPDIR"), scratch_folder():
         pass
+
+
+def test_a_job_that_waits_for_a_crashed_engine_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "_TIME_TO_END_S", 1)
+    crash = "echo starting; echo 'Scheduler hit an exception: Traceback'"
+    with pytest.raises(Failed, match="SGLang crashed, at line 2 of the log"):
+        run.follow(["sh", "-c", f"{crash}; sleep 20"], "cpu", tmp_path / "waits")
+    assert run.follow(["sh", "-c", crash], "cpu", tmp_path / "ends") == []

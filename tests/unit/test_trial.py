@@ -4,7 +4,8 @@ import pytest
 from harness.jobs import ACTOR, OURS, ROLLOUT, verl_job
 from omegaconf import OmegaConf
 
-from verl_sglang_fast.cli.trial.results import Trial, read_steps, scheduler_crashed, summarise
+from verl_sglang_fast.cli.engine_crash import find_crash
+from verl_sglang_fast.cli.trial.results import Trial, read_steps, summarise
 from verl_sglang_fast.intercept.hydra_job import change_for_trial
 
 USERS = (
@@ -78,4 +79,4 @@ def test_a_stock_run_that_fails_is_a_row():
     ],
 )
 def test_a_crash_of_the_engine_is_found_in_the_log(line, crashed):
-    assert scheduler_crashed(f"{log_of((9, 1))}\n(SGLangHttpServer pid=7) {line}\n") == crashed
+    assert find_crash(f"{log_of((9, 1))}\n(SGLangHttpServer pid=7) {line}\n") == (3 if crashed else None)

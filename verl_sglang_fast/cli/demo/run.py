@@ -11,6 +11,7 @@ from pathlib import Path
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
 from verl_sglang_fast.cli.demo import job
+from verl_sglang_fast.cli.engine_crash import find_crash
 from verl_sglang_fast.cli.text_table import text_table
 from verl_sglang_fast.portable import cpu_matmul
 from verl_sglang_fast.portable.environment import default_device, portable_environment
@@ -27,6 +28,8 @@ _STAGES = {
     "LLMServerManager:": "Running the first sync",
     "Training Progress": "Training",
 }
+_TIME_TO_END_S = 30
+"""After a crash of the engine, which may also come of the job's own end."""
 
 
 def run_demo(rollout: str, steps: int, model: str | None = None) -> None:
@@ -91,10 +94,10 @@ def follow(
             **(variables or {}),
         }
         with supervised(command, env, log, Path(folder)) as process:
-            stages, shown = dict(_STAGES), 0
+            stages, shown, last_well = dict(_STAGES), 0, time.monotonic()
             while True:
                 ended = process.poll() is not None
-                text = log.read_bytes()[earlier:].decode(errors="replace") if stages else ""
+                text = log.read_bytes()[earlier:].decode(errors="replace")
                 for sign in [sign for sign in stages if sign in text]:
                     progress.say(stages.pop(sign))
                 metrics = [json.loads(line)["data"] for line in logged.read_text().split("\n")[:-1]]
@@ -103,6 +106,11 @@ def follow(
                 shown = len(metrics)
                 if ended:
                     break
+                if not find_crash(text):
+                    last_well = time.monotonic()
+                elif time.monotonic() - last_well > _TIME_TO_END_S:
+                    line = find_crash(log.read_bytes().decode(errors="replace"))  # as text, progress bars would count
+                    raise Failed(f"SGLang crashed, at line {line} of the log.", log)
                 if watch is not None:
                     watch()
                 progress.keep_alive()

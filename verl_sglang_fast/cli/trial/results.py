@@ -20,7 +20,6 @@ _FIGURE = re.compile(r"([^\s:]+):(?:np\.\w+\()?(-?\d[\d.]*(?:e[-+]?\d+)?)")
 _MORE_FIGURES = re.compile(f" - {_FIGURE.pattern}")
 _FROM_A_WORKER = re.compile(r"(.*?\bpid=\d+[^)\n]*\)\S* )?(.*)")
 _CARD = re.compile(r"sglang_fast: +generation, rank \d+: +([\d.,]+) GiB")
-_CRASH = re.compile(r"Scheduler hit an exception: Traceback|Subprocess scheduler_\d+ \(pid=\d+\) crashed")
 _STEP, _UPDATE, _PATH = "timing_s/step", "timing_s/update_weights", f"{ROLLOUT_NAME}/path"
 _RENAMED = {"timing_s/timing_s/param_sync": _UPDATE}
 """From the names of the fully asynchronous trainer."""
@@ -117,11 +116,6 @@ def _whole_records(log: str) -> list[str]:
         elif worker in latest and _MORE_FIGURES.search(text):
             records[latest[worker]] += text
     return records
-
-
-def scheduler_crashed(log: str) -> bool:
-    """By the line of an SGLang scheduler that raised, or of the watchdog that found one dead."""
-    return _CRASH.search(log) is not None
 
 
 def card_gib(log: str) -> float | None:

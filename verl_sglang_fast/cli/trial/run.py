@@ -13,10 +13,11 @@ from pathlib import Path
 import msgspec
 
 from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.cli.engine_crash import find_crash
 from verl_sglang_fast.cli.plan.compose import as_our_job
 from verl_sglang_fast.cli.plan.model import find_folder
 from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
-from verl_sglang_fast.cli.trial.results import Run, Trial, card_gib, count_steps, scheduler_crashed, summarise
+from verl_sglang_fast.cli.trial.results import Run, Trial, card_gib, count_steps, summarise
 from verl_sglang_fast.cli.users_script import UsersJob, run_script
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.config import parse_job
@@ -56,8 +57,8 @@ def _run(command: Sequence[str], rollout: str, steps: int, progress: Progress) -
             shown = done
             progress.say(f"Step {done}")
         progress.keep_alive()
-        # verl would wait for the responses forever. After the last step, a scheduler may die of the job's own end.
-        return "SGLang crashed" if done < steps and scheduler_crashed(text) else None
+        # After the last step, a scheduler may die of the job's own end.
+        return "SGLang crashed" if done < steps and find_crash(text) else None
 
     job = run_script(command, log, {"rollout": rollout, "steps": steps}, watch, _check_our_run)
     text = log.read_text(errors="replace")
