@@ -7,6 +7,7 @@ import inspect
 import os
 import runpy
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -27,6 +28,7 @@ from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.cli.plan.run import question_for
 from verl_sglang_fast.cli.plan.work import make_plan
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.v09 import patches
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
@@ -139,6 +141,19 @@ class VerlConfig:
         replica.rollout_mode = RolloutMode.HYBRID
         with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, SyncReport("direct", 8, True), Moves(2, 1, 2**30))]):
             return step_metrics([replica], update_s=1.5)
+
+    def timed_remedy(self, gb, overrides):
+        """What `plan` advises, and the CPU seconds of the search for it."""
+        search, seconds = Tuner.remedy, []
+
+        def timed(tuner):
+            start = time.process_time()
+            found = search(tuner)
+            seconds.append(time.process_time() - start)
+            return found
+
+        with mock.patch.object(Tuner, "remedy", timed):
+            return self.plan(gb, overrides)["fits_with"], *seconds
 
     def plan(self, gb, overrides):
         """The figures, or the message for bad input."""

@@ -9,7 +9,7 @@ import sys
 import pyarrow.parquet
 import pytest
 from harness import published
-from harness.jobs import ACTOR, MEGATRON, RECIPES, ROLLOUT
+from harness.jobs import ACTOR, MEGATRON, OURS, RECIPES, ROLLOUT
 from harness.processes import started
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -240,6 +240,25 @@ def test_the_recipes_fit_80_gb_in_fp8(home, recipe):
     assert "Sync: direct. " in text and text.endswith("It fits.\n")
     if recipe == "deepseek_v3":
         assert float(re.search(r"receives ([\d.]+) GiB", text)[1]) <= 0.53 * 79.9
+
+
+@pytest.mark.stack
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("gb", "layout", "nodes"),
+    [
+        (80, {"NNODES": 2, "EP": 1, "ROLLOUT_TP": 8}, ["trainer.nnodes=16"]),
+        (40, {"NNODES": 512}, None),
+    ],
+    ids=["too few nodes", "nothing helps 4,096 small cards"],
+)
+def test_the_search_for_a_remedy_takes_under_5_s(home, tmp_path, gb, layout, nodes):
+    job = overrides(home, "deepseek_v3", f"{OURS}.path=stream", GPU_MEMORY_GB=gb, **layout)  # it needs no trace
+    with started("cpu", "harness.verl_config.VerlConfig", env={"HF_MODULES_CACHE": str(tmp_path)}) as remote:
+        remedy, seconds = remote.call("timed_remedy", gb, job)
+    print(f"{seconds:.1f} s: {remedy}")
+    assert (remedy and [change for change in remedy if "nnodes" in change]) == nodes
+    assert seconds < 5
 
 
 def prepare(*arguments):

@@ -38,8 +38,9 @@ _SEQUENCE_SLACK = 16
 """SGLang takes no request that would need its last few tokens."""
 
 
-def gpus_of(spec: JobSpec, snapshots: Sequence[GpuSnapshot], footprint: EngineFootprint) -> tuple[Gpu, ...]:
-    ranks, trainer = len(snapshots), spec.trainer
+def gpus_of(spec: JobSpec, ranks: int, snapshots: Sequence[GpuSnapshot], footprint: EngineFootprint) -> tuple[Gpu, ...]:
+    """The job has `ranks` GPUs. Any beyond those of `snapshots` repeat them."""
+    trainer = spec.trainer
 
     def model(role: str, counts: ParameterCounts, movable: frozenset[TrainerPart]) -> Model:
         assert trainer is not None
@@ -72,7 +73,9 @@ def gpus_of(spec: JobSpec, snapshots: Sequence[GpuSnapshot], footprint: EngineFo
     return tuple(gpus)
 
 
-def job_of(spec: JobSpec, gpus: tuple[Gpu, ...], footprint: EngineFootprint, arguments: dict[str, Any]) -> Job:
+def job_of(
+    spec: JobSpec, ranks: int, gpus: tuple[Gpu, ...], footprint: EngineFootprint, arguments: dict[str, Any]
+) -> Job:
     """`arguments` are SGLang's."""
     rollout = spec.rollout
     groups = rollout.engine_size // footprint.attention_size  # with DP attention, each has its own KV cache
@@ -81,7 +84,7 @@ def job_of(spec: JobSpec, gpus: tuple[Gpu, ...], footprint: EngineFootprint, arg
     # The pool for recurrent state follows the fraction, whatever caps the tokens.
     useful = most_tokens = arguments.get("max_total_tokens") if footprint.plain_cache else None
     if useful is None and spec.gets_syncs and footprint.plain_cache and not rollout.has_draft:
-        useful = _sequences(spec, running, len(gpus) // footprint.attention_size) * longest + _PREFILL_CHUNK
+        useful = _sequences(spec, running, ranks // footprint.attention_size) * longest + _PREFILL_CHUNK
     sleep, why_sleep = fixed_sleep(spec)
     unseen_neighbours = spec.trainer is None and spec.mode != "standalone"
     job = Job(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
+from math import lcm
 from typing import Any
 
 from verl_sglang_fast.errors import ConfigError
@@ -60,14 +62,15 @@ class Tuner:
         arguments, kind = server_arguments(spec, self.fields), (spec.rollout.engine_size, spec.rollout.quantization)
         if kind not in self._footprints:
             self._footprints[kind] = self.measure(arguments)
-        footprint = self._footprints[kind]
-        gpus = gpus_of(self.spec, self.snapshots, footprint)
+        footprint, ranks = self._footprints[kind], len(self.snapshots)
+        gpus = gpus_of(self.spec, ranks, self.snapshots, footprint)
         if spec is not self.spec:
             # What was measured beside the models stays as it was, whatever becomes of them.
-            changed = gpus_of(spec, self._snapshots_for(spec), footprint)
+            ranks, snapshots = self._cluster_for(spec)
+            changed = gpus_of(spec, ranks, snapshots, footprint)
             gpus = tuple(replace(gpu, occupied=gpus[n % len(gpus)].occupied) for n, gpu in enumerate(changed))
         hosts = {snapshot.host: snapshot.host_memory for snapshot in self.snapshots if snapshot.host_memory}
-        return replace(job_of(spec, gpus, footprint, arguments), hosts=hosts)
+        return replace(job_of(spec, ranks, gpus, footprint, arguments), hosts=hosts)
 
     def remedy(self) -> list[str] | None:
         """Hydra overrides, or None if no change that we know of is enough."""
@@ -111,12 +114,14 @@ class Tuner:
     def _is_valid(self, spec: JobSpec) -> bool:
         return not indivisible(spec, self.fields) and not cut_blocks(spec, self.fields)
 
-    def _snapshots_for(self, spec: JobSpec) -> list[GpuSnapshot]:
+    def _cluster_for(self, spec: JobSpec) -> tuple[int, list[GpuSnapshot]]:
+        """The changed job's number of ranks, and enough of its GPUs to fill whole replicas. Added nodes are alike."""
         old, new = self.spec.trainer, spec.trainer
         assert old is not None and new is not None
         more_nodes, more_experts = new.nodes // old.nodes, new.actor.ep // old.actor.ep
         more_shards = 1 if old.actor.is_megatron else more_nodes
 
+        @cache
         def divided(counts: ParameterCounts) -> ParameterCounts:
             return replace(
                 counts, dense=counts.dense // more_shards, expert=counts.expert // more_experts // more_shards
@@ -126,7 +131,8 @@ class Tuner:
         for snapshot in self.snapshots:
             parameters = {role: divided(counts) for role, counts in snapshot.parameters.items()}
             snapshots.append(replace(snapshot, parameters=parameters))
-        return snapshots * more_nodes
+        ranks = len(snapshots)
+        return ranks * more_nodes, snapshots * (lcm(ranks, spec.rollout.engine_size) // ranks)
 
     def _changes(self, trainer: TrainerSpec) -> Iterator[Change]:
         """From cheap to dear."""
