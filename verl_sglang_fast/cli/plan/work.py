@@ -31,6 +31,7 @@ from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.path import choose_path, standalone_job
 from verl_sglang_fast.integrations.verl.server_arguments import server_arguments
 from verl_sglang_fast.integrations.verl.spec import NO_ENGINE
+from verl_sglang_fast.integrations.verl.v09.heap import freeze_heap
 from verl_sglang_fast.integrations.verl.v09.offload_mode import expected_movable
 from verl_sglang_fast.memory.estimates import usable_bytes
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot
@@ -43,6 +44,7 @@ def make_plan(question: Question, folder: Path) -> Plan:
     for name in unknown_arguments(spec.rollout.sglang_arguments):
         raise ConfigError(f"SGLang has no argument {name}. Correct {ROLLOUT}.engine_kwargs.sglang.{name}.")
     copy_config(question.source, question.fields, spec.rollout.trust_remote_code, folder)
+    freeze_heap()  # the builds and the search for a remedy make much garbage
 
     # A critic is taken to be of the actor's size.
     roles = ["actor"]

@@ -1,4 +1,4 @@
-"""Keep Python's full garbage collections short in the processes that a step waits for."""
+"""Keep Python's full garbage collections short in the processes that a step or a user waits for."""
 
 import gc
 from functools import cache
