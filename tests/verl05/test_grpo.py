@@ -71,8 +71,9 @@ def test_grpo_learns_on_the_direct_path(tmp_path, mode, ranks):
     job = [*FAST, *tiny_job(ep=ranks, engine=ranks, offload=True), *GRPO, f"{ROLLOUT}.mode={mode}"]
     proves = mode == "sync"  # there, so that the loose bound below cannot hide a wrong weight
     steps = train(tmp_path, ranks, [*job, f"{OURS}.verify_every={int(proves)}"])
-    assert [(step["sglang_fast/path"], step["sglang_fast/proved"]) for step in steps[1:]] == [(2, proves)] * (STEPS - 1)
-    assert len(steps) == STEPS and steps[0]["sglang_fast/path"] == 2
+    assert [step["sglang_fast/path"] for step in steps] == [2] * STEPS
+    # The trainer's tensors change in the first step, so the second sync is proved in either mode.
+    assert [step["sglang_fast/proved"] for step in steps] == [1, 1] + [proves] * (STEPS - 2)
     assert all(step["timing_s/reshard"] >= step["sglang_fast/sync_s"] > 0 for step in steps)
     assert steps[-1]["critic/score/mean"] > steps[0]["critic/score/mean"] + 0.2
     if mode == "sync":  # verl 0.5 gets no log-probabilities from an async rollout
