@@ -70,6 +70,8 @@ def test_grpo_learns_on_the_direct_path(tmp_path, monkeypatch):
     assert "come in behind scoring; the actor's optimizer state leaves behind the sync" in log.read_text()
     assert report(steps).count("direct") == 6
     assert "direct gives the same bits as SGLang's own loader" in log.read_text()
+    (block,) = re.findall(r"sglang_fast: start-up.*\n((?:.*sglang_fast:   .*\n)+)", log.read_text())
+    assert {"gpu_memory_utilization", "sleep", "bucket", "path"} <= set(re.findall(r"sglang_fast: +(\w+):", block))
     assert re.search(r"gpu_memory_utilization: [\d.]+ of .* \(auto.*\n.* 4,096 tokens x", log.read_text())
     assert addresses and all(address.is_loopback for address in addresses)
     assert psutil.Process().children() == others
