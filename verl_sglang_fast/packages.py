@@ -9,6 +9,7 @@ import importlib.util
 import json
 import os
 import re
+import runpy
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -18,6 +19,11 @@ _MODULES = {"megatron-core": "megatron.core", "megatron-bridge": "megatron.bridg
 _OFTEN_CHECKOUTS = ("verl", "sglang", "megatron/core", "megatron/bridge")
 _VERSION_LINE = re.compile(r"""^(?:(?:__version__|version) = )+["'](.+?)["']""", re.MULTILINE)
 _MEGATRON_LINE = re.compile(r"""^(MAJOR|MINOR|PATCH|PRE_RELEASE) = ["']?([\w.]*)""", re.MULTILINE)
+
+ROCM_REFUSAL = (
+    "sglang_fast needs NVIDIA GPUs, since it hands weights over by CUDA IPC and NCCL, and this PyTorch is built for "
+    "ROCm. Set actor_rollout_ref.rollout.name=sglang."
+)
 
 
 class Package(NamedTuple):
@@ -58,6 +64,12 @@ def module_file(module: str) -> Path | None:
             if file.is_file():
                 return file
     return None
+
+
+def torch_is_for_rocm() -> bool:
+    """Without importing it. Not every such build says so in its version."""
+    file = module_file("torch.version")
+    return file is not None and bool(runpy.run_path(str(file)).get("hip"))
 
 
 def verl_has_sharding_managers() -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from harness import own_thread
 from harness.jobs import OFFLOADED
 from harness.other_trainer import check_our_checkpoint_engine, run_other_trainer
 
@@ -41,7 +42,8 @@ def addresses_in_use():
 def test_grpo_learns_on_the_direct_path(tmp_path, monkeypatch):
     """On two ranks, unless there is a GPU."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
-    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "harness.frozen_heaps")
+    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "harness.frozen_heaps,harness.own_thread")
+    monkeypatch.setenv(own_thread.RECORD, str(tmp_path / "threads"))
     monkeypatch.setenv("WITNESSED", str(tmp_path / "frozen"))
     device, log, addresses = default_device(), tmp_path / "log", set()
     others, ranks = psutil.Process().children(), 1 if device == "cuda" else 2
@@ -73,6 +75,8 @@ def test_grpo_learns_on_the_direct_path(tmp_path, monkeypatch):
     (block,) = re.findall(r"sglang_fast: start-up.*\n((?:.*sglang_fast:   .*\n)+)", log.read_text())
     assert {"gpu_memory_utilization", "sleep", "bucket", "path"} <= set(re.findall(r"sglang_fast: +(\w+):", block))
     assert re.search(r"gpu_memory_utilization: [\d.]+ of .* \(auto.*\n.* 4,096 tokens x", log.read_text())
+    own_thread.check_calls(tmp_path / "threads")
+    assert ranks == 1 or all(step["sglang_fast/local_gb_per_s"] > 0 for step in steps)
     assert addresses and all(address.is_loopback for address in addresses)
     assert psutil.Process().children() == others
     for actor in ("TaskRunner", "WorkerDict", "FastHttpServer", "AgentLoopWorker", "RewardLoopWorker"):

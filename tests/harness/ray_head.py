@@ -4,6 +4,7 @@ ray_head.py submit RANKS COMMAND...     as a Ray job
 ray_head.py beside RANKS COMMAND...     with RAY_ADDRESS set
 ray_head.py dashboard RANKS COMMAND...  with DASHBOARD set to the HOST:PORT for `ray job submit`
 ray_head.py two-nodes COMMAND...        with the head's address as its last argument
+ray_head.py a-gpu-each COMMAND...       with RAY_ADDRESS set, on two nodes of one GPU
 """
 
 import os
@@ -51,7 +52,22 @@ def two_nodes(*command):
     return subprocess.run([*command, cluster.address]).returncode
 
 
+def a_gpu_each(*command):
+    cluster, visible = Cluster(), os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+    sizes = {"num_cpus": 8, "num_gpus": 1, "object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1"}
+    for gpu in visible.split(",")[:2]:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        cluster.add_node(include_dashboard=False, **sizes)
+    return subprocess.run(command, env={**os.environ, "RAY_ADDRESS": cluster.address}).returncode
+
+
 if __name__ == "__main__":
     sys.path.remove(str(Path(__file__).parent))
-    modes = {"submit": submit, "beside": beside, "dashboard": dashboard, "two-nodes": two_nodes}
+    modes = {
+        "submit": submit,
+        "beside": beside,
+        "dashboard": dashboard,
+        "two-nodes": two_nodes,
+        "a-gpu-each": a_gpu_each,
+    }
     sys.exit(modes[sys.argv[1]](*sys.argv[2:]))

@@ -1,11 +1,20 @@
 """The command of a recipe, shrunk only through its variables and arguments."""
 
+import json
+import subprocess
 import sys
 
 from harness.jobs import ACTOR, OURS, RECIPES, ROLLOUT
 from verl_sglang_fast.cli.demo import job
 
 ONE_RANK = {"GPUS_PER_NODE": 1, "PP": 1, "ROLLOUT_TP": 1}
+
+
+def write_data(folder):
+    rows = [{"question": f"What is {n} + 1?", "answer": f"Count on.\n#### {n + 1}"} for n in range(32)]
+    (folder / "raw.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    given = ["--train", folder / "raw.jsonl", "--test", folder / "raw.jsonl", "--out", folder]
+    subprocess.run([sys.executable, RECIPES / "prepare_gsm8k.py", *given], check=True)
 
 
 def recipe(name, home, device, steps, *arguments, **sizes):

@@ -18,18 +18,18 @@ from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.integrations.verl.v09.checkpoint_engine import Replica
 from verl_sglang_fast.integrations.verl.v09.fp8 import VerlsQuantiser
 from verl_sglang_fast.integrations.verl.v09.trainer import trainer_of
-from verl_sglang_fast.transport.rank_group import RankGroup
+from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 
 
 class Worker:
     def make_engine(self, backend, is_master):
         if "TEST_NETWORK" in os.environ:  # which leads nowhere, so a real store may listen on it
             sys.modules["torch.distributed.rendezvous"].TCPStore = dist.TCPStore
+            address = os.environ["TEST_ADDRESS"]
+            mock.patch("ray.util.get_node_ip_address", lambda: address).start()
         if backend == "nccl":
             import harness.cpu_nccl  # noqa: F401
 
-            address = os.environ["TEST_ADDRESS"]
-            mock.patch("ray.util.get_node_ip_address", lambda: address).start()
             CheckpointEngineRegistry.get(backend).get_node_id = staticmethod(lambda: address)
         self.checkpoint_engine = CheckpointEngineRegistry.new(backend, bucket_size=8 << 20, is_master=is_master)
 
@@ -50,6 +50,10 @@ class Worker:
     def join(self, arguments):
         self.checkpoint_engine.init_process_group(**pickle.loads(arguments))
 
+    def forget_the_interface(self):
+        """Gloo then takes what the host's name resolves to, which here is at best loopback."""
+        del os.environ["GLOO_SOCKET_IFNAME"]
+
     def metered(self, method):
         """Seconds, and the bytes that this host received and sent."""
         before, started = cable_counters(), time.perf_counter()
@@ -59,7 +63,7 @@ class Worker:
         return seconds, *(late - early for early, late in zip(before, cable_counters(), strict=True))
 
     def signal_self_mid_sync(self, number):
-        signal_at_second_call(RankGroup, "exchange", number)
+        signal_at_second_call(ExchangeGroup, "carrying", number)
 
     def control_messages_in_a_sync(self):
         """All that this rank asks of the two groups that do not carry weights."""

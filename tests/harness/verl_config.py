@@ -137,7 +137,7 @@ class VerlConfig:
         from verl_sglang_fast.sender.sync import SyncReport
 
         replica = object.__new__(FastReplica)
-        replica.sleep_s, replica.workers = 0.1, [SimpleNamespace(__ray_call__=mock.Mock())]
+        replica.sleep_s, replica.workers = 0.1, [SimpleNamespace(execute_with_func_generator=mock.Mock())]
         replica.rollout_mode = RolloutMode.HYBRID
         with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, SyncReport("direct", 8, True), Moves(2, 1, 2**30))]):
             return step_metrics([replica], update_s=1.5)

@@ -42,8 +42,9 @@ def test_bench_times_whole_steps_under_stock_and_each_mode():
     assert bench.returncode == 0, bench.stderr
     results = msgspec.json.decode(bench.stdout, type=GrpoResults)
     print(results.as_text())
-    assert len(results.rollouts) == 4 and results.plain_copy_s > 0
+    assert len(results.rollouts) == 6 and results.plain_copy_s > 0
     for name, run in results.rollouts.items():
-        assert all(seconds > 0 for part, seconds in run.parts_s.items() if part != "idle")
+        assert all(seconds > 0 for part, seconds in run.parts_s.items() if part not in ("idle", "moves"))
+        assert "resident" in name or run.parts_s["moves"] > 0
         assert sum(run.parts_s.values()) == pytest.approx(run.step_s, rel=0.25)
-        assert name == "sglang" or run.parts_s["idle"] < 0.2
+        assert not name.startswith("sglang_fast") or run.parts_s["idle"] < 0.2

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import torch
 from harness import checkouts
 
 from verl_sglang_fast.cli import main
-from verl_sglang_fast.cli.doctor import checks, run
+from verl_sglang_fast.cli.doctor import checks, exchange, run
 from verl_sglang_fast.cli.doctor.cluster import with_odd_versions
 from verl_sglang_fast.cli.doctor.ipc import share_and_read
 from verl_sglang_fast.cli.doctor.run import report
@@ -35,7 +36,21 @@ def test_every_node_of_a_cluster_is_checked(tmp_path):
     assert "ok      versions on all 2 nodes: verl-sglang-fast" in said, said
     assert said.count("ok      plugin on 127.0.0.1") == said.count("failed  plugin on 127.0.0.1") == 1
     assert "Unset VERL_USE_EXTERNAL_PLUGINS" in said and "CUDA IPC on all 2 nodes" in said
-    assert "ok      collective on all 2 nodes: an all-reduce of 64 MiB over" in said, said
+    assert "ranks agree over gloo in" in said, said
+    assert re.search(r"ok      exchange on all 2 nodes: over \w+, local [\d.,]+ GB/s a rank", said), said
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_the_exchange_of_one_host_is_timed_and_a_rank_that_fails_is_shown(monkeypatch, device):
+    monkeypatch.setattr(os, "environ", {**portable_environment(device[:4]), "TEST_SHARED_GPU": "0"})
+    if device != "cpu":
+        monkeypatch.syspath_prepend(Path(__file__).parents[1] / "harness/shared_gpu")
+    found = exchange.check_this_host([device] * 3)
+    print(found)
+    assert found.status == "ok" and re.search(r"local [\d.,]+ GB/s a rank \(peers: 2,", found.detail)
+    found = exchange.check_this_host(["cuda:99"] * 2)
+    assert found.status == "failed" and found.detail and found.remedy
 
 
 @pytest.mark.gpu

@@ -1,54 +1,104 @@
-"""The exchange's communicator is bounded, and has its memory before the budget reads the GPU."""
+"""The exchange connects only ranks that have bytes for each other, local ones apart, and never waits for ever."""
 
-import asyncio
-from contextlib import ExitStack
-from types import SimpleNamespace
-from unittest import mock
+import random
+import time
+from contextlib import ExitStack, contextmanager
 
 import pytest
-from harness.jobs import OURS, verl_job
-from harness.processes import Remote, call_all
+from harness.processes import Remote, RemoteError, call_all
 
-from verl_sglang_fast.integrations.verl.config import parse_job
+from verl_sglang_fast.memory import estimates
+from verl_sglang_fast.memory.job import Peers
+from verl_sglang_fast.transport.exchange_group import LOCAL, REMOTE
+from verl_sglang_fast.transport.nccl_memory import CHANNEL_BYTES
 
 pytestmark = pytest.mark.stack
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ONE_HOST, TWO_HOSTS = "aaaa", "aabb"
+ALL_PAIRS = [[1000] * 4] * 4
 
-@pytest.mark.gpu
-def test_an_exchange_of_any_size_needs_no_more_than_opening_took(tmp_path):
+
+@contextmanager
+def started_ranks(device, folder, count=4):
     with ExitStack() as stack:
         ranks = []
-        for rank in range(4):
+        for rank in range(count):
             env = {"NCCL_HOSTID": f"rank{rank}", "NCCL_IB_DISABLE": "1"}
-            ranks.append(Remote("cuda", "harness.exchange_rank.ExchangeRank", rank, 4, tmp_path, env=env))
+            ranks.append(Remote(device, "harness.exchange_rank.ExchangeRank", device, rank, count, folder, env=env))
             stack.callback(ranks[-1].stop)
         for remote in ranks:
             remote.result()
-        call_all(ranks, "open")
-        opened = call_all(ranks, "allocated")
-        assert call_all(ranks, "exchange", 32 << 20) == [True] * 4
-        print(f"\nNCCL allocated {opened} bytes")
+        yield ranks
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def ranks(request, tmp_path_factory):
+    with started_ranks(request.param, tmp_path_factory.mktemp("ranks")) as found:
+        yield found
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_traffic_arrives_over_just_the_connections_that_it_needs(ranks, seed):
+    draw = random.Random(seed)
+    hosts = draw.choices("abc", k=4)
+    matrix = [[draw.choice([0, 0, 1, 4097, 300_000]) for _ in range(4)] for _ in range(4)]
+    call_all(ranks, "connect", matrix, hosts)
+    assert call_all(ranks, "exchange", matrix) == [True] * 4
+    one_round = [[draw.choice([0, nbytes]) for nbytes in row] for row in matrix]
+    assert call_all(ranks, "exchange", one_round) == [True] * 4
+    for rank, found in enumerate(call_all(ranks, "connections")):
+        peers = [other for other in range(4) if other != rank and matrix[rank][other] + matrix[other][rank]]
+        assert found == (len({hosts[other] == hosts[rank] for other in peers}), len(peers))
+
+
+def test_local_peers_get_the_channels_that_fit_however_many_hosts_there_are(ranks):
+    for hosts, channels in ((ONE_HOST, 4), (TWO_HOSTS, 16)):
+        speeds, *others = call_all(ranks, "connect", ALL_PAIRS, hosts, 20 * CHANNEL_BYTES)
+        assert others == [speeds] * 3 and all(speed.gb_per_s > 0 for speed in speeds.values())
+        assert (speeds[LOCAL].peers, speeds[LOCAL].channels) == (hosts.count("a") - 1, channels)
+        assert (REMOTE in speeds) == (hosts == TWO_HOSTS)
+
+
+@pytest.mark.gpu
+def test_nccl_takes_our_channels_and_no_memory_after_connecting_and_gives_it_back(tmp_path):
+    with started_ranks("cuda", tmp_path) as ranks:
+        chain = [[1000 * (other == rank + 1) for other in range(4)] for rank in range(4)]
+        before = call_all(ranks, "free_bytes") and ranks[0].call("free_bytes")
+        call_all(ranks, "connect", chain, ONE_HOST, 16 * CHANNEL_BYTES)
+        assert call_all(ranks, "said", r"Max CTAs set to (\d+)") == [["16"]] * 4
+        connected = {pair for said in call_all(ranks, "said", r"(\d)\[\w+\] -> (\d)\[\w+\]") for pair in said}
+        assert connected == {("0", "1"), ("1", "2"), ("2", "3")}
+
+        call_all(ranks, "connect", ALL_PAIRS, TWO_HOSTS, 8 * CHANNEL_BYTES)
+        assert call_all(ranks, "said", r"Max CTAs set to (\d+)") == [["8", "8"]] * 4
+        opened, connected_free = call_all(ranks, "allocated"), ranks[0].call("free_bytes")
+        assert call_all(ranks, "exchange", [[32 << 20] * 4] * 4) == [True] * 4
         assert call_all(ranks, "allocated") == opened and min(opened) > 0
-        assert call_all(ranks, "channels") == [["8"]] * 4
+        call_all(ranks, "close")
+        after = call_all(ranks, "free_bytes") and ranks[0].call("free_bytes")
+        print(f"\nA rank took {(before - connected_free) >> 22} MiB, and gave back {(after - connected_free) >> 22}")
+        assert 0 < after - connected_free <= 4 * estimates.exchange(Peers(1, 2), 8)
 
 
-@pytest.mark.parametrize(("workers", "overrides", "free"), [(2, [], 70), (1, [], 80), (2, [f"{OURS}.path=stream"], 80)])
-def test_a_launch_reads_the_gpu_after_the_exchange_has_taken_its_memory(monkeypatch, workers, overrides, free):
-    from verl_sglang_fast.integrations.verl.v09 import tuning
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fault", ["hang_in_connecting", "hang_in_the_first_transfer"])
+def test_links_that_hang_from_the_start_meet_the_deadline(tmp_path, device, fault):
+    with started_ranks(device, tmp_path, 2) as ranks:
+        call_all(ranks, fault, 1)
+        started = time.monotonic()
+        for remote in ranks:
+            remote.start("connect", [[8, 8], [8, 8]], "aa", 1 << 30, 4)
+        for remote in ranks:
+            with pytest.raises(RemoteError, match=r"SyncError: rank \d: .*(did not connect within 6 s|[Tt]ime)"):
+                remote.result()
+        assert time.monotonic() - started < 20
 
-    card = {"free": 80}
-    gpu = SimpleNamespace(empty_cache=lambda: None, mem_get_info=lambda: (card["free"], 80))
-    monkeypatch.setattr(tuning, "exchange_group", lambda device: card.update(free=70))
-    monkeypatch.setattr(tuning, "get_torch_device", lambda: gpu)
-    monkeypatch.setattr(tuning, "get_device_id", lambda: "cpu")
-    monkeypatch.setattr(tuning, "ray", ray := mock.MagicMock())
-    monkeypatch.setattr(tuning, "NodeAffinitySchedulingStrategy", mock.Mock())
-    monkeypatch.setenv(tuning.get_visible_devices_keyword(), "0")
 
-    async def call(function, *args):
-        return function(SimpleNamespace(), *args)
-
-    worker = SimpleNamespace(__ray_call__=SimpleNamespace(remote=call))
-    asyncio.run(tuning.tune(parse_job(verl_job(*overrides)), [worker] * workers))
-    _, snapshots = ray.remote()().options().remote.call_args.args
-    assert [snapshot.free for snapshot in snapshots] == [free] * workers
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_round_that_a_peer_never_joins_meets_the_deadline(tmp_path, device):
+    with started_ranks(device, tmp_path, 2) as ranks:
+        call_all(ranks, "connect", [[8, 8], [8, 8]], "aa", 1 << 30, 6)
+        ranks[0].start("exchange", [[8, 8], [8, 8]])
+        with pytest.raises(RemoteError, match=r"Timed out|within the time that timeout_s allows"):
+            ranks[0].result(30)

@@ -36,3 +36,4 @@ def test_every_byte_comes_once_from_its_source_and_traffic_is_even(tmp_path, nam
     assert job["most_received_bytes"] <= 1.02 * job["kept_bytes"]
     assert job["most_sent_bytes"] <= 1.15 * job["mean_received_bytes"]
     assert job["stages_in_every_round"] == job["stages"]
+    assert (job["local"]["peers"], job["remote"]["peers"]) == (7, job["ranks"] - 8)  # as `plan` expects of these jobs

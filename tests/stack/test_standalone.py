@@ -142,3 +142,11 @@ def test_on_the_wire_a_rollout_rank_gets_what_it_keeps_and_no_link_carries_more(
         print(f"\n{ranks} to {replicas} x TP2 of {kept / 1e6:.1f} MB a rank, {name}: {figures}")
     assert kept <= ours[1] <= 1.05 * kept < verls[1] / 1.5
     assert ours[2] <= 1.05 * least
+
+
+def test_hosts_whose_name_does_not_lead_to_them_join_at_rays_addresses(checkpoints):
+    with hosts(2) as network, standalone(checkpoints("qwen3"), 1, Train(), 1, Serve(), hosts=network) as job:
+        call_all(job.trainers + job.all_workers, "forget_the_interface")
+        job.connect(timeout_s=20)
+        report = job.sync(job.folders[1])
+        assert report.path == "direct" and list(report.speeds) == ["remote"]

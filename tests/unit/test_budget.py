@@ -182,9 +182,9 @@ def test_a_replica_that_gets_no_sync_stays_on_the_gpu_if_the_host_has_no_room():
 
 def test_the_bucket_shrinks_to_what_is_free_unless_it_is_set():
     assert tuner(*OFFLOADED).budget().bucket == 512 * MIB
-    tight = tuner(*OFFLOADED, weights=268).budget()
+    tight = tuner(*OFFLOADED, weights=265).budget()
     assert tight.bucket < 512 * MIB and not tight.shortfall
-    assert tuner(*OFFLOADED, f"{OURS}.bucket_mb=2048", weights=268).budget().shortfall.where == "sync"
+    assert tuner(*OFFLOADED, f"{OURS}.bucket_mb=2048", weights=265).budget().shortfall.where == "sync"
 
 
 def test_a_cgroup_limit_below_what_offload_needs_is_a_warning_with_both_figures():

@@ -1,5 +1,6 @@
 """The schedule alone, with no collectives, for any numbers of senders and receivers."""
 
+import numpy as np
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -54,7 +55,11 @@ def test_each_receiver_gets_its_slice_in_rounds_that_fit_the_bucket(senders, eng
             run(step.fetch, whole[rank * held :][:held], inbox)
             run(step.fan_out, inbox, outbox)
             assert max(step.sent.total, step.received.total) <= bucket
-            wire.append(outbox[: step.sent.total].split(step.sent.for_all(len(ranks))))
+            wire.append({to: outbox[offset:][:nbytes] for to, offset, nbytes in step.sent.runs(np.array(ranks))})
         for rank in receivers:
-            run(steps[rank].scatter, torch.cat([parts[rank] for parts in wire]), engines[rank])
+            slot = torch.zeros(steps[rank].received.total, dtype=torch.uint8)
+            for sender, offset, nbytes in steps[rank].received.runs(np.array(ranks)):
+                slot[offset:][:nbytes] = wire[sender].pop(rank)
+            run(steps[rank].scatter, slot, engines[rank])
+        assert not any(wire)
     assert all(torch.equal(engines[rank], whole[starts[rank] :][:kept]) for rank in receivers)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from verl_sglang_fast import ROLLOUT_NAME, __version__
+from verl_sglang_fast.cli.bench.grpo_contenders import CONTENDERS
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.packages import find_package, import_as_a_job_would
 
@@ -60,7 +61,7 @@ def _run(args: argparse.Namespace) -> int:
             from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 
             job = args.script or CommandLine(args.config_name, args.overrides)
-            return 0 if run_plan(job, args.config_path, args.gpu_memory_gb, args.json) else 1
+            return 0 if run_plan(job, args.config_path, args.gpu_memory_gb, args.nvlink_gpus, args.json) else 1
         if args.command == "try":
             from verl_sglang_fast.cli.trial.run import run_trial
 
@@ -73,7 +74,7 @@ def _run(args: argparse.Namespace) -> int:
             os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns as it is imported
             from verl_sglang_fast.cli.bench.run import run_bench
 
-            run_bench(args.part, args.model, args.json)
+            run_bench(args.part, args.model, args.contenders, args.json)
     except Failed as error:
         print(error, file=sys.stderr)
         return 1
@@ -119,10 +120,16 @@ def _parser() -> argparse.ArgumentParser:
         choices=["sync", "stock", "fp8", "grpo", "kernel", "fetch", "scale"],
         default="sync",
         help="sync (the default): as above; stock: stock verl alone; fp8: into an FP8 engine; "
-        "grpo: whole steps of main_ppo, under stock and "
-        "each mode of offload; kernel: the copy kernel on DeepSeek-V3's moves; fetch: one offloaded rank of eight "
+        "grpo: whole steps of main_ppo, under stock and the plugin; "
+        "kernel: the copy kernel on DeepSeek-V3's moves; fetch: one offloaded rank of eight "
         "reading its host copy; scale: schedule the syncs of three full-size models for their real rank counts, "
         "with no GPU",
+    )
+    bench.add_argument(
+        "--contenders",
+        type=lambda text: text.split(","),
+        metavar="A,B",
+        help=f"for --part grpo, some of: {', '.join(CONTENDERS)} (default: all)",
     )
     bench.add_argument("--json", action="store_true", help="print the results as JSON")
 
@@ -134,6 +141,9 @@ def _parser() -> argparse.ArgumentParser:
     plan = commands.add_parser("plan", help=summary, description=summary, epilog=script)
     plan.add_argument(
         "--gpu-memory-gb", type=_card, default=80, metavar="N", help="the card's advertised size (default: %(default)s)"
+    )
+    plan.add_argument(
+        "--nvlink-gpus", type=_positive, metavar="N", help="how many NVLink joins, such as 72 (default: a node's)"
     )
     plan.add_argument("--json", action="store_true", help="print the results as JSON")
     plan.add_argument("--config-name", "-cn", metavar="NAME", help="as for main_ppo")
@@ -150,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     trial.add_argument("--steps", type=_positive, default=3, metavar="N", help="of each run (default: %(default)s)")
     trial.add_argument("--json", action="store_true", help="print the results as JSON")
 
-    summary = "check the versions, the plugin, CUDA IPC and shared memory, here or on every node of a Ray cluster"
+    summary = "check the versions, the plugin, CUDA IPC and the GPUs' links, here or on every node of a Ray cluster"
     doctor = commands.add_parser("doctor", help=summary, description=summary)
     doctor.add_argument("--address", metavar="HOST:PORT", help="the Ray head's address, or auto")
     doctor.add_argument(

@@ -14,6 +14,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from verl_sglang_fast.errors import SyncError
+
 
 class PointerTable:
     """Where a numbered list of tensors lies right now. Tables hold no addresses, since offloading changes them."""
@@ -37,7 +39,10 @@ def bytes_at(address: int, nbytes: int, device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
     interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    view = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    if nbytes and view.data_ptr() != address:  # PyTorch has made a copy, which would never see a later write
+        raise SyncError(f"memory that {device} must read was allocated, or pinned, while another GPU was current")
+    return view
 
 
 def set_data(tensors: Sequence[Tensor], places: Sequence[Tensor]) -> None:

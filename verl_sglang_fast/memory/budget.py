@@ -6,10 +6,21 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import ceil, floor
 
+from verl_sglang_fast.memory.estimates import local_buffers
 from verl_sglang_fast.memory.host import still_to_come
 from verl_sglang_fast.memory.job import GIB, MIB, Job, OffloadPlan
 from verl_sglang_fast.memory.offload import plan_offload
-from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Choices, Usage, at_launch, distinct_gpus, tightest
+from verl_sglang_fast.memory.phases import (
+    KV_CACHE,
+    TRAINING,
+    Choices,
+    Usage,
+    at_launch,
+    distinct_gpus,
+    tightest,
+    usual_channels,
+)
+from verl_sglang_fast.transport.nccl_memory import channels_within
 
 _BUCKETS = [size * MIB for size in (512, 256, 128, 64, 32, 16)]
 """Larger ones are no faster."""
@@ -56,6 +67,12 @@ class Budget:
     short_hosts: dict[str, int]
     """The bytes that each will still need, where that is more than it has."""
     offload: OffloadPlan
+    channels: int
+    """To each of the job's local peers. A rank that turns out to have fewer peers gets more, in the same memory."""
+
+    @property
+    def exchange_room(self) -> int:
+        return local_buffers(self.job.peers, self.channels)
 
     @property
     def shortfall(self) -> Shortfall | None:
@@ -78,13 +95,17 @@ def decide(job: Job) -> Budget:
     crowded = _short_hosts(job, range(len(job.gpus)), OffloadPlan())
     decisions = [_decide(job, ranks, bucket, crowded) for ranks in _replicas(job)]
     offload = OffloadPlan()
+    channels = usual_channels(job)
     if not any(decision.shortfall for decision in decisions):
         choices = {d.ranks: Choices(job.engine.cache_bytes(d.tokens), d.sleep == "keep", bucket) for d in decisions}
         offload = plan_offload(job, choices)
+        choices = {ranks: replace(each, offload=offload) for ranks, each in choices.items()}
+        channels = _channels(job, choices)
         decisions = [
-            replace(d, phases=tightest(job, d.ranks, replace(choices[d.ranks], offload=offload))) for d in decisions
+            replace(d, phases=tightest(job, d.ranks, replace(choices[d.ranks], channels=channels))) for d in decisions
         ]
-    return Budget(job, decisions, bucket, _short_hosts(job, backed_up_ranks(job, decisions), offload), offload)
+    short_hosts = _short_hosts(job, backed_up_ranks(job, decisions), offload)
+    return Budget(job, decisions, bucket, short_hosts, offload, channels)
 
 
 def fits(job: Job) -> bool:
@@ -184,6 +205,15 @@ def _bucket(job: Job) -> int:
         return job.sync.bucket
     free = tightest(job, range(len(job.gpus)), Choices(0, True, 0))["sync"].spare
     return next((size for size in _BUCKETS if job.sync.buckets * size <= free / 2), _BUCKETS[-1])
+
+
+def _channels(job: Job, replicas: dict[range, Choices]) -> int:
+    """Beyond the usual ones, they take at most half of what the KV cache and the trainer have left in every phase."""
+    usual = usual_channels(job)
+    if not (job.peers.local and job.training_is_known):
+        return usual
+    spare = min(usage.spare for ranks, choices in replicas.items() for usage in tightest(job, ranks, choices).values())
+    return max(usual, channels_within(local_buffers(job.peers, usual) + spare // 2, job.peers.local))
 
 
 def _short_hosts(job: Job, backed_up: range | set[int], offload: OffloadPlan) -> dict[str, int]:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from verl_sglang_fast.memory.job import GIB, MIB
+from verl_sglang_fast.memory.job import GIB, MIB, Peers
+from verl_sglang_fast.transport.nccl_memory import CHANNEL_BYTES, CONNECTION_BYTES, USUAL_ROOM, channels_to_each
 
 USABLE_SHARE = 0.99
 """CUDA reports 79.2 GiB for an 80 GB H100, 95.0 for a 96 GB H20 and 139.8 for a 141 GB H200."""
@@ -21,10 +22,10 @@ SHORTEST_LIKELY = 1 / 4
 """A job that trains only while its sequences average less than this share of their limit does not fit."""
 
 _COMMUNICATOR = 640 * MIB
-_EXCHANGE = 8 * 7 * 12 * MIB
-"""Its channels, times the peers in a host of eight GPUs, times NCCL's buffers for each."""
-JOINED_GROUPS = 2 * _COMMUNICATOR + _EXCHANGE
-"""Our checkpoint engine's exchange and its broadcast, which the first sync makes."""
+_EXCHANGE_COMMUNICATOR = 256 * MIB
+"""Without its local peers' buffers. It runs no collectives, and so has none of theirs."""
+JOINED_GROUPS = _COMMUNICATOR + 2 * _EXCHANGE_COMMUNICATOR + USUAL_ROOM
+"""Our checkpoint engine's broadcast and its exchange, which the first sync makes."""
 DEEPEP = 2 * GIB
 """Its buffers for NVLink and RDMA, in the trainer or in the engine."""
 SYMMETRIC_MEMORY = 4 * GIB
@@ -57,10 +58,24 @@ def usable_bytes(advertised_gb: float) -> int:
 
 
 def trainer_process(ranks: int) -> int:
-    """With verl's communicator over all ranks, and that of our exchange. A launch measures this instead."""
+    """With verl's communicator over all ranks. A launch measures this instead."""
     if ranks == 1:
         return CUDA_CONTEXT
-    return CUDA_CONTEXT + _COMMUNICATOR + _EXCHANGE
+    return CUDA_CONTEXT + _COMMUNICATOR
+
+
+def exchange(peers: Peers, channels: int) -> int:
+    """It connects once the engine has started, so a launch cannot measure it."""
+    communicators = bool(peers.local) + bool(peers.remote)
+    return communicators * _EXCHANGE_COMMUNICATOR + local_buffers(peers, channels)
+
+
+def local_buffers(peers: Peers, channels: int) -> int:
+    return channels * peers.local * CHANNEL_BYTES
+
+
+def exchange_on_host(peers: Peers) -> int:
+    return channels_to_each(peers.remote) * peers.remote * CONNECTION_BYTES
 
 
 def trainer_growth(parallel_kinds: int) -> int:

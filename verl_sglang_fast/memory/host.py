@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from verl_sglang_fast.memory.estimates import HOST_PER_PROCESS, PINNED_ROUNDING
+from verl_sglang_fast.memory.estimates import HOST_PER_PROCESS, PINNED_ROUNDING, exchange_on_host
 from verl_sglang_fast.memory.job import Gpu, Host, Job, Model, OffloadPlan, Part
 
 # For cgroup v2 and v1: the limit, the use, and the line of memory.stat for file cache that the kernel can drop.
@@ -24,6 +24,7 @@ def host_parts(job: Job, gpus: list[Gpu], backups: int, offload: OffloadPlan) ->
         Part("offloaded trainer", offloaded + sum(model.on_host for model in models), "computed"),
         Part("engine backup", backups * job.engine.weights, "computed"),
         Part("pinned rounding", _rounding(models, stepped=True), "estimated"),
+        Part("exchange", len(gpus) * exchange_on_host(job.peers), "estimated"),
         Part("processes", 2 * len(gpus) * HOST_PER_PROCESS, "estimated"),
     ]
 

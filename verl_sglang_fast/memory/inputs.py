@@ -72,3 +72,5 @@ class GpuSnapshot:
     host_memory: Host | None = None
     movable: frozenset[TrainerPart] = frozenset()
     """The parts that we move, and not verl."""
+    nvlink_domain: str | None = None
+    """Equal for the GPUs that NVLink joins. None stands for the host."""

@@ -148,6 +148,15 @@ class SyncBuffers:
 
 
 @dataclass(frozen=True)
+class Peers:
+    """The most ranks with which one rank exchanges weights, by our estimate."""
+
+    local: int = 0
+    """Those that NVLink, or the host's own bus, reaches."""
+    remote: int = 0
+
+
+@dataclass(frozen=True)
 class Host:
     free: int
     limit: int | None
@@ -185,3 +194,4 @@ class Job:
     """Empty where they have not been measured."""
     uncounted: tuple[str, ...] = ()
     """The user's settings that these numbers leave out."""
+    peers: Peers = Peers()

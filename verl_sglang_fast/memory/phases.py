@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from verl_sglang_fast.memory.estimates import MARGIN
+from verl_sglang_fast.memory.estimates import MARGIN, exchange
 from verl_sglang_fast.memory.job import OPTIMIZER, PARAMETERS, Gpu, Job, Model, OffloadPlan, Part
+from verl_sglang_fast.transport.nccl_memory import USUAL_ROOM, channels_within
 
 KV_CACHE = "KV cache"
 TRAINING = "training"
 _EXPORT_COPIES = 3
 """Of the largest tensor: its gathered shards, the joined tensor, and the engine's copy."""
+_FEWEST_CHANNELS = 4
+"""With fewer, a rack's NVLink would be no faster than its network."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Choices:
     keep_weights: bool
     bucket: int
     offload: OffloadPlan = field(default_factory=OffloadPlan)
+    channels: int | None = None
+    """To each local peer. None stands for `usual_channels`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,11 @@ class Usage:
         return any(part.name == KV_CACHE for part in self.parts)
 
 
+def usual_channels(job: Job) -> int:
+    """Those that the exchange gets before the KV cache is sized."""
+    return max(_FEWEST_CHANNELS, channels_within(USUAL_ROOM, job.peers.local))
+
+
 def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True) -> dict[str, Usage]:
     """All but the launch are as they are from the second step on, when the optimizer's state exists."""
     engine = job.engine
@@ -48,6 +58,7 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
     always = [
         gpu.occupied,
         Part("engine process and graphs", engine.process + engine.workspace, "estimated"),
+        Part("exchange", exchange(job.peers, choices.channels or usual_channels(job)), "estimated"),
         Part("margin", int(MARGIN * gpu.total), "estimated"),
     ]
     later = [*always, Part("trainer growth", gpu.growth, "estimated")]

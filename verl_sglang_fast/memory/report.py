@@ -49,6 +49,8 @@ def settings(budget: Budget) -> dict[str, str]:
         lines["bucket"] = (
             f"{budget.bucket / MIB:g} MiB ({'auto' if job.sync.bucket is None else 'as configured'}; {spare})"
         )
+    if job.peers.local or job.peers.remote:
+        lines["exchange"] = _exchange(budget)
     lines |= _offload(budget)
     if len(variants := sorted({(other.fraction, other.sleep) for other in budget.decisions})) > 1:
         sleeps = " or ".join(sorted({sleep for _, sleep in variants}))
@@ -61,6 +63,15 @@ def name_parts(parts: Iterable[TrainerPart]) -> str:
     for part in sorted(parts, key=KEEPING_ORDER.index):
         kinds[part.role].append(part.kind)
     return ", ".join(f"{role} ({', '.join(names)})" for role, names in kinds.items()) or "nothing"
+
+
+def _exchange(budget: Budget) -> str:
+    peers, kinds = budget.job.peers, []
+    if peers.local:
+        kinds.append(f"~{peers.local:,} local peers on {budget.channels} channels ({gib(budget.exchange_room)} GiB)")
+    if peers.remote:
+        kinds.append(f"~{peers.remote:,} remote peers")
+    return " and ".join(kinds)
 
 
 def _offload(budget: Budget) -> dict[str, str]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.report import gib
+from verl_sglang_fast.transport.device import use_device
 
 _PORTABLE_AND_MAPPED = 3
 """Flags of cudaHostRegister. A sync's kernel reads this memory where it lies."""
@@ -38,23 +39,25 @@ class PinnedMemory:
 class _Pages(mmap.mmap):
     """A shared mapping, like CUDA's own. After a fork, a write would move a private page away from the GPU."""
 
-    registered_at: int | None = None
+    registration: tuple[int, torch.device] | None = None
 
     def __del__(self) -> None:
-        if self.registered_at is not None:
-            torch.cuda.cudart().cudaHostUnregister(self.registered_at)
+        if self.registration is not None:
+            address, device = self.registration
+            with torch.cuda.device(device):  # any thread may drop the last reference
+                torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _pin(nbytes: int, device: torch.device) -> _Pages:
     pages = _Pages(-1, nbytes)
     if device.type == "cuda":
         address = torch.frombuffer(pages, dtype=torch.uint8).data_ptr()
-        with torch.cuda.device(device):
-            status = torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE_AND_MAPPED)
+        use_device(device)
+        status = torch.cuda.cudart().cudaHostRegister(address, nbytes, _PORTABLE_AND_MAPPED)
         if int(status):
             raise ConfigError(
                 f"CUDA could not pin {gib(nbytes)} GiB of host memory for the trainer ({status}). "
                 "Free some host memory, or set the option offload=stock."
             )
-        pages.registered_at = address
+        pages.registration = address, device
     return pages

@@ -22,6 +22,7 @@ from verl_sglang_fast.sender.quantising import CodeReader, ScaleReader, SplitBlo
 from verl_sglang_fast.sender.rounds import PlainReader, Reader, Rounds
 from verl_sglang_fast.sender.scheduling import plan_pulls
 from verl_sglang_fast.sender.sources import IpcExport, Location, Sources
+from verl_sglang_fast.transport.exchange_group import ExchangeGroup, traffic_of
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import Complete, Install, Unmap
 from verl_sglang_fast.transport.rank_group import RankGroup
@@ -34,6 +35,7 @@ class CopySchedule:
     def __init__(
         self,
         group: RankGroup,
+        peers: ExchangeGroup,
         topology: Topology,
         trace: ExportTrace,
         wanted: dict[str, list[Piece]],
@@ -42,7 +44,8 @@ class CopySchedule:
         device: torch.device,
         patches: Patches | None = None,
     ) -> None:
-        """With `patches`, the engine wants the export quantised."""
+        """With `patches`, the engine wants the export quantised. It connects `peers` for its own rounds."""
+        self._peers = peers
         self._device = device
         held, quantised = (patches.held, patches.quantised) if patches else (trace.held, [])
         most = round_bytes(bucket_bytes, offloads, patches is not None)
@@ -68,6 +71,9 @@ class CopySchedule:
         self._shared: NDArray[np.bool_] | None = None
         with group.raise_on_all_ranks():
             self._sources.refresh()
+        rounds = [step for stage in self._stages for step in stage.exchanged] + self._forwarding.rounds
+        peers.connect(traffic_of([(step.sent, step.received) for step in rounds]), most)
+        self.speeds = peers.speeds
 
     def last_ipc_export(self) -> IpcExport | None:
         """The memory that the engine read in place at the last sync, if it still exists."""
@@ -113,8 +119,8 @@ class CopySchedule:
             with open_ring(link, slot_bytes, self._device) as ring:
                 number = 0
                 for stage in self._stages:
-                    number = stage.run(sources, ring, number)
-                self._forwarding.run(link, ring, number)
+                    number = stage.run(self._peers, sources, ring, number)
+                self._forwarding.run(self._peers, link, ring, number)
         link.post(Complete())
 
     def _install(self, link: Link, shared: NDArray[np.bool_]) -> None:

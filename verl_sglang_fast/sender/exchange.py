@@ -13,9 +13,9 @@ from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.sender.schedule import ExchangeRound
 from verl_sglang_fast.sender.sources import Location
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
+from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 from verl_sglang_fast.transport.host_fetch import STAGING_BUFFERS, HostFetch
 from verl_sglang_fast.transport.messages import Scatter
-from verl_sglang_fast.transport.rank_group import RankGroup
 from verl_sglang_fast.transport.ring import SLOTS, Ring
 
 _BUCKETS = 4
@@ -36,7 +36,6 @@ def round_bytes(bucket_bytes: int, offloads: bool, quantises: bool = False) -> i
 class Exchange:
     def __init__(
         self,
-        group: RankGroup,
         rounds: list[ExchangeRound],
         offloads: bool,
         bucket_bytes: int,
@@ -47,7 +46,6 @@ class Exchange:
         self._copier = copier
         self.rounds = rounds
         self.slot_bytes = max((step.received.total for step in rounds), default=0)
-        self._group = group
         self._offloads = offloads
         self._device = device
         self._box_bytes = [
@@ -59,10 +57,8 @@ class Exchange:
         self._fan_outs = [Copier(step.fan_out, device) for step in rounds]
         self._fetches = [] if offloads else [copier(step.fetch, device) for step in rounds]
         self._host_fetch: HostFetch | None = None
-        if rounds:
-            group.open_exchange(device)
 
-    def run(self, sources: Location, ring: Ring, first: int = 0) -> None:
+    def run(self, peers: ExchangeGroup, sources: Location, ring: Ring, first: int = 0) -> None:
         """While one round is on the network, the next is fetched and the engine scatters the last.
 
         `first` is the number under which the engine knows the first of these rounds.
@@ -82,9 +78,8 @@ class Exchange:
                 for number, (step, fan_out) in enumerate(zip(self.rounds, self._fan_outs, strict=True), first):
                     fan_out.run(inbox, outbox)
                     slot = ring.acquire()
-                    exchange = self._group.exchange(ring.slots[slot], outgoing, step.received, step.sent)
-                    next(fetches, None)
-                    self._group.complete(exchange, self._device)
+                    with peers.carrying(outgoing, step.sent, ring.slots[slot], step.received):
+                        next(fetches, None)
                     synchronize(self._device)
                     ring.submit(slot, Scatter(slot, number))
 

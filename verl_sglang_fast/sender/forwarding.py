@@ -10,6 +10,7 @@ from verl_sglang_fast.layout.planner import Copy
 from verl_sglang_fast.sender.exchange import scratch
 from verl_sglang_fast.sender.scheduling import exchange_rounds
 from verl_sglang_fast.transport.device import synchronize
+from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import Pack, Scatter
 from verl_sglang_fast.transport.rank_group import RankGroup
@@ -27,12 +28,9 @@ class Forwarding:
         self.slot_bytes = max((max(step.fetched, step.received.total) for step in self.rounds), default=0)
         self._outbox_bytes = max((step.sent.total for step in self.rounds), default=0)
         self._fan_outs = [Copier(step.fan_out, device) for step in self.rounds]
-        self._group = group
         self._device = device
-        if self.rounds:
-            group.open_exchange(device)
 
-    def run(self, link: Link, ring: Ring, first: int) -> None:
+    def run(self, peers: ExchangeGroup, link: Link, ring: Ring, first: int) -> None:
         """After all that comes from the trainer. The engine knows the scatters by numbers from `first` on."""
         if not self.rounds:
             return
@@ -46,7 +44,7 @@ class Forwarding:
                 if number + 1 < len(self.rounds):
                     packed = link.post(Pack(_PACKED, number + 1))
                 link.wait(scattered)
-                exchange = self._group.exchange(ring.slots[_ARRIVED], outgoing, step.received, step.sent)
-                self._group.complete(exchange, self._device)
+                with peers.carrying(outgoing, step.sent, ring.slots[_ARRIVED], step.received):
+                    pass
                 synchronize(self._device)
                 scattered = link.post(Scatter(_ARRIVED, first + number))

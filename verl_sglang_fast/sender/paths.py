@@ -103,7 +103,7 @@ class DirectPath:
         else:
             self.schedule.replay(sync.link, sync.started)
         self._syncs += not repeats
-        return SyncReport("direct", self._nbytes, proving)
+        return SyncReport("direct", self._nbytes, proving, speeds=self.schedule.speeds)
 
     def prove_again_if_due(self, options: Options) -> bool:
         """After a sync that had no proof. If one is due, the next `write` is that proof of the same weights."""

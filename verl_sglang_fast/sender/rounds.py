@@ -13,10 +13,11 @@ from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.table import Table, make_table
 from verl_sglang_fast.layout.planner import Copy
 from verl_sglang_fast.sender.exchange import Exchange, round_bytes
-from verl_sglang_fast.sender.schedule import LocalRound, local_rounds
+from verl_sglang_fast.sender.schedule import ExchangeRound, LocalRound, local_rounds
 from verl_sglang_fast.sender.scheduling import exchange_rounds
 from verl_sglang_fast.sender.sources import Location
 from verl_sglang_fast.transport.device import synchronize
+from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 from verl_sglang_fast.transport.messages import Scatter
 from verl_sglang_fast.transport.rank_group import RankGroup
 from verl_sglang_fast.transport.ring import Ring
@@ -81,8 +82,12 @@ class Rounds:
         for step in rounds:
             step.fetch = reader.translate(step.fetch)
         from_host = offloads and reader.reads_trainer
-        self._exchange = Exchange(group, rounds, from_host, bucket_bytes, device, reader.copier)
+        self._exchange = Exchange(rounds, from_host, bucket_bytes, device, reader.copier)
         self._staged: list[tuple[LocalRound, Runnable]] = []
+
+    @property
+    def exchanged(self) -> list[ExchangeRound]:
+        return self._exchange.rounds
 
     @property
     def scatters(self) -> list[Table]:
@@ -104,10 +109,10 @@ class Rounds:
             self._staged.append((step, self._reader.copier(self._reader.translate(step.fetch), self._device)))
         return self._reader.translate(make_table(in_place))
 
-    def run(self, sources: Location, ring: Ring, first: int) -> int:
+    def run(self, peers: ExchangeGroup, sources: Location, ring: Ring, first: int) -> int:
         """The engine knows the rounds by numbers from `first` on. Returns the next number."""
         sources = self._reader.locate(sources)
-        self._exchange.run(sources, ring, first)
+        self._exchange.run(peers, sources, ring, first)
         first += len(self._exchange.rounds)
         slots = [PointerTable.of([slot], self._device) for slot in ring.slots]
         for number, (_, fetch) in enumerate(self._staged, first):

@@ -23,7 +23,7 @@ from verl_sglang_fast.kernels.table import (
 )
 from verl_sglang_fast.layout.planner import Copy
 from verl_sglang_fast.layout.rounds import Batch, Uses, batches_for, count_rounds, cut, fetches, scatters
-from verl_sglang_fast.transport.rank_group import Splits
+from verl_sglang_fast.transport.exchange_group import Splits
 
 Integers = NDArray[np.int64]
 

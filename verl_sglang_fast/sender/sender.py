@@ -27,6 +27,8 @@ from verl_sglang_fast.sender.sync import LoaderTrace, Setup, Sync, SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.device import host_id, synchronize, synchronize_all_streams
+from verl_sglang_fast.transport.exchange_group import ExchangeGroup, describe_speeds
+from verl_sglang_fast.transport.nccl_memory import USUAL_ROOM
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 _STREAM = StreamPath()
@@ -44,10 +46,12 @@ class Sender:
         device: torch.device,
         group: RankGroup | None = None,
         quantiser: Quantiser | None = None,
+        exchange_room: int = USUAL_ROOM,
     ) -> None:
         """In place of a trainer that cannot be traced, pass the reason. An engine in FP8 needs a `quantiser`.
 
         A rank that only sends has no `engine`, and one that only receives has `NO_TRAINER`.
+        `exchange_room` is the GPU memory that the budget has set aside for the channels to local peers.
         """
         self._quantiser = quantiser
         self._trainer = trainer
@@ -61,13 +65,20 @@ class Sender:
                 group.all_gather(host_id()), group.world.senders, group.world.receivers, engine_size
             )
             self._connector = EngineConnector(group, self._topology, engine, options.timeout_s, device)
-        stream = StreamApart(group, device) if self._topology.apart else send_stream
-        self._setup = Setup(group, self._topology, options, device, quantiser, stream)
+        self._stream_apart = StreamApart(group, device) if self._topology.apart else None
+        self._setup = Setup(group, self._topology, options, device, quantiser, self._stream_apart or send_stream)
+        self._peers = ExchangeGroup(group, device, exchange_room)
         self._post_processes = bool(post_processes.value)
         self._post_processing_checked = False
         self._path: SyncPath = _STREAM
         self._why_stream = ""
         self._loader = LoaderTrace()
+
+    def close(self) -> None:
+        """Give back the GPU memory of its connections. Not a collective: the other ranks may be gone."""
+        self._peers.close()
+        if self._stream_apart is not None:
+            self._stream_apart.close()
 
     def prepare(self) -> dict[str, str]:
         """Call once, before the engine first sleeps: from then on it saves only what a sync does not overwrite.
@@ -199,6 +210,7 @@ class Sender:
                     patches = find_patches(export.held, manifest, sync.loader.quantised, dtype)
             schedule = CopySchedule(
                 self._group,
+                self._peers,
                 self._topology,
                 export,
                 wanted,
@@ -213,13 +225,14 @@ class Sender:
 
     def _trace_export(self) -> tuple[Trainer, ExportTrace]:
         trainer = self._trainer
-        with self._group.raise_on_all_ranks(), self._group.bounding_collectives() as progress:
+        with self._group.raise_on_all_ranks(), self._group.bounding_collectives(self._device) as progress:
             if isinstance(trainer, NotDirect):
                 raise trainer
             return trainer, trace_export(trainer.models, trainer.export, progress.of)
 
     def _fall_back(self, reason: NotDirect) -> None:
         self._path, self._why_stream = _STREAM, str(reason)
+        self._peers.close()
         if self._options.path == "direct":
             raise SyncError(f"direct cannot be used ({reason}). Set {PREFIX}.path=auto to allow stream.") from reason
         if self._group.rank == 0 and self._options.path == "auto":
@@ -235,6 +248,8 @@ class Sender:
         else:
             path = f"stream ({self._why_stream})"
         summary = {"path": path, "tracing": f"{seconds:.1f} s"}
+        if self._peers.speeds:
+            summary["exchange speed"] = describe_speeds(self._peers.speeds)
         if self._options.sleep_drops and self._loader.manifest:
             summary["in sleep"] = f"{self._loader.kept_bytes / 2**20:,.1f} MiB go to the host, which no sync overwrites"
         elif self._options.sleep_drops:

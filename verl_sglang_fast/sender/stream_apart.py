@@ -13,25 +13,23 @@ from verl_sglang_fast.errors import SyncError, describe
 from verl_sglang_fast.layout.trace import Spec, Weights
 from verl_sglang_fast.sender.exchange import scratch
 from verl_sglang_fast.sender.stream import pack_export
-from verl_sglang_fast.transport.broadcast import Broadcast
+from verl_sglang_fast.transport.broadcast import Broadcast, open_broadcast
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import Bucket, Chunk, EndStream, Failure, StartStream
 from verl_sglang_fast.transport.rank_group import RankGroup
 from verl_sglang_fast.transport.ring import open_ring
-from verl_sglang_fast.transport.world import JoinedWorld
 
 
 class StreamApart:
     """Making one and calling it are collectives. It stands for `send_stream`."""
 
     def __init__(self, group: RankGroup, device: torch.device) -> None:
-        world = group.world
-        assert isinstance(world, JoinedWorld)
-        self._receives = world.rank in world.receivers
-        self._broadcast = None
-        with group.raise_on_all_ranks():
-            if self._receives or world.rank == 0:
-                self._broadcast = Broadcast(world, group.timeout, device)
+        self._receives = group.rank in group.world.receivers
+        self._broadcast = open_broadcast(group, device)
+
+    def close(self) -> None:
+        if self._broadcast is not None:
+            self._broadcast.close()
 
     def __call__(self, link: Link, weights: Weights, bucket_bytes: int, device: torch.device) -> tuple[list[Spec], int]:
         """Only the senders know what was sent."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -22,6 +22,7 @@ from verl_sglang_fast.sender.proof import Proof
 from verl_sglang_fast.sender.sources import IpcExport
 from verl_sglang_fast.sender.stream import SendStream
 from verl_sglang_fast.transport import messages as say
+from verl_sglang_fast.transport.exchange_group import Speed
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.rank_group import RankGroup
 
@@ -40,6 +41,8 @@ class SyncReport:
     """This sync also ran the proof, and so took longer."""
     proof_s: float = field(default=0.0, compare=False)
     """By how much, if the proof followed an ordinary sync."""
+    speeds: Mapping[str, Speed] = field(default_factory=dict, compare=False)
+    """Of the exchange, as timed when it was connected."""
 
 
 @dataclass
@@ -121,7 +124,7 @@ class Sync:
                     expected = self._quantiser.expected_export()
                 self.loader.quantised = self._find_quantised(expected)
             weights = quantise_export(weights, self._quantiser, self.loader.quantised, exported)
-        with self.group.raise_on_all_ranks(), self.group.bounding_collectives() as progress:
+        with self.group.raise_on_all_ranks(), self.group.bounding_collectives(setup.device) as progress:
             sent, nbytes = setup.send_stream(self.link, progress.of(weights), self.options.bucket_bytes, setup.device)
             self.link.check()
         manifest, nbytes = setup.from_senders((exported or sent, nbytes))

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
-
 import msgspec
 import torch
 from torch import Tensor
 
-from verl_sglang_fast.transport.device import synchronize
+from verl_sglang_fast.transport.communicator import Communicator, open_communicator, transfer
+from verl_sglang_fast.transport.gloo import Group
 from verl_sglang_fast.transport.messages import Message
-from verl_sglang_fast.transport.rank_group import broadcast_bytes
+from verl_sglang_fast.transport.rank_group import RankGroup, broadcast_bytes
 from verl_sglang_fast.transport.world import JoinedWorld
+
+_CHANNELS = 8
+
+
+def open_broadcast(group: RankGroup, device: torch.device) -> Broadcast | None:
+    """A collective over the whole group. The trainer's other ranks have no part in a broadcast, and get None."""
+    world = group.world
+    assert isinstance(world, JoinedWorld)
+    byte = torch.zeros(1, dtype=torch.uint8, device=device)
+    members = [0, *world.receivers]
+    weights = open_communicator(group, members, device, lambda opened: opened.start_broadcast(byte), _CHANNELS)
+    with group.raise_on_all_ranks():
+        if weights is None:
+            return None
+        return Broadcast(world.header_group(group.timeout), weights, group.timeout.total_seconds())
 
 
 class Broadcast:
-    """Making one, and each of its methods, is a collective over those ranks."""
+    """Each method but `close` is a collective over those ranks."""
 
-    def __init__(self, world: JoinedWorld, timeout: timedelta, device: torch.device) -> None:
-        self._control, self._weights = world.broadcast_groups(timeout, device)
-        self._timeout = timeout
-        self._device = device
-        self.carry(torch.zeros(1, dtype=torch.uint8, device=device))  # NCCL takes its memory now, and not in a sync
+    def __init__(self, control: Group, weights: Communicator, timeout_s: float) -> None:
+        self._control = control
+        self._weights = weights
+        self._timeout_s = timeout_s
+
+    def close(self) -> None:
+        self._weights.close()
 
     def announce(self, message: Message) -> None:
         broadcast_bytes(self._control, msgspec.msgpack.encode(message))
@@ -33,5 +49,5 @@ class Broadcast:
     def carry(self, data: Tensor) -> None:
         """When it returns, every rank's `data` holds the first rank's."""
         if data.numel():
-            self._weights.broadcast(data, 0).wait(self._timeout)
-            synchronize(self._device)
+            with transfer([self._weights], self._timeout_s):
+                self._weights.start_broadcast(data)

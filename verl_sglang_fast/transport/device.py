@@ -2,12 +2,34 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Protocol
 
 import torch
+
+
+def use_device(device: torch.device) -> None:
+    """For a new thread, which starts on the first visible GPU. That may be another rank's."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def start_thread(work: Callable[[], object], device: torch.device) -> threading.Thread:
+    """On that device. It does not keep the process from ending."""
+
+    def run() -> None:
+        use_device(device)
+        work()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
 
 
 def synchronize(device: torch.device) -> None:
@@ -49,3 +71,25 @@ def host_id() -> str:
     """Equal in two processes exactly if they can reach each other's Unix sockets."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def nvlink_domain(device: torch.device) -> str:
+    """Equal for the GPUs that NCCL connects without the network: those of a host, or of a rack such as GB200 NVL72."""
+    if device.type == "cuda" and os.environ.get("NCCL_MNNVL_ENABLE") != "0":
+        return _fabric_of(device_id(device)) or host_id()
+    return host_id()
+
+
+def _fabric_of(uuid: str) -> str | None:
+    """None unless NVLink reaches beyond this GPU's host."""
+    with suppress(ImportError, AttributeError):  # SGLang brings the library, whose old releases know of no such links
+        import pynvml
+
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            fabric = pynvml.c_nvmlGpuFabricInfo_t()
+            pynvml.nvmlDeviceGetGpuFabricInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid), ctypes.byref(fabric))
+            cluster = bytes(fabric.clusterUuid)
+            if fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster):
+                return f"{cluster.hex()}/{fabric.cliqueId}"
+    return None

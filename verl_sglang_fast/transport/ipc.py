@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from verl_sglang_fast.errors import ConfigError, SyncError
+from verl_sglang_fast.packages import ROCM_REFUSAL, torch_is_for_rocm
 
 
 class Block(NamedTuple):
@@ -58,6 +59,8 @@ def cuda_driver() -> Any:
     for name in ("cuda.bindings.driver", "cuda.cuda"):
         with suppress(ImportError):
             return import_module(name)
+    if torch_is_for_rocm():  # the driver may have had another PyTorch
+        raise ConfigError(ROCM_REFUSAL)
     raise ConfigError("sglang_fast needs CUDA's Python bindings. Install the cuda-python of your CUDA's major version.")
 
 
@@ -110,7 +113,7 @@ class _CudaMemory(SharedMemory):
         address = int(self._call(f"allocate {nbytes >> 20} MiB of staging; lower bucket_mb", "cuMemAlloc", nbytes))
         handle = self._export(address)
         if handle is None:
-            self._driver.cuMemFree(address)
+            self._try("cuMemFree", address)
             raise SyncError("CUDA IPC is not available here, and SGLang needs it to receive weights")
         return Block(address, nbytes, handle)
 
@@ -119,8 +122,7 @@ class _CudaMemory(SharedMemory):
         self._call("free staging memory", "cuMemFree", block.address)
 
     def find(self, address: int) -> Block | None:
-        self._bind_context()
-        status, base, nbytes = self._driver.cuMemGetAddressRange(address)
+        status, base, nbytes = self._try("cuMemGetAddressRange", address)
         return None if status else Block(int(base), nbytes, self._export(int(base)))
 
     def open(self, handle: bytes, nbytes: int) -> Block:
@@ -135,7 +137,7 @@ class _CudaMemory(SharedMemory):
 
     def _export(self, address: int) -> bytes | None:
         """None for memory that classic IPC cannot share, such as expandable segments."""
-        status, handle = self._driver.cuIpcGetMemHandle(address)
+        status, handle = self._try("cuIpcGetMemHandle", address)
         if status:
             return None
         # The engine keeps blocks mapped by their handle. The driver never reuses this number; it may reuse a handle.
@@ -144,15 +146,16 @@ class _CudaMemory(SharedMemory):
         return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES) + b"%d" % int(serial)
 
     def _call(self, purpose: str, function: str, *args: Any) -> Any:
-        self._bind_context()
-        status, *results = getattr(self._driver, function)(*args)
+        status, *results = self._try(function, *args)
         if status:
             raise SyncError(f"{status.name}: could not {purpose}")
         return results[0] if results else None
 
-    def _bind_context(self) -> None:
-        """The driver needs a current context, and a thread has none until its first runtime call."""
-        torch.cuda.current_stream(self._device).query()
+    def _try(self, function: str, *args: Any) -> Any:
+        """The driver acts on the current device's context, and a thread has none until its first runtime call."""
+        with torch.cuda.device(self._device):
+            torch.cuda.current_stream().query()
+            return getattr(self._driver, function)(*args)
 
 
 _HANDLE_BYTES = 64

@@ -18,16 +18,14 @@ from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe
 from verl_sglang_fast.transport.deadline import Progress, collectives_within
+from verl_sglang_fast.transport.gloo import Group, wait_until
 from verl_sglang_fast.transport.heartbeat import Heartbeat
-from verl_sglang_fast.transport.world import Group, TrainerWorld, World
+from verl_sglang_fast.transport.world import TrainerWorld, World
 
 T = TypeVar("T")
 
 _PATIENCE_S = 30
 """How long a failed rank waits to tell the others, who may be blocked in a collective that it has left."""
-_SPIN_S = 0.1
-_SHORTEST_WAIT_S = 0.01
-"""Gloo takes a wait of no time for one without a deadline."""
 
 
 class _Failure(NamedTuple):
@@ -36,23 +34,6 @@ class _Failure(NamedTuple):
     harmless: bool
     rank: int
     cause: str
-
-
-class Splits(NamedTuple):
-    """The bytes that go to, or come from, some ranks in one round. All other ranks have none."""
-
-    ranks: NDArray[np.int64]
-    nbytes: NDArray[np.int64]
-
-    @property
-    def total(self) -> int:
-        return int(self.nbytes.sum())
-
-    def for_all(self, size: int) -> list[int]:
-        dense = np.zeros(size, dtype=np.int64)
-        dense[self.ranks] = self.nbytes
-        sizes: list[int] = dense.tolist()
-        return sizes
 
 
 @dataclass
@@ -73,7 +54,6 @@ class RankGroup:
         self._patience = timedelta(seconds=min(_PATIENCE_S, timeout_s))
         self._control: Group = None
         self._errors: Group = None
-        self._exchange: Group = None
         self._heartbeat: Heartbeat | None = None
         self._agreed: BaseException | None = None
         if self.size > 1:
@@ -119,35 +99,9 @@ class RankGroup:
         """Send `outgoing[r]` to rank r, and return what each rank sent here."""
         return outgoing if self.size == 1 else _all_to_all(self._control, outgoing)
 
-    def open_exchange(self, device: torch.device) -> None:
-        """Call it before `exchange`."""
-        if self.size > 1:
-            self._exchange = self.world.exchange_group(device)
-
-    def exchange(self, incoming: Tensor, outgoing: Tensor, received: Splits, sent: Splits) -> dist.Work | None:
-        """Start one round of weights, on the device's own back end, after the work queued so far.
-
-        Work that is queued after `complete` sees what arrived.
-        """
-        incoming, outgoing = incoming[: received.total], outgoing[: sent.total]
-        if self.size == 1:
-            incoming.copy_(outgoing)
-            return None
-        sizes = received.for_all(self.size), sent.for_all(self.size)
-        return self._exchange.alltoall_base(incoming, outgoing, *sizes, dist.AllToAllOptions())
-
-    def complete(self, exchange: dist.Work | None, device: torch.device) -> None:
-        if exchange is None:
-            return
-        # NCCL's timed wait looks only once a millisecond, which is as long as a round over NVLink takes.
-        until = time.monotonic() + _SPIN_S
-        while device.type == "cuda" and time.monotonic() < until and not exchange.is_completed():
-            pass
-        exchange.wait(self.timeout)
-
-    def bounding_collectives(self) -> AbstractContextManager[Progress]:
+    def bounding_collectives(self, device: torch.device) -> AbstractContextManager[Progress]:
         """Within the block, the trainer's own process groups wait no longer than ours."""
-        return collectives_within(self.timeout)
+        return collectives_within(self.timeout, device)
 
     @contextmanager
     def raise_on_all_ranks(self) -> Iterator[Vote]:
@@ -206,7 +160,7 @@ class RankGroup:
         for step in range((self.size - 1).bit_length()):
             ahead, behind = (self.rank + 2**step) % self.size, (self.rank - 2**step) % self.size
             for work in (group.recv([theirs], behind, step), group.send([values], ahead, step)):
-                work.wait(timedelta(seconds=max(_SHORTEST_WAIT_S, deadline - time.monotonic())))
+                wait_until(deadline, work)
             torch.maximum(values, theirs, out=values)
         return values
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import itertools
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Protocol
 
-import torch
 import torch.distributed as dist
 
-from verl_sglang_fast.transport.exchange_group import connect_all, device_group, exchange_group
+from verl_sglang_fast.transport.gloo import Group, gloo_group
 
-Group = Any
-"""A `ProcessGroup`, or one of its back ends alone. They have the same methods, but no common type."""
 _serials = itertools.count()
 
 
@@ -25,6 +22,8 @@ class World(Protocol):
     """The ranks that hold the trainer's shards."""
     receivers: range
     """The ranks that share a GPU with an engine rank."""
+    address: str | None
+    """At which the others reach this rank. None leaves that to gloo."""
 
     def name_of(self, rank: int) -> str:
         """For messages."""
@@ -35,9 +34,6 @@ class World(Protocol):
     def control_group(self, timeout: timedelta) -> Group:
         """A new group for small host tensors."""
 
-    def exchange_group(self, device: torch.device) -> Group:
-        """The group that carries weights."""
-
 
 class TrainerWorld:
     """The ranks of the default process group, or this process alone if there is none. Each sends and receives."""
@@ -47,6 +43,7 @@ class TrainerWorld:
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.senders = self.receivers = range(self.size)
+        self.address: str | None = None  # verl's own group of these ranks has gloo too
 
     def name_of(self, rank: int) -> str:
         return f"rank {rank}"
@@ -57,20 +54,16 @@ class TrainerWorld:
     def control_group(self, timeout: timedelta) -> Group:
         return dist.new_group(backend="gloo", timeout=timeout)
 
-    def exchange_group(self, device: torch.device) -> Group:
-        return exchange_group(device)
-
 
 class JoinedWorld:
     """The trainer's ranks, and then those of a rollout on other GPUs. They share a store and no process group."""
 
-    def __init__(self, store: dist.Store, rank: int, senders: int, receivers: int) -> None:
+    def __init__(self, store: dist.Store, rank: int, senders: int, receivers: int, address: str | None) -> None:
         self.rank, self.size = rank, senders + receivers
         self.senders, self.receivers = range(senders), range(senders, self.size)
         self._store = store
         self._serials = itertools.count()
-        self._exchange: Group = None
-        self._on_gpu: list[Group] = []
+        self.address = address
 
     def name_of(self, rank: int) -> str:
         return f"trainer rank {rank}" if rank in self.senders else f"rollout rank {self.receivers.index(rank)}"
@@ -80,31 +73,12 @@ class JoinedWorld:
         return dist.PrefixStore(str(next(self._serials)), self._store.clone())  # type: ignore[attr-defined]
 
     def control_group(self, timeout: timedelta) -> Group:
-        return dist.ProcessGroupGloo(self._prefixed(str(next(self._serials))), self.rank, self.size, timeout)
+        return gloo_group(self._prefixed(str(next(self._serials))), self.rank, self.size, timeout, self.address)
 
-    def exchange_group(self, device: torch.device) -> Group:
-        if self._exchange is None:
-            self._exchange = self._device_group("exchange", self.rank, self.size, device)
-            connect_all(self._exchange, device)
-        return self._exchange
-
-    def broadcast_groups(self, timeout: timedelta, device: torch.device) -> tuple[Group, Group]:
-        """For the first sender, as their rank 0, and the receivers: one for host tensors and one for weights."""
+    def header_group(self, timeout: timedelta) -> Group:
+        """For the first sender, as its rank 0, and the receivers."""
         rank, size = [0, *self.receivers].index(self.rank), 1 + len(self.receivers)
-        control = dist.ProcessGroupGloo(self._prefixed("headers"), rank, size, timeout)
-        return control, self._device_group("broadcast", rank, size, device)
-
-    def close(self) -> None:
-        """Give back the GPU memory of its groups. Their other members may be gone."""
-        while self._on_gpu:
-            self._on_gpu.pop().abort()
-        self._exchange = None
-
-    def _device_group(self, name: str, rank: int, size: int, device: torch.device) -> Group:
-        group = device_group(self._prefixed(name), rank, size, device)
-        if device.type == "cuda":
-            self._on_gpu.append(group)
-        return group
+        return gloo_group(self._prefixed("headers"), rank, size, timeout, self.address)
 
     def _prefixed(self, name: str) -> dist.Store:
         return dist.PrefixStore(name, self._store)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -21,8 +23,8 @@ from verl_sglang_fast.kernels.table import SOURCE, reach, source_bytes
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.sender.exchange import Exchange
 from verl_sglang_fast.sender.schedule import ExchangeRound
+from verl_sglang_fast.transport.exchange_group import Splits
 from verl_sglang_fast.transport.host_fetch import HostLayout
-from verl_sglang_fast.transport.rank_group import Splits
 
 _RUNS = 21
 
@@ -35,17 +37,17 @@ class _Outbox:
     def __init__(self) -> None:
         self.sent: list[Tensor] | None = None
 
-    def exchange(self, incoming: Tensor, outgoing: Tensor, received: Splits, sent: Splits) -> None:
+    @contextmanager
+    def carrying(self, outgoing: Tensor, sent: Splits, incoming: Tensor, received: Splits) -> Iterator[None]:
         if self.sent is not None:
             self.sent.append(outgoing[: sent.total].clone())
+        yield
 
     def acquire(self) -> int:
         return 0
 
-    def open_exchange(self, *args: Any) -> None:
+    def submit(self, *args: Any) -> None:
         pass
-
-    complete = submit = open_exchange
 
 
 def time_rounds(rounds: list[ExchangeRound], device: torch.device) -> FetchSpeed:
@@ -58,16 +60,16 @@ def time_rounds(rounds: list[ExchangeRound], device: torch.device) -> FetchSpeed
     sources: Any = SimpleNamespace(pointers=pointers, layout=layout)
 
     outbox: Any = _Outbox()
-    exchange = Exchange(outbox, rounds, True, Options().bucket_bytes, device)
+    exchange = Exchange(rounds, True, Options().bucket_bytes, device)
     outbox.sent = []
-    exchange.run(sources, outbox)
+    exchange.run(outbox, sources, outbox)
     exact = _sent_right(outbox.sent, rounds, PointerTable.of(on_device.split(sizes), device))
     outbox.sent = None
 
     nbytes = int(source_bytes(table).sum())
     fetches, copies = [], []
     for _ in range(_RUNS):
-        fetches.append(timed(lambda: exchange.run(sources, outbox), device))
+        fetches.append(timed(lambda: exchange.run(outbox, sources, outbox), device))
         copies.append(timed(lambda: on_device[:nbytes].copy_(host[:nbytes], non_blocking=True), device))
     return FetchSpeed(len(rounds), nbytes, median(fetches), median(copies), exact)
 

@@ -1,4 +1,4 @@
-"""Time whole steps of `main_ppo` under stock verl, and under each mode of `offload`."""
+"""Time whole steps of `main_ppo` under stock verl and under this plugin."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import torch
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.cli.bench import step_probe
-from verl_sglang_fast.cli.bench.grpo_results import AUTO, GrpoResults, GrpoRun
+from verl_sglang_fast.cli.bench.grpo_contenders import Contender
+from verl_sglang_fast.cli.bench.grpo_results import GrpoResults, GrpoRun
 from verl_sglang_fast.cli.demo import job
 from verl_sglang_fast.cli.demo.run import AGREEMENT, Metrics, follow
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
@@ -25,12 +26,6 @@ _STEPS, _WARM_STEPS = 7, 2
 _MOVED_BYTES = 16
 """For each parameter, that must cross PCIe while nothing computes: 2 come in, and with Adam's state 14 go out."""
 _ACTOR = "actor_rollout_ref.actor"
-_CONTENDERS = {
-    "sglang": None,
-    f"{ROLLOUT_NAME}, offload=stock": "stock",
-    ROLLOUT_NAME: "flags",
-    AUTO: "auto",
-}
 
 
 class Event(msgspec.Struct):
@@ -46,13 +41,14 @@ class Step(NamedTuple):
     response_to_training_s: float
 
 
-def time_grpo(device: str, folder: Path, log: Path) -> GrpoResults:
+def time_grpo(contenders: list[Contender], device: str, folder: Path, log: Path) -> GrpoResults:
     runs, parameters = {}, 0
-    for number, (name, offload) in enumerate(_CONTENDERS.items()):
+    for number, contender in enumerate(contenders):
+        name = contender.name
         Progress().say(f"Training with {name}. Log: {log}")
         file = folder / f"events{number}.jsonl"
         variables = {step_probe.EVENTS: str(file), "VERL_USE_EXTERNAL_MODULES": step_probe.__name__}
-        command = job.command(_overrides(device, offload), "wide" if device == "cuda" else "tiny")
+        command = job.command(_overrides(device, contender), "wide" if device == "cuda" else "tiny")
         logged = follow(command, device, log, variables=variables)
         events = msgspec.json.Decoder(Event).decode_lines(file.read_bytes())
         runs[name] = summarise(logged, events)
@@ -103,18 +99,21 @@ def _step(metrics: Metrics, events: list[Event]) -> Step:
     return Step(parts, switch_s, scoring - last_response)
 
 
-def _overrides(device: str, offload: str | None) -> list[str]:
+def _overrides(device: str, contender: Contender) -> list[str]:
+    leaves = not contender.resident
     overrides = [
-        *job.overrides(ROLLOUT_NAME if offload else "sglang", device, _STEPS),
-        f"{_ACTOR}.megatron.param_offload=True",
-        f"{_ACTOR}.megatron.optimizer_offload=True",
+        *job.overrides(contender.rollout, device, _STEPS),
+        f"{_ACTOR}.megatron.param_offload={leaves}",
+        f"{_ACTOR}.megatron.optimizer_offload={leaves}",
+        f"actor_rollout_ref.ref.megatron.param_offload={leaves}",
+        f"{ROLLOUT}.free_cache_engine={leaves}",
         f"{_ACTOR}.use_kl_loss=True",
         f"{_ACTOR}.optim.lr=1e-5",
         "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=16",
     ]
-    if offload:
+    if contender.offload:
         # This job could keep the engine's weights, and one that fills its cards could not.
-        overrides += [f"+{PREFIX}.offload={offload}", f"+{PREFIX}.sleep=drop"]
+        overrides += [f"+{PREFIX}.offload={contender.offload}", f"+{PREFIX}.sleep=drop"]
     if device == "cuda":
         overrides += [f"{_ACTOR}.ppo_micro_batch_size_per_gpu=8", "data.max_response_length=384"]
         overrides += [f"{ROLLOUT}.ignore_eos=True", f"++{ROLLOUT}.engine_kwargs.sglang.max_total_tokens=32768"]

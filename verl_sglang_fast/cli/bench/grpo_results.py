@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.cli.bench.grpo_contenders import CONTENDERS
 from verl_sglang_fast.cli.bench.results import seconds_text, size_text
 from verl_sglang_fast.cli.text_table import text_table
-
-AUTO = f"{ROLLOUT_NAME}, offload=auto"
 
 _CHART_WIDTH = 70
 _MARKS = {
@@ -50,26 +48,42 @@ class GrpoResults(Struct):
         return [name for name, run in self.rollouts.items() if not run.lowest_agreement > 0.9]
 
     def as_text(self) -> str:
-        stock = self.rollouts["sglang"]
-        rows = [["", "step", "switch", "stock / this", "response to training", "host memory", "lowest agreement"]]
+        rows = [["", "switch", "stock / this", "response to training", "step", "host memory", "lowest agreement"]]
         parts = [["", *_MARKS]]
         for name, run in self.rollouts.items():
-            times = map(seconds_text, (run.step_s, run.switch_s))
-            ratio, waited = f"{stock.switch_s / run.switch_s:.1f}x", seconds_text(run.response_to_training_s)
-            rows.append([name, *times, ratio, waited, size_text(run.trainer_host_bytes), f"{run.lowest_agreement:.3f}"])
+            times = map(seconds_text, (run.response_to_training_s, run.step_s))
+            switch = seconds_text(run.switch_s), self._gain(name)
+            rows.append([name, *switch, *times, size_text(run.trainer_host_bytes), f"{run.lowest_agreement:.3f}"])
             parts.append([name, *(seconds_text(run.parts_s[part]) for part in _MARKS)])
-        over_copy = self.rollouts[ROLLOUT_NAME].switch_s / self.plain_copy_s
-        held = self.rollouts[ROLLOUT_NAME].trainer_host_bytes - self.rollouts[AUTO].trainer_host_bytes
         return "\n\n".join(
             [
-                f"main_ppo with {self.parameters:,} parameters and everything offloaded, on {self.device}. Medians.",
+                f"main_ppo with {self.parameters:,} parameters, on {self.device}. Medians.",
                 text_table(rows),
-                f"The switch under offload=flags takes {over_copy:.2f}x a plain copy of 16 bytes a parameter. "
-                f"Its host memory beyond that of auto is {held / self.offloaded_bytes:.2f}x the bytes offloaded.",
+                "\n".join(self._notes()),
                 text_table(parts),
                 self._chart(),
             ]
         )
+
+    def _gain(self, name: str) -> str:
+        """Only over a stock verl that keeps as much on the GPU."""
+        (contender,) = (each for each in CONTENDERS.values() if each.name == name)
+        stock = self._run_of(contender.compared_with)
+        return "" if stock is None else f"{stock.switch_s / self.rollouts[name].switch_s:.1f}x"
+
+    def _notes(self) -> list[str]:
+        notes = ["The plugin does not touch generation or training, so their differences are noise, in the step too."]
+        flags, auto = self._run_of("fast-offloaded"), self._run_of("fast-auto")
+        if flags:
+            over_copy = flags.switch_s / self.plain_copy_s
+            notes.append(f"The switch under offload=flags takes {over_copy:.2f}x a plain copy of 16 bytes a parameter.")
+        if flags and auto:
+            held = (flags.trainer_host_bytes - auto.trainer_host_bytes) / self.offloaded_bytes
+            notes.append(f"Its host memory beyond that of auto is {held:.2f}x the bytes offloaded.")
+        return notes
+
+    def _run_of(self, key: str | None) -> GrpoRun | None:
+        return self.rollouts.get(CONTENDERS[key].name) if key else None
 
     def _chart(self) -> str:
         scale = _CHART_WIDTH / max(sum(run.parts_s.values()) for run in self.rollouts.values())

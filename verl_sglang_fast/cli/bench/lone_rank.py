@@ -159,6 +159,7 @@ class _ScriptedWorld:
     def __init__(self, rank: int, size: int, replies: list[Reply]) -> None:
         self.rank, self.size = rank, size
         self.senders = self.receivers = range(size)
+        self.address: str | None = None
         self._replies = iter(replies)
         self._reply = Reply()
 
@@ -169,9 +170,6 @@ class _ScriptedWorld:
         return dist.HashStore()
 
     def control_group(self, timeout: timedelta) -> _ScriptedWorld:
-        return self
-
-    def exchange_group(self, device: torch.device) -> _ScriptedWorld:
         return self
 
     def alltoall_base(self, incoming: Tensor, outgoing: Tensor, sizes: list[int], *_: object) -> _ScriptedWorld:

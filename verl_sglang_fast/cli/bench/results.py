@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from verl_sglang_fast.cli.text_table import text_table
 
 PROGRESS_MARK = "bench: "
 """Starts the lines of the log that the user sees as progress."""
+_LOCAL_SPEEDS = {8: 120e9, 32: 370e9}
+"""Bytes a second that NCCL reaches between H100s with NVSwitch, by the number of channels."""
+_REMOTE_SPEED = 45e9
+"""Nine tenths of a 400 Gb/s link for each GPU."""
 
 
 def say(text: str) -> None:
@@ -202,6 +206,13 @@ class ShardedJob(Struct):
     planning_by_bucket: dict[int, Cost]
 
 
+class Links(Struct):
+    """Within hosts of eight GPUs, or between them. Each figure is the largest of any rank, in either direction."""
+
+    peers: int = 0
+    nbytes: int = 0
+
+
 class ScaleJob(Struct):
     """Bytes are for one rank, and count those that it sends to itself."""
 
@@ -222,6 +233,8 @@ class ScaleJob(Struct):
     planning_by_bucket: dict[int, Cost] = {}
     """By MiB, for the largest number of ranks."""
     standalone: list[StandaloneTraffic] = []
+    local: Links = field(default_factory=Links)
+    remote: Links = field(default_factory=Links)
 
 
 class ScaleResults(Struct):
@@ -257,7 +270,11 @@ def _costs(name: str, job: ScaleJob | ShardedJob, by_ranks: dict[int, Cost], mos
 
 
 def _traffic(job: ScaleJob) -> dict[str, str]:
-    busiest, stock = max(job.most_sent_bytes, job.most_received_bytes), job.stock_received_bytes
+    stock = job.stock_received_bytes
+    floors = {}
+    for channels, speed in _LOCAL_SPEEDS.items():
+        floors[f"direct on {channels} channels"] = max(job.local.nbytes / speed, job.remote.nbytes / _REMOTE_SPEED)
+    floors["stock"] = stock / _LOCAL_SPEEDS[32]  # its gathers can use all of a host's links at once
     return {
         "ranks": str(job.ranks),
         "keeps": f"{job.kept_bytes / 1e9:,.2f} GB",
@@ -266,11 +283,9 @@ def _traffic(job: ScaleJob) -> dict[str, str]:
         "busiest sender / mean received": f"{job.most_sent_bytes / job.mean_received_bytes:.3f}x",
         "rounds": str(job.rounds),
         "stages that send in every round": f"{job.stages_in_every_round} of {job.stages}",
-        **{
-            f"{who} at {speed} GB/s": seconds_text(nbytes / speed / 1e9)
-            for speed in (50, 450)
-            for who, nbytes in (("direct", busiest), ("stock", stock))
-        },
+        "local peers": f"{job.local.peers}, for {job.local.nbytes / 1e9:,.2f} GB",
+        "remote peers": f"{job.remote.peers}, for {job.remote.nbytes / 1e9:,.2f} GB",
+        **{f"least time of {who}": seconds_text(seconds) for who, seconds in floors.items()},
         "every byte from its source": _verdict(not job.faults),
     }
 

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from verl_sglang_fast.cli.bench.grpo import time_grpo
+from verl_sglang_fast.cli.bench.grpo_contenders import choose_contenders
 from verl_sglang_fast.cli.bench.grpo_results import GrpoResults
 from verl_sglang_fast.cli.bench.model_config import write_config
 from verl_sglang_fast.cli.bench.results import (
@@ -38,8 +39,11 @@ _HEADROOM_BYTES = 10 << 30
 """For three CUDA contexts, a KV cache and stock verl's buckets."""
 
 
-def run_bench(part: str, model: Path | None, as_json: bool) -> None:
+def run_bench(part: str, model: Path | None, contenders: list[str] | None, as_json: bool) -> None:
     device = default_device()
+    if contenders is not None and part != "grpo":
+        raise ConfigError("only --part grpo takes --contenders. Add that, or leave them out.")
+    chosen = choose_contenders(contenders)
     if model is not None and part not in ("sync", "stock"):
         raise ConfigError(f"--part {part} has its own model. Leave out --model.")
     if part in ("kernel", "fetch") and device != "cuda":
@@ -56,7 +60,7 @@ def run_bench(part: str, model: Path | None, as_json: bool) -> None:
             _run_module(["fetch_rounds"], "cpu", folder, log)
             results = _results_of(FetchResults, ["fetch_speed"], device, folder, log)
         elif part == "grpo":
-            results = time_grpo(device, folder, log)
+            results = time_grpo(chosen, device, folder, log)
         elif part == "kernel":
             write_config("DeepSeek-V3", PUBLISHED["DeepSeek-V3"], folder / "model")
             results = _results_of(KernelResults, ["kernel_speed"], device, folder, log)

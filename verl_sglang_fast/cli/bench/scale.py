@@ -16,9 +16,9 @@ import msgspec
 
 from verl_sglang_fast.cli.bench import scale_fsdp
 from verl_sglang_fast.cli.bench import scale_steps as steps
-from verl_sglang_fast.cli.bench.lone_rank import Script
+from verl_sglang_fast.cli.bench.lone_rank import Script, hosts_of
 from verl_sglang_fast.cli.bench.model_config import write_config
-from verl_sglang_fast.cli.bench.results import Cost, ScaleJob, ScaleResults, ShardedJob, StandaloneTraffic, say
+from verl_sglang_fast.cli.bench.results import Cost, Links, ScaleJob, ScaleResults, ShardedJob, StandaloneTraffic, say
 from verl_sglang_fast.layout.trace import Spec
 from verl_sglang_fast.memory.job import MIB
 from verl_sglang_fast.portable.meta_trainer import Layout
@@ -100,6 +100,18 @@ def traffic(pointers: list[steps.Receivers]) -> tuple[list[int], Counter[int]]:
     return [sum(senders.values()) for senders in pulled], sum(map(Counter, pulled), Counter())
 
 
+def links(pointers: list[steps.Receivers], ranks: int, local: bool) -> Links:
+    hosts, peers, nbytes = hosts_of(ranks), Counter[tuple[str, int]](), Counter[tuple[str, int]]()
+    for place in pointers:
+        for receiver, senders in place.pulled.items():
+            for sender, size in senders.items():
+                if sender != receiver and (hosts[sender] == hosts[receiver]) == local:
+                    for end in (("sends", sender), ("receives", receiver)):
+                        peers[end] += 1
+                        nbytes[end] += size
+    return Links(max(peers.values(), default=0), max(nbytes.values(), default=0))
+
+
 def count_job_rounds(pointers: list[steps.Receivers]) -> int:
     received, sent = traffic(pointers)
     return -(-max(*received, *sent.values()) // steps.ROUND_BYTES)
@@ -139,6 +151,8 @@ def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
         if job.ranks * job.replicas[-1] == LARGE_CLUSTER
         else {},
         standalone=[_standalone(job, apart, traced, folder) for apart in job.apart],
+        local=links(pointers, job.ranks, local=True),
+        remote=links(pointers, job.ranks, local=False),
     )
 
 

@@ -13,14 +13,14 @@ import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.cli.doctor.exchange import check_this_host
+from verl_sglang_fast.cli.doctor.findings import CHECK_TIMEOUT_S, Finding, Status, last_line
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.packages import find_package, verl_has_sharding_managers
+from verl_sglang_fast.packages import ROCM_REFUSAL, find_package, torch_is_for_rocm, verl_has_sharding_managers
 
 VERSIONS = "versions"
-CHECK_TIMEOUT_S = 300
 INSTALL = "Install verl-sglang-fast for this Python, or into the checkout that the job runs from (docs/install.md)."
 CANNOT_START = (
     "It must start on this node, in the job's working_dir or else the directory of `ray start`. "
@@ -35,22 +35,12 @@ _HOOK_VERL_05 = (
 )
 
 
-Status = Literal["ok", "warning", "failed"]
-
-
-class Finding(NamedTuple):
-    check: str
-    status: Status
-    detail: str
-    remedy: str = ""
-
-
 def check_node() -> Iterator[Finding]:
     yield Finding("Python", "ok", f"{platform.python_version()} at {sys.executable}")
     yield imported_verl()
     yield versions()
     yield plugin()
-    yield cuda_ipc()
+    yield from gpus()
     yield shared_memory(Path("/dev/shm"))
 
 
@@ -113,18 +103,24 @@ def plugin() -> Finding:
     return Finding("plugin", "failed", "verl did not load it", remedy)
 
 
-def cuda_ipc() -> Finding:
+def gpus() -> Iterator[Finding]:
+    if torch_is_for_rocm():
+        yield Finding("GPU", "failed", "this PyTorch is built for ROCm", ROCM_REFUSAL)
+        return
     succeeded, said = _python("-m", f"{__package__}.ipc")
     if not succeeded:
         remedy = (
             "Two processes must be able to share a GPU's memory. Set its compute mode to Default, leave MIG off, "
             "and start the container with --ipc=host and a driver as new as PyTorch's CUDA."
         )
-        return Finding("CUDA IPC", "failed", said, remedy)
-    if said == "0":
+        yield Finding("CUDA IPC", "failed", said, remedy)
+    elif said == "0":
         remedy = "If this node has GPUs, check CUDA_VISIBLE_DEVICES, the driver, and the container's --gpus."
-        return Finding("CUDA IPC", "warning", "not checked, since PyTorch finds no GPU", remedy)
-    return Finding("CUDA IPC", "ok", f"a second process read the first one's memory, on each of {said} GPU(s)")
+        yield Finding("CUDA IPC", "warning", "not checked, since PyTorch finds no GPU", remedy)
+    else:
+        yield Finding("CUDA IPC", "ok", f"a second process read the first one's memory, on each of {said} GPU(s)")
+        if int(said) > 1:
+            yield check_this_host([f"cuda:{index}" for index in range(int(said))])
 
 
 def shared_memory(folder: Path) -> Finding:
@@ -183,7 +179,3 @@ def _python(*arguments: str) -> tuple[bool, str]:
     except subprocess.TimeoutExpired:
         return False, f"no answer within {CHECK_TIMEOUT_S} s"
     return not done.returncode, last_line(done.stderr if done.returncode else done.stdout, f"status {done.returncode}")
-
-
-def last_line(text: str, otherwise: str) -> str:
-    return text.strip().rpartition("\n")[2] or otherwise

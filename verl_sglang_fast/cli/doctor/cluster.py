@@ -8,16 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from verl_sglang_fast.cli.doctor.checks import (
-    CANNOT_START,
-    CHECK_TIMEOUT_S,
-    VERSIONS,
-    Finding,
-    as_ray_starts_it,
-    findings_of,
-    last_line,
-)
-from verl_sglang_fast.cli.doctor.collective import time_collective
+from verl_sglang_fast.cli.doctor.checks import CANNOT_START, VERSIONS, as_ray_starts_it, findings_of
+from verl_sglang_fast.cli.doctor.findings import CHECK_TIMEOUT_S, Finding, last_line
+from verl_sglang_fast.cli.doctor.links import Node, check_links
 from verl_sglang_fast.errors import ConfigError, describe
 
 _REMEDY = "Give the head's HOST:PORT, as for `ray start --address`, or auto, and run this on a node of the cluster."
@@ -40,12 +33,13 @@ def check_cluster(address: str, py_executable: str | None = None) -> dict[str, l
         nodes = {f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})": node["NodeID"] for node in alive}
         found = _failures_to_start(nodes, py_executable) if py_executable else {}
         found.update(_check_workers({name: nodes[name] for name in nodes if name not in found}, py_executable))
-        places = {name: (nodes[name], node["NodeManagerAddress"]) for name, node in zip(nodes, alive, strict=True)}
-        if len(places) > 1 and not any(
-            each.check in ("Python", "Ray") and each.status == "failed" for some in found.values() for each in some
-        ):
-            timed = time_collective(places, {"py_executable": py_executable} if py_executable else {})
-            found = {name: [*findings, timed] for name, findings in found.items()}
+        failed = {each.check for some in found.values() for each in some if each.status == "failed"}
+        if len(nodes) > 1 and not failed & {"Python", "Ray", "package"}:
+            places = [
+                Node(name, nodes[name], node["NodeManagerAddress"]) for name, node in zip(nodes, alive, strict=True)
+            ]
+            links = check_links(places, {"py_executable": py_executable} if py_executable else {})
+            found = {name: [*findings, *links] for name, findings in found.items()}
         return with_odd_versions(dict(sorted(found.items())))
     finally:
         ray.shutdown()

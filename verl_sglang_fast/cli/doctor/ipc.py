@@ -13,7 +13,7 @@ import torch
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.kernels.pointers import bytes_at
-from verl_sglang_fast.transport.ipc import SharedMemory, shared_memory
+from verl_sglang_fast.transport.ipc import shared_memory
 
 _BYTES = 1 << 20
 
@@ -21,7 +21,7 @@ _BYTES = 1 << 20
 def share_and_read(devices: list[torch.device]) -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
         for device in devices:
-            memory, written = _memory_of(device), secrets.token_bytes(_BYTES)
+            memory, written = shared_memory(device), secrets.token_bytes(_BYTES)
             block = memory.allocate(_BYTES)
             assert block.handle is not None
             bytes_at(block.address, _BYTES, device).copy_(torch.frombuffer(bytearray(written), dtype=torch.uint8))
@@ -32,17 +32,11 @@ def share_and_read(devices: list[torch.device]) -> None:
 
 
 def _read(handle: bytes, device: torch.device) -> bytes:
-    memory = _memory_of(device)
+    memory = shared_memory(device)
     block = memory.open(handle, _BYTES)
     found = bytes_at(block.address, _BYTES, device).cpu().numpy().tobytes()
     memory.close(block)
     return found
-
-
-def _memory_of(device: torch.device) -> SharedMemory:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # the driver's calls go to the current one
-    return shared_memory(device)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,14 @@ import os
 import sys
 from collections import defaultdict
 
-from verl_sglang_fast.cli.doctor.checks import Finding, check_node, check_python, seams, uv_left_out
+from verl_sglang_fast.cli.doctor.checks import check_node, check_python, seams, uv_left_out
 from verl_sglang_fast.cli.doctor.cluster import check_cluster
+from verl_sglang_fast.cli.doctor.findings import Finding
 
 
 def run_doctor(address: str | None, as_json: bool, py_executable: str | None = None, with_seams: bool = False) -> bool:
     """Returns whether no check failed."""
-    print("Checking, which takes up to a minute.", file=sys.stderr)
+    print("Checking, which takes a minute or two.", file=sys.stderr)
     if address is not None:
         nodes = check_cluster(address, py_executable)
     else:

@@ -31,6 +31,8 @@ class Question:
     warnings: list[str]
     variables: dict[str, str]
     """For the process that builds the engine."""
+    nvlink_gpus: int | None = None
+    """How many share one NVLink domain, if that is larger than a node."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ def plan_of(question: Question, counts: list[ParameterCounts], shared: Budgeted,
             f"the language model, add +{ROLES['actor']}.megatron.override_transformer_config."
             "freeze_language_model=False."
         )
+    peers = shared.budget.job.peers
     figures = {
         "fits": short is None,
         "missing_bytes": short.nbytes if short else 0,
@@ -98,6 +101,9 @@ def plan_of(question: Question, counts: list[ParameterCounts], shared: Budgeted,
         "kv_cache_tokens": decision.tokens if chosen else 0,
         "sleep": decision.sleep,
         "bucket_mb": budget.bucket / MIB,
+        "exchange_channels": shared.budget.channels if peers.local else None,
+        "exchange_local_peers": peers.local,
+        "exchange_remote_peers": peers.remote,
         "trainable_parameters_per_rank": trainable,
         "frozen_parameters_per_rank": fullest.frozen,
         "kept_on_gpu": [f"{role} {kind}" for role, kind in KEEPING_ORDER if (role, kind) in kept],

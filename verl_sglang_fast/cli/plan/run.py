@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -29,7 +30,9 @@ from verl_sglang_fast.portable.environment import portable_environment
 from verl_sglang_fast.portable.supervisor import Progress, scratch_folder, supervised, tail
 
 
-def run_plan(job: CommandLine | Sequence[str], config_path: str | None, gb: float, as_json: bool) -> bool:
+def run_plan(
+    job: CommandLine | Sequence[str], config_path: str | None, gb: float, nvlink_gpus: int | None, as_json: bool
+) -> bool:
     """`job` is Hydra's arguments, or the user's own launch command. Returns whether it fits."""
     progress = Progress()
     if isinstance(job, CommandLine):
@@ -40,7 +43,7 @@ def run_plan(job: CommandLine | Sequence[str], config_path: str | None, gb: floa
             log = Path(name, "log")
             log.touch()
             question = question_about_script(run_script(job, log, watch=progress.keep_alive), gb)
-    answer = answer_to(question, progress)
+    answer = answer_to(replace(question, nvlink_gpus=nvlink_gpus), progress)
     print(json.dumps(answer.figures, indent=2) if as_json else answer.text)
     return bool(answer.figures["fits"])
 

@@ -56,8 +56,9 @@ def make_plan(question: Question, folder: Path) -> Plan:
     actor, snapshots, movable = build_actor(spec, trainer.actor, folder), [], expected_movable(spec, roles)
     for rank, counts in enumerate(actor.counts):
         host = str(rank // trainer.gpus_per_node)
+        domain = str(rank // question.nvlink_gpus) if question.nvlink_gpus else None
         snapshots.append(
-            GpuSnapshot(host, usable_bytes(question.gb), None, dict.fromkeys(roles, counts), None, movable)
+            GpuSnapshot(host, usable_bytes(question.gb), None, dict.fromkeys(roles, counts), None, movable, domain)
         )
 
     def build(arguments: dict[str, Any]) -> tuple[nn.Module, EngineFootprint]:

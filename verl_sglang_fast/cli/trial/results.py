@@ -44,6 +44,8 @@ class Run(Struct):
     lowest_agreement: float | None
     trainer_peak_gib: float | None
     gpu_peak_gib: float | None
+    local_gb_per_s: float | None = None
+    remote_gb_per_s: float | None = None
 
 
 class Trial(Struct):
@@ -77,7 +79,13 @@ class Trial(Struct):
             "agreement: the lowest correlation of the engine's and the trainer's probabilities, of any step.",
             "GiB: the peaks of the trainer's allocator and of the whole GPU, and the latter as plan predicts it.",
         ]
-        return "\n".join([text_table(rows), "", *notes, "", self._verdict()])
+        return "\n".join([text_table(rows), "", *notes, "", *self._exchange(), self._verdict()])
+
+    def _exchange(self) -> list[str]:
+        ours = self.runs[-1]
+        speeds = {"within a host": ours.local_gb_per_s, "between hosts": ours.remote_gb_per_s}
+        measured = [f"{speed:,.1f} GB/s a rank {where}" for where, speed in speeds.items() if speed is not None]
+        return [f"The exchange carries {', and '.join(measured)}."] if measured else []
 
     def _verdict(self) -> str:
         ours = self.runs[-1]
@@ -156,4 +164,6 @@ def summarise(rollout: str, failure: str | None, log: str) -> Run:
         lowest_agreement=min(column("training/rollout_actor_probs_pearson_corr"), default=None),
         trainer_peak_gib=max(reserved, default=None),
         gpu_peak_gib=None if card is None or least_free is None else card - least_free,
+        local_gb_per_s=min(column(f"{ROLLOUT_NAME}/local_gb_per_s"), default=None),
+        remote_gb_per_s=min(column(f"{ROLLOUT_NAME}/remote_gb_per_s"), default=None),
     )

@@ -49,6 +49,8 @@ def why_model_cannot_move(chunks: Sequence[nn.Module], trains: bool) -> str | No
     for buffer in _buffers(chunks):
         if buffer.param_data is None:
             return "it has no distributed optimizer"
+        if getattr(buffer, "nccl_ub", False):  # emptied and filled again, they would lie outside the registered pool
+            return "its buffers are registered with NCCL"
         if any(flat.untyped_storage().nbytes() != flat.nbytes for flat in (buffer.param_data, buffer.grad_data)):
             return "its buffers share their memory"
     return None

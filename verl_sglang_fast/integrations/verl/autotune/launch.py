@@ -18,6 +18,7 @@ from verl_sglang_fast.memory.budget import Budget
 from verl_sglang_fast.memory.inputs import GpuSnapshot
 from verl_sglang_fast.memory.job import MIB, OffloadPlan
 from verl_sglang_fast.options import Options
+from verl_sglang_fast.transport.nccl_memory import USUAL_ROOM
 
 START_UP = "start-up (memory is for each GPU, and ~ marks an estimate)"
 """The title of the block."""
@@ -40,6 +41,7 @@ class Launch:
     offload: OffloadPlan = field(default_factory=OffloadPlan)
     settings: Mapping[str, str] = field(default_factory=dict)
     """The budget's lines of the start-up block."""
+    exchange_room: int = USUAL_ROOM
 
 
 @dataclass(frozen=True)
@@ -109,5 +111,6 @@ def _tuned(tuner: Tuner, budget: Budget, arguments: dict[str, Any]) -> Outcome:
         chosen = replace(options, sleep=decision.sleep)
         uneven = report.is_uneven(decision)
         figures = engine.weights, engine.token_bytes, engine.activations
-        launches.append(Launch({**arguments, **sizes}, chosen, uneven, *figures, budget.offload, settings))
+        launch = Launch({**arguments, **sizes}, chosen, uneven, *figures, budget.offload, settings)
+        launches.append(replace(launch, exchange_room=budget.exchange_room))
     return Outcome(launches, tuple(warnings))

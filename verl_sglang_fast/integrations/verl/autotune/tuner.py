@@ -10,6 +10,7 @@ from typing import Any
 
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.seam import FP8
+from verl_sglang_fast.integrations.verl.autotune.peers import expected_peers
 from verl_sglang_fast.integrations.verl.autotune.sizing import gpus_of, job_of
 from verl_sglang_fast.integrations.verl.division import indivisible, model_numbers
 from verl_sglang_fast.integrations.verl.fp8_layout import cut_blocks
@@ -70,7 +71,8 @@ class Tuner:
             changed = gpus_of(spec, ranks, snapshots, footprint)
             gpus = tuple(replace(gpu, occupied=gpus[n % len(gpus)].occupied) for n, gpu in enumerate(changed))
         hosts = {snapshot.host: snapshot.host_memory for snapshot in self.snapshots if snapshot.host_memory}
-        return replace(job_of(spec, ranks, gpus, footprint, arguments), hosts=hosts)
+        peers = expected_peers(spec, ranks, self.snapshots)
+        return replace(job_of(spec, ranks, gpus, footprint, arguments), hosts=hosts, peers=peers)
 
     def remedy(self) -> list[str] | None:
         """Hydra overrides, or None if no change that we know of is enough."""

@@ -20,6 +20,7 @@ from verl_sglang_fast.integrations.verl.spec import RolloutSpec
 from verl_sglang_fast.integrations.verl.stack import V05, check_stack
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import PREFIX
+from verl_sglang_fast.packages import ROCM_REFUSAL, torch_is_for_rocm
 from verl_sglang_fast.transport.ipc import cuda_driver
 
 _ARGUMENTS = f"{ROLLOUT}.engine_kwargs.sglang"
@@ -55,6 +56,8 @@ def check_config(config: DictConfig) -> None:
 def check_installed_code() -> None:
     for warning in check_stack(V05, {MEGATRON}):
         logger.warning("sglang_fast: %s", warning)
+    if torch_is_for_rocm():
+        raise ConfigError(ROCM_REFUSAL)
     if torch.cuda.is_available():
         cuda_driver()
 

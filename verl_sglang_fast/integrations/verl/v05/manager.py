@@ -64,7 +64,9 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
             store = HostCopyStore(self.actor_module, lambda: self.offload_param, device)
             trainer = Trainer(self.actor_module, self._export, store)
         self._start_up = launch.settings if group.rank == 0 else None
-        self._sender = Sender(trainer, self._client, self.infer_tp_size, launch.options, device, group)
+        self._sender = Sender(
+            trainer, self._client, self.infer_tp_size, launch.options, device, group, exchange_room=launch.exchange_room
+        )
         # The sender blocks while the event loop has to carry its request. A new thread starts on GPU 0.
         self._thread = ThreadPoolExecutor(1, ROLLOUT_NAME, get_torch_device().set_device, (get_device_id(),))
 

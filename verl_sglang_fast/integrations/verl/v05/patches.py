@@ -14,6 +14,7 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.seam import Function
 from verl_sglang_fast.integrations.verl.names import ROLLOUT, is_ours
+from verl_sglang_fast.integrations.verl.remote import run_in_worker
 from verl_sglang_fast.integrations.verl.v05 import seams
 from verl_sglang_fast.integrations.verl.v05.importing_str import ImportingStr
 
@@ -151,7 +152,7 @@ def _collect_async_timing(verls_generate: Function, loops: Any, *args: Any, **kw
         import ray
 
         first = loops.worker_group.workers[0]
-        output.meta_info["timing"].update(ray.get(first.__ray_call__.remote(_managers_timing)))
+        output.meta_info["timing"].update(ray.get(run_in_worker(first, _managers_timing)))
     return output
 
 

@@ -35,5 +35,6 @@ SEAMS.add_all(
     CORE, "verl.utils.megatron_utils", "load_megatron_model_to_gpu offload_megatron_model_to_cpu per_tensor_generator"
 )
 
+SEAMS.add(METRICS, "verl.single_controller.base.worker:Worker.execute_with_func_generator")
 GENERATE_SEQUENCES = SEAMS.add(METRICS, f"{_AGENT_LOOP}:AgentLoopManager.generate_sequences")
 TIMING_METRICS = SEAMS.add(METRICS, "verl.trainer.ppo.ray_trainer:compute_timing_metrics")

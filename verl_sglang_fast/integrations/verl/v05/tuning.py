@@ -6,16 +6,14 @@ import functools
 import socket
 from typing import Any
 
-import torch
 from megatron.core import parallel_state
 from torch import nn
 from transformers import PretrainedConfig
-from verl.utils.device import get_device_id, get_torch_device
+from verl.utils.device import get_torch_device
 
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.sglang.v04.meta_model import measure
 from verl_sglang_fast.integrations.verl.autotune.launch import Launch, decide_launch
-from verl_sglang_fast.integrations.verl.path import choose_path
 from verl_sglang_fast.integrations.verl.server_arguments import unquantised_arguments
 from verl_sglang_fast.integrations.verl.v05.config import parse_workers_config
 from verl_sglang_fast.memory.host import measure_host
@@ -32,8 +30,6 @@ def tune(worker: Any, neighbours: dict[str, list[nn.Module]], group: RankGroup) 
             f"SGLang would hold {worker.local_path} quantised, and round each sync without its scales. "
             "Give the model in bf16, with no quantization_config in its config.json."
         )
-    if choose_path(spec).path == "direct":
-        group.open_exchange(torch.device(get_device_id()))  # so that the snapshots include its buffers
     snapshots = group.all_gather(_snapshot({**neighbours, "actor": worker.actor_module}))
     outcome = None
     with group.raise_on_all_ranks():

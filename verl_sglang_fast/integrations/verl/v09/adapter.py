@@ -29,6 +29,7 @@ from verl_sglang_fast.sender.sender import Sender
 from verl_sglang_fast.sender.sync import SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.sender.waking import check_room
+from verl_sglang_fast.transport.nccl_memory import USUAL_ROOM
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 
@@ -48,6 +49,7 @@ class ReplicaInfo:
     activations: int = 0
     """The bytes that it takes to generate, by our estimate."""
     offload: OffloadPlan = field(default_factory=OffloadPlan)
+    exchange_room: int = USUAL_ROOM
 
 
 class Switch(NamedTuple):
@@ -94,7 +96,9 @@ class FastServerAdapter(ServerAdapter):
         group = RankGroup(options.timeout_s)
         client, device = self._client_of(replica), torch.device(get_device_id())
         quantiser = quantiser_for(self.spec, self.model_config.local_path)
-        sender = Sender(trainer, client, self.spec.engine_size, options, device, group, quantiser)
+        sender = Sender(
+            trainer, client, self.spec.engine_size, options, device, group, quantiser, replica.exchange_room
+        )
         summary = sender.prepare()
         self._connection = _Connection(replica, group, client, sender)
         self._server, self._offloader = replica.server, offloader

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import ray
 import torch
 import torch.distributed as dist
 from verl.checkpoint_engine.base import CheckpointEngine
@@ -48,7 +49,6 @@ class Meeting:
 
 
 class _Joined(NamedTuple):
-    world: JoinedWorld
     group: RankGroup
     sender: Sender
 
@@ -101,11 +101,11 @@ class FastCheckpointEngine(CheckpointEngine):
         self._leave()
         size, options = meeting.replica
         store = dist.PrefixStore(meeting.name, _store_at(meeting.url, self._is_master, options.timeout_s))
-        world = JoinedWorld(store, rank, meeting.senders, meeting.receivers)
+        world = JoinedWorld(store, rank, meeting.senders, meeting.receivers, ray.util.get_node_ip_address())
         group, device = RankGroup(options.timeout_s, world), torch.device(get_device_id())
         options = replace(options, sleep="keep")
         sender = Sender(self._trainer(), self._engine, size, options, device, group, self._quantiser)
-        self._joined = _Joined(world, group, sender)
+        self._joined = _Joined(group, sender)
         summary = sender.prepare()
         if self._is_master:
             log_block(f"{meeting.senders} trainer ranks have joined {meeting.receivers} rollout ranks", summary)
@@ -128,7 +128,7 @@ class FastCheckpointEngine(CheckpointEngine):
         joined, self._joined = self._joined, None
         if joined is not None:
             joined.group.close()
-            joined.world.close()
+            joined.sender.close()
 
 
 @functools.cache

@@ -25,6 +25,7 @@ from verl_sglang_fast.integrations.verl.v09.offload_mode import choose_offload
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine, stale_settings
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.model_folder import read_config_if_here
+from verl_sglang_fast.packages import ROCM_REFUSAL, torch_is_for_rocm
 
 _REARRANGING = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "aiter")
 """See https://github.com/sgl-project/sglang/issues/27787"""
@@ -91,6 +92,8 @@ def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
     rollout, engine = spec.rollout, spec.rollout.sglang_arguments
     # With nodes for the rollout, there may be no replica beside the trainer, and then its kind does not matter.
     yield from ruled_out(replace(spec, trainer=None) if rollout.own_nodes else spec)
+    if torch_is_for_rocm() and not why_stock_fallback(rollout):
+        yield ROCM_REFUSAL
     if engine.get("enable_eplb"):
         yield (
             "SGLang's expert rebalancing moves experts while it runs, after which no sync puts them right. "

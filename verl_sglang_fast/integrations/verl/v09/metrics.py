@@ -6,6 +6,7 @@ import ray
 from verl.workers.rollout.replica import RolloutMode
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
+from verl_sglang_fast.integrations.verl.remote import run_in_worker
 from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter, Switch
 from verl_sglang_fast.integrations.verl.v09.replica import FastReplica
 from verl_sglang_fast.integrations.verl.v09.workers import rollout_worker
@@ -18,7 +19,7 @@ def step_metrics(replicas: list[object], update_s: float | None = None) -> dict[
     if not ours:
         return {}
     workers = [worker for replica in ours for worker in replica.workers]
-    switches: list[Switch] = ray.get([worker.__ray_call__.remote(_last_switch) for worker in workers])
+    switches: list[Switch] = ray.get([run_in_worker(worker, _last_switch) for worker in workers])
     report = switches[0].report
     figures = {
         "sleep_s": max(replica.sleep_s for replica in ours),
@@ -31,6 +32,8 @@ def step_metrics(replicas: list[object], update_s: float | None = None) -> dict[
     if report:
         figures.update(bytes=report.nbytes, proved=int(report.proved))
         figures["proof_s"] = max(switch.report.proof_s for switch in switches if switch.report)
+        for kind, speed in report.speeds.items():
+            figures[f"{kind}_gb_per_s"] = speed.gb_per_s
     moves = [switch.moves for switch in switches if switch.moves]
     if moves:
         figures["offload_s"] = max(each.before_update_s + each.in_update_s for each in moves)

@@ -51,7 +51,7 @@ def expected_movable(job: JobSpec, roles: Iterable[str]) -> frozenset[TrainerPar
             continue
         if role == "ref":
             parts.add(TrainerPart(role, PARAMETERS))
-        elif optimizer.distributed and not model.megatron_fsdp:
+        elif optimizer.distributed and not (model.megatron_fsdp or model.registers_buffers):
             parts |= {TrainerPart(role, PARAMETERS), TrainerPart(role, GRADIENTS)}
             plain_adam = optimizer.name == "adam" and optimizer.moments_itemsize in _UNQUANTISED_MOMENTS
             if plain_adam and not optimizer.host_fraction:

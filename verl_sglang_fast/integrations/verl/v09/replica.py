@@ -17,6 +17,7 @@ from verl_sglang_fast.errors import ConfigError, NotDirect
 from verl_sglang_fast.integrations.verl.autotune.launch import START_UP, Launch
 from verl_sglang_fast.integrations.verl.config import option_faults, parse_job, parse_rollout, parse_trainer
 from verl_sglang_fast.integrations.verl.path import choose_path, sleep_ruled_out
+from verl_sglang_fast.integrations.verl.remote import run_in_worker
 from verl_sglang_fast.integrations.verl.spec import JobSpec, Origin
 from verl_sglang_fast.integrations.verl.v09.adapter import ReplicaInfo
 from verl_sglang_fast.integrations.verl.v09.checkpoint_engine import FastCheckpointEngine
@@ -88,10 +89,11 @@ class FastReplica(SGLangReplica):
             self.server_handle,
             launch.activations,
             launch.offload,
+            launch.exchange_room,
         )
         connect = _connect_trainer if self.rollout_mode == RolloutMode.HYBRID else _connect_checkpoint_engine
         # verl launches all replicas at once, so together they reach every trainer rank.
-        summary, *_ = await asyncio.gather(*(worker.__ray_call__.remote(connect, info) for worker in self.workers))
+        summary, *_ = await asyncio.gather(*(run_in_worker(worker, connect, info) for worker in self.workers))
         block.update(summary)
         if spec.trainer and spec.trainer.scores_after_sleep and spec.rollout.frees_cache:
             self._fetches_actor = launch.offload.prefetch and ("actor", PARAMETERS) not in launch.offload.kept
@@ -100,7 +102,7 @@ class FastReplica(SGLangReplica):
         started = time.perf_counter()
         await super().sleep()
         if self._fetches_actor:
-            await asyncio.gather(*(worker.__ray_call__.remote(_after_sleep) for worker in self.workers))
+            await asyncio.gather(*(run_in_worker(worker, _after_sleep) for worker in self.workers))
         self.sleep_s = time.perf_counter() - started
 
     async def abort_all_requests(self, *args: Any, **kwargs: Any) -> Any:

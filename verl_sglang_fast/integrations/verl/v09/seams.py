@@ -59,7 +59,7 @@ SEAMS.add_all(
     CORE,
     f"{_SERVER}:SGLangHttpServer",
     "launch_server(master_address) generate sleep wake_up release_kv_cache resume_kv_cache clear_kv_cache "
-    "abort_all_requests set_global_steps get_server_address tokenizer_manager node_rank",
+    "abort_all_requests set_global_steps get_server_address tokenizer_manager node_rank workers base_gpu_id",
 )
 SERVER_ARGS = SEAMS.add(CORE, f"{_SERVER}:ServerArgs")
 SEAMS.add_all(
@@ -72,6 +72,7 @@ SEAMS.add(ROUTER_REPLAY, "verl.workers.config.rollout:RolloutConfig.skip_tokeniz
 SEAMS.add(CORE, "verl.workers.config.rollout:RolloutConfig.custom")
 
 # Workers and their trainers
+SEAMS.add(CORE, "verl.single_controller.base.worker:Worker.execute_with_func_generator")
 INIT_MODEL = SEAMS.add(CORE, "verl.workers.engine_workers:ActorRolloutRefWorker.init_model")
 SEAMS.add_all(CORE, "verl.workers.engine_workers:ActorRolloutRefWorker", "config actor ref rollout")
 SEAMS.add(CORE, "verl.workers.engine_workers:TrainingWorker.engine")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +14,13 @@ from verl.utils.device import get_device_id, get_torch_device, get_visible_devic
 from verl.utils.fs import copy_to_local
 
 from verl_sglang_fast.integrations.verl.autotune.launch import Launch, Outcome, decide_launch
-from verl_sglang_fast.integrations.verl.path import choose_path
+from verl_sglang_fast.integrations.verl.remote import run_in_worker
 from verl_sglang_fast.integrations.verl.spec import JobSpec
 from verl_sglang_fast.integrations.verl.v09.offload import movable_parts
-from verl_sglang_fast.integrations.verl.v09.workers import trainers_by_role
+from verl_sglang_fast.integrations.verl.v09.workers import own_gpu, trainers_by_role
 from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
-from verl_sglang_fast.transport.exchange_group import exchange_group
+from verl_sglang_fast.transport.device import nvlink_domain
 
 
 @dataclass(frozen=True)
@@ -41,14 +40,11 @@ class Tuning:
 
 async def tune(spec: JobSpec, workers: list[Any]) -> Tuning:
     """It has one launch for each run of `engine_size` workers."""
-    details = (
-        spec.trainer is not None,
-        len(workers) > 1 and spec.mode == "hybrid" and choose_path(spec).path == "direct",
-    )
-    answers = await asyncio.gather(*(worker.__ray_call__.remote(_snapshot, *details) for worker in workers))
+    with_trainer = spec.trainer is not None
+    answers = await asyncio.gather(*(run_in_worker(worker, _snapshot, with_trainer) for worker in workers))
     snapshots, locations = zip(*answers, strict=True)
-    node, devices = locations[0]
-    variables = {**dict.fromkeys(get_platform().ray_noset_envvars(), "1"), get_visible_devices_keyword(): devices}
+    node, gpu = locations[0]
+    variables = {**dict.fromkeys(get_platform().ray_noset_envvars(), "1"), get_visible_devices_keyword(): gpu}
     # A process of its own, since measuring replaces SGLang's global state. It ends with the call, and frees the GPU.
     return Tuning(
         ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_decide)
@@ -57,10 +53,8 @@ async def tune(spec: JobSpec, workers: list[Any]) -> Tuning:
     )
 
 
-def _snapshot(actor: object, with_trainer: bool, exchanges: bool) -> tuple[GpuSnapshot, tuple[str, str]]:
+def _snapshot(actor: object, with_trainer: bool) -> tuple[GpuSnapshot, tuple[str, str]]:
     """Runs in each worker."""
-    if exchanges:
-        exchange_group(torch.device(get_device_id()))  # so that the snapshot includes its buffers
     parameters, trainers = {}, trainers_by_role(actor) if with_trainer else {}
     for role, trainer in trainers.items():
         if isinstance(trainer.module, list):
@@ -71,10 +65,9 @@ def _snapshot(actor: object, with_trainer: bool, exchanges: bool) -> tuple[GpuSn
             parameters[role] = ParameterCounts.of([trainer.module])
     get_torch_device().empty_cache()
     free, total = get_torch_device().mem_get_info()
-    snapshot = GpuSnapshot(
-        ray.util.get_node_ip_address(), total, free, parameters, measure_host(), movable_parts(trainers)
-    )
-    return snapshot, (ray.get_runtime_context().get_node_id(), os.environ[get_visible_devices_keyword()])
+    host, domain = ray.util.get_node_ip_address(), nvlink_domain(torch.device(get_device_id()))
+    snapshot = GpuSnapshot(host, total, free, parameters, measure_host(), movable_parts(trainers), domain)
+    return snapshot, (ray.get_runtime_context().get_node_id(), own_gpu(actor))
 
 
 def _decide(spec: JobSpec, snapshots: list[GpuSnapshot]) -> Outcome:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
+
+import torch
+from verl.utils.device import get_device_id, get_torch_device, get_visible_devices_keyword
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import SyncError
@@ -25,6 +29,13 @@ def trainers_by_role(actor: object) -> dict[str, VerlTrainer]:
         for worker in (actor, *hosted.values()):
             found[role] = found.get(role) or getattr(worker, role, None)
     return {role: worker.engine for role, worker in found.items() if worker is not None}
+
+
+def own_gpu(actor: object) -> str:
+    """As CUDA_VISIBLE_DEVICES names it. If Ray is told not to set that variable, a worker sees its whole host's."""
+    every = ",".join(map(str, range(get_torch_device().device_count())))
+    visible = os.environ.setdefault(get_visible_devices_keyword(), every)  # verl reads it next, with no default
+    return visible.split(",")[torch.device(get_device_id()).index or 0].strip()
 
 
 def _hosted(actor: object) -> dict[str, Any]:
