@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from megatron.bridge.models.conversion.param_mapping import AutoMapping
 from safetensors.torch import save_file
-from transformers import AutoConfig, PretrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
 from harness import engine_rank, trainer_rank, verl_config
 
@@ -38,7 +38,8 @@ class DeciLMConfig(PretrainedConfig):
 
 AutoConfig.register("nemotron-nas", DeciLMConfig)
 for model_type in ("mimo_v2_flash", "sarvam_mla", "sarvam_moe"):
-    AutoConfig.register(model_type, type("PlainConfig", (PretrainedConfig,), {"model_type": model_type}))
+    if model_type not in CONFIG_MAPPING:
+        AutoConfig.register(model_type, type("PlainConfig", (PretrainedConfig,), {"model_type": model_type}))
 
 
 VerlConfig = verl_config.VerlConfig

@@ -18,6 +18,14 @@ def overlay(release):
     return str(folder)
 
 
+def run_tests(tmp_path, *tests, python=sys.executable, env=None):
+    """Paths start in tests/stack. None of the tests may skip."""
+    options = "-q", "--show-capture=stderr", "--tb=short", "--maxfail=1", f"--basetemp={tmp_path}"
+    command = [python, "-m", "pytest", *options, *tests]
+    done = subprocess.run(command, cwd=ROOT / "tests/stack", env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout[-20_000:]
+
+
 def environment_with(release):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [overlay(release), os.environ.get("PYTHONPATH")]))}
     if release == "sglang-1.0.1":

@@ -2,10 +2,9 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from harness.releases import environment_with
+from harness.releases import environment_with, run_tests
 
 pytestmark = [pytest.mark.stack, pytest.mark.timeout(2400)]
 
@@ -24,33 +23,20 @@ ON_ANY_RELEASE = "not test_the_pools_are_those"
 SERVER = ["test_real_server.py", "-m", "not long"]
 
 
-def run_tests(release, tmp_path, *tests):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--show-capture=stderr",
-        "--tb=short",
-        "--maxfail=1",
-        f"--basetemp={tmp_path}",
-        *tests,
-    ]
-    here, env = Path(__file__).parent, environment_with(release)
-    done = subprocess.run(command, cwd=here, env=env, capture_output=True, text=True)
-    assert done.returncode == 0 and "skipped" not in done.stdout.splitlines()[-1], done.stdout[-20_000:]
+def run_on(release, tmp_path, *tests):
+    run_tests(tmp_path, *tests, env=environment_with(release))
 
 
 @pytest.mark.parametrize("release", ["verl-0.9.0", "sglang-0.5.19"])
 def test_the_oracle_a_real_server_and_plan(release, tmp_path):
     footprint = ["test_footprint.py"] if release.startswith("sglang") else []
-    run_tests(release, tmp_path, *ORACLE, *PLAN, *footprint, *SERVER)
+    run_on(release, tmp_path, *ORACLE, *PLAN, *footprint, *SERVER)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("release", ["sglang-0.5.23", "sglang-1.0.1"])
 def test_the_oracle_the_footprint_and_a_real_server_with_update_sessions(release, tmp_path):
-    run_tests(
+    run_on(
         release, tmp_path, *ORACLE, *MORE_ORACLE, "test_footprint.py", "test_update_sessions.py", "-k", ON_ANY_RELEASE
     )
 
@@ -58,7 +44,7 @@ def test_the_oracle_the_footprint_and_a_real_server_with_update_sessions(release
 @pytest.mark.long
 @pytest.mark.parametrize("release", ["verl-0.9.0", "sglang-0.5.19", "sglang-0.5.23"])
 def test_the_server_actor(release, tmp_path):
-    run_tests(release, tmp_path, "test_server_actor.py")
+    run_on(release, tmp_path, "test_server_actor.py")
 
 
 @pytest.mark.long

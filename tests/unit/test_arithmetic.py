@@ -91,6 +91,7 @@ def pair_of(trained, exported, loaded, served):
         (BF16, same, lambda w: w.float() + 2**-9 + 1, BF16),
         (BF16, same, lambda w: -torch.exp(w.float()), FP32),
         (BF16, same, lambda w: -(w - 1), BF16),
+        (BF16, same, lambda w: torch.add(w, 1.0, out=torch.empty_like(w)), BF16),
         (FP32, lambda w: w.bfloat16() + 1, same, BF16),
         (BF16, lambda w: w.clone().add_(1), lambda w: w - 1, BF16),  # the two do not cancel
         (BF16, lambda w: torch.cat([w[:, :7] + 1, w[:, 7:]], 1), lambda w: w.t().reshape(SHAPE), BF16),
@@ -111,6 +112,7 @@ def test_arithmetic_goes_direct(trained, exported, loaded, served):
         (BF16, same, lambda w: w + torch.tensor(1.0), "loaded through aten.add"),
         (BF16, same, lambda w: w.half() + 2.0**20, "loaded through aten.add"),
         (BF16, same, lambda w: w.double() + 1, "loaded through aten.add"),
+        (BF16, same, lambda w: torch.add(w, 1.0, out=torch.empty_like(w, dtype=FP32)), "loaded through aten.add"),
         (BF16, torch.exp, same, "exported through aten.exp"),
     ],
 )

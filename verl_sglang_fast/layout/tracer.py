@@ -116,7 +116,9 @@ class Tracer(TorchDispatchMode):
             return self._collective(op, args, kwargs, inputs)
         if not any(map(self.tracks, inputs)):
             return self._run_untracked(op, args, kwargs, inputs)
-        if "out" not in kwargs and (step := self._as_step(op, args, kwargs)):
+        if step := self._as_step(op, args, kwargs):
+            if "out" in kwargs:
+                return self._compute(step, self._copy(kwargs["out"], args[0]))
             return self._compute(step, args[0] if op._schema.is_mutable else self._clone(args[0]))
         rule = self._rules.get(op.overloadpacket)
         result = NotImplemented if rule is None or "out" in kwargs else rule(*args, **kwargs)
@@ -251,6 +253,9 @@ class Tracer(TorchDispatchMode):
         tensor, in_trainer = args[0], self._gaps_are_remote
         if not isinstance(tensor, Tensor) or dtype_name(tensor.dtype) not in CASTABLE:
             return None
+        out = kwargs.get("out", tensor)
+        if (out.dtype, out.shape) != (tensor.dtype, tensor.shape):
+            return None  # it would be rounded at another point, or resized
         if in_trainer and op._schema.is_mutable and not tensor.is_meta:
             return None  # it may change the trainer's own weights, which no replay would
         if name == "exp":

@@ -1,4 +1,4 @@
-"""megatron-core 0.12 and 0.18 on the CPU, over gloo."""
+"""megatron-core on the CPU, over gloo."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _current_gpu_is_the_cpu(_: Any) -> None:
         get_rng_state=rng_state,
         is_current_stream_capturing=lambda: False,
         manual_seed=torch.default_generator.manual_seed,
-        set_device=_nothing,
+        set_device=lambda device: None,  # PyTorch's compiler refuses one function under two names
         stream=lambda stream: contextlib.nullcontext(),
         synchronize=_nothing,
     )

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
+from verl_sglang_fast.integrations.megatron.query_norm import leave_out_query_norm
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.trainer import Trainer
 
@@ -70,6 +71,7 @@ def meta_trainer(
 
 
 def _build(bridge: Any, layout: Layout) -> list[Any]:
+    leave_out_query_norm()
     provider = bridge.to_megatron_provider(load_weights=False)
     overrides = {
         **({} if layout.mtp else {"mtp_num_layers": None}),

@@ -1,4 +1,4 @@
-"""Gives megatron-core 0.18 the stand-ins for Transformer Engine's layers."""
+"""Gives megatron-core, from 0.18 on, the stand-ins for Transformer Engine's layers."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from verl_sglang_fast.import_hooks import after_import, before_import
 
 @after_import("megatron.core")
 def _stand_in_layers(_: Any) -> None:
-    from megatron.core.extensions import transformer_engine
+    from megatron.core.extensions import transformer_engine, transformer_engine_spec_provider
     from megatron.core.models.gpt import experimental_attention_variant_module_specs, gpt_layer_specs, moe_module_specs
     from megatron.core.models.gpt.heterogeneous import heterogeneous_layer_specs
     from megatron.core.models.vision import vit_layer_specs
@@ -27,6 +27,7 @@ def _stand_in_layers(_: Any) -> None:
         vars(module).update({name: layer for name, layer in vars(te_layers).items() if name.startswith("TE")})
     for specs in (experimental_attention_variant_module_specs, gpt_layer_specs, moe_module_specs):
         specs.TESpecProvider = te_spec.SpecProvider
+    transformer_engine_spec_provider.TESpecProvider = te_spec.SpecProvider  # from 0.19, MLA asks for it here
     gpt_layer_specs.TENorm = transformer_block.LayerNormImpl = te_layers.TENorm
     multi_latent_attention.TELinear = te_layers.TELinear
 

@@ -18,6 +18,7 @@ from verl.utils.megatron_utils import load_megatron_model_to_gpu, offload_megatr
 from verl_sglang_fast.cli.bench.random_weights import random_weight
 from verl_sglang_fast.integrations.megatron.offload import tensors_of
 from verl_sglang_fast.integrations.megatron.parameter_store import HostCopyStore
+from verl_sglang_fast.integrations.megatron.query_norm import leave_out_query_norm
 from verl_sglang_fast.layout.trace import Spec, Weights
 from verl_sglang_fast.memory.job import PARAMETERS
 from verl_sglang_fast.offload.store import ModelStore
@@ -30,6 +31,7 @@ class MegatronModel:
     def __init__(self, folder: Path, device: torch.device) -> None:
         parallel_state.initialize_model_parallel()
         tensor_parallel.model_parallel_cuda_manual_seed(0)
+        leave_out_query_norm()
         config = AutoConfig.from_pretrained(folder)
         self.tied = bool(config.tie_word_embeddings)
         self._bridge = AutoBridge.from_hf_config(config)

@@ -1,6 +1,6 @@
 """All that we touch in megatron-core and Megatron-Bridge."""
 
-from verl_sglang_fast.integrations.seam import MEGATRON, OFFLOAD, PLAN, Feature, SeamTable
+from verl_sglang_fast.integrations.seam import MEGATRON, OFFLOAD, PLAN, VARIANT, Feature, SeamTable
 
 CORE_SEAMS = SeamTable()
 BRIDGE_SEAMS = SeamTable()
@@ -45,5 +45,8 @@ _BRIDGE = "megatron.bridge.models.conversion.auto_bridge:AutoBridge"
 ADAPTER_SEARCH = BRIDGE_SEAMS.add(QUICK_EXPORT, f"{_BRIDGE}.export_hf_weights(merge_adapter_weights)")
 EXPECTED_KEYS = BRIDGE_SEAMS.add(
     WHOLE_CHECKPOINTS, "megatron.bridge.models.hf_pretrained.state:SafeTensorsStateSource._ignore_source_key_prefixes"
+)
+CHOOSE_MLA_LAYERS = BRIDGE_SEAMS.add(
+    VARIANT, "megatron.core.transformer.mla_qk_norm_config:QKNormConfigResolver.resolve"
 )
 BRIDGE_SEAMS.add_all(PLAN, _BRIDGE, "from_hf_config to_megatron_provider _model_bridge")

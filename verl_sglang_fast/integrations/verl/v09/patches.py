@@ -200,6 +200,8 @@ def _before_hydra_runs_the_job(hydras_run: Function, *args: Any, **kwargs: Any) 
 @seams.INIT_MODEL.wrap
 def _prepare_the_trainer(verls_init: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
     """In the worker and not the rollout, since a trainer that feeds a checkpoint engine may have no rollout."""
+    if was_ours(worker, "config.rollout"):
+        _build_models_as_published()
     result = verls_init(worker, *args, **kwargs)
     if was_ours(worker, "config.rollout") and worker.actor is not None and worker.config.actor.strategy == "megatron":
         from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends
@@ -231,6 +233,8 @@ def _shorten_garbage_collections(verls_method: Function, owner: Any, *args: Any,
 @seams.INITIALIZE.wrap
 def _move_the_trainer_ourselves(verls_initialize: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """By the environment, since a critic's worker never sees the rollout's settings."""
+    if _OFFLOAD in os.environ:
+        _build_models_as_published()
     initialize, mode = functools.partial(verls_initialize, trainer, *args, **kwargs), os.environ.get(_OFFLOAD, "stock")
     if mode == "stock":
         return initialize()
@@ -274,6 +278,12 @@ def _ask_teachers_what_sglang_takes(verls_parameters: Function, *args: Any, **kw
     if any(was_ours(argument, "inference") for argument in (*args, *kwargs.values())):
         asked.pop("detokenize", None)
     return asked
+
+
+def _build_models_as_published() -> None:
+    from verl_sglang_fast.integrations.megatron.query_norm import leave_out_query_norm
+
+    leave_out_query_norm()
 
 
 def _use_the_models_own_tokenizer() -> None:
