@@ -24,10 +24,10 @@ pytestmark = [pytest.mark.stack, pytest.mark.long]
 
 FINGERPRINT = re.compile(r"on every rank \(weights (\w+)\)")
 
-LAST_RELEASE = "a697027"
+LAST_RELEASE = "5727302"
 SAVE_WITH_THE_RELEASE = """
 import sys
-from test_recipes_train import ONE_RANK, OURS, Path, follow, job, recipe
+from end_to_end.test_recipes_train import ONE_RANK, OURS, Path, follow, job, recipe
 
 home, log = map(Path, sys.argv[1:])
 follow(recipe("moonlight", home, "cpu", 2, f"{OURS}.verify_every=1", *job.own_ray(1), **ONE_RANK), "cpu", log)

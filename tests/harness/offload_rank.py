@@ -5,6 +5,7 @@ import logging.handlers
 import os
 from contextlib import suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -55,6 +56,8 @@ class OffloadRank:
         logger.addHandler(self.log)
         if device == "cpu":
             megatron.AsyncCopies = LateCopies
+        # Its pool of registered memory needs a compiler, and NVLink to be of use.
+        mock.patch("megatron.core.distributed.param_and_grad_buffer.nccl_allocator").start()
         self.pinned, pin = [], pinned._pin
         pinned._pin = lambda nbytes, device: (self.pinned.append(nbytes), pin(nbytes, device))[1]
 

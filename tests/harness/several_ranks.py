@@ -75,7 +75,7 @@ class Job:
         """Two replicas, so that the second one's GPU is not the first that it sees."""
         self._use_gpus(2)
         os.environ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-        os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["TEST_LISTED_GPUS"] = "0,1"
         self._follow(self._demo(f"{ROLLOUT}.tensor_model_parallel_size=1", *OFFLOADED))
 
     def separate_async(self):

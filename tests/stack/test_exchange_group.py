@@ -62,6 +62,7 @@ def test_local_peers_get_the_channels_that_fit_however_many_hosts_there_are(rank
 
 @pytest.mark.gpu
 def test_nccl_takes_our_channels_and_no_memory_after_connecting_and_gives_it_back(tmp_path):
+    """It reads the card's free memory, so nothing else may use the card meanwhile."""
     with started_ranks("cuda", tmp_path) as ranks:
         chain = [[1000 * (other == rank + 1) for other in range(4)] for rank in range(4)]
         before = call_all(ranks, "free_bytes") and ranks[0].call("free_bytes")

@@ -134,6 +134,7 @@ def test_direct_is_proved_again_when_kept_parameters_have_to_leave(checkpoints, 
     [
         ({"optimizer": {"override_optimizer_config": ON_THE_CPU}}, {PARAMETERS, GRADIENTS}, "it runs on the CPU"),
         ({"engine": {"use_distributed_optimizer": False}}, set(), "it has no distributed optimizer"),
+        ({"engine": {"override_ddp_config": {"nccl_ub": True}}}, set(), "its buffers are registered with NCCL"),
     ],
 )
 def test_what_we_cannot_move_is_left_to_verl_with_a_reason(ranks, settings, ours, said):

@@ -1,5 +1,6 @@
 """What one GPU would hide: other devices than the first, other hosts, and the memory of connections."""
 
+import asyncio
 import ctypes
 import random
 import sys
@@ -98,6 +99,13 @@ def test_a_worker_that_sees_many_gpus_names_its_own(monkeypatch, visible, own):
     monkeypatch.setattr(workers, "get_device_id", lambda: "cuda:3")
     monkeypatch.setattr(workers, "get_torch_device", lambda: SimpleNamespace(device_count=lambda: 8))
     assert workers.own_gpu(None) == own and own in workers.os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+def test_an_engine_gets_its_workers_gpus_in_order(monkeypatch):
+    from verl_sglang_fast.integrations.verl.v09 import workers
+
+    monkeypatch.setattr(workers, "run_in_worker", lambda worker, function: asyncio.sleep(0, worker))
+    assert asyncio.run(workers.gpus_of(["10", "9"])) == "9,10"
 
 
 @pytest.mark.parametrize(("state", "cluster", "in_rack"), [(3, 7, True), (3, 0, False), (0, 7, False)])

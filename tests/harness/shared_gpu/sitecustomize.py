@@ -29,7 +29,8 @@ def _tell_cuda_of_one_gpu(name, value, _putenv=os.putenv):
 
 os.putenv = _tell_cuda_of_one_gpu
 if VARIABLE in os.environ:
-    os.environ[VARIABLE] = os.environ[VARIABLE]
+    # A child inherits the C library's value, so a job in which every process must list several GPUs names them apart.
+    os.environ[VARIABLE] = os.environ.get("TEST_LISTED_GPUS", os.environ[VARIABLE])
 
 
 @after_import("torch.cuda")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +14,10 @@ from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.integrations.sglang import seams as sglang
 from verl_sglang_fast.integrations.sglang.arguments import make_server_args, with_our_server_args
 from verl_sglang_fast.integrations.sglang.scheduler import STATE_POOL_KEY, run_scheduler_process
-from verl_sglang_fast.integrations.verl.remote import run_in_worker
 from verl_sglang_fast.integrations.verl.v09 import seams
 from verl_sglang_fast.integrations.verl.v09.heap import freeze_heap
 from verl_sglang_fast.integrations.verl.v09.routes import with_decoded_routes
-from verl_sglang_fast.integrations.verl.v09.workers import own_gpu
+from verl_sglang_fast.integrations.verl.v09.workers import gpus_of
 from verl_sglang_fast.memory.job import GIB
 
 LAUNCH_KEY = "_sglang_fast_launch"
@@ -54,7 +52,9 @@ class FastHttpServer(SGLangHttpServer):
         if launch.uneven:
             # It refuses ranks whose free memory differs. See https://github.com/verl-project/verl/pull/1105
             os.environ.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
-        await self._take_the_workers_gpus()
+        # If workers see all GPUs, verl counts the engine's from the replica's number, and may hit other workers'.
+        os.environ[get_visible_devices_keyword()] = await gpus_of(self.workers)
+        self.base_gpu_id = 0
         sglangs_launch = sglang.LAUNCH.get()
 
         def launch_our_schedulers(**kwargs: Any) -> Any:
@@ -90,12 +90,6 @@ class FastHttpServer(SGLangHttpServer):
         table = 4 * state.get("effective_max_running_requests_per_dp", 0) * self.tokenizer_manager.context_len
         cache = state["memory_usage"]["kvcache"] + state.get(STATE_POOL_KEY, 0)
         return int(state["memory_usage"]["weight"] * GIB), int(cache * GIB), table
-
-    async def _take_the_workers_gpus(self) -> None:
-        """If workers see all GPUs, verl counts the engine's from the replica's number, and may hit others'."""
-        gpus = await asyncio.gather(*(run_in_worker(worker, own_gpu) for worker in self.workers))
-        os.environ[get_visible_devices_keyword()] = ",".join(sorted(gpus, key=int))
-        self.base_gpu_id = 0
 
     async def _wait_until_idle(self) -> None:
         """The scheduler sends its last response a step or two before it is idle, and dies of a sleep until then.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ from verl.utils.device import get_device_id, get_torch_device, get_visible_devic
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.integrations.verl.remote import run_in_worker
 from verl_sglang_fast.integrations.verl.v09.trainer import VerlTrainer
 
 
@@ -36,6 +38,12 @@ def own_gpu(actor: object) -> str:
     every = ",".join(map(str, range(get_torch_device().device_count())))
     visible = os.environ.setdefault(get_visible_devices_keyword(), every)  # verl reads it next, with no default
     return visible.split(",")[torch.device(get_device_id()).index or 0].strip()
+
+
+async def gpus_of(workers: list[Any]) -> str:
+    """The value of CUDA_VISIBLE_DEVICES that has just theirs. They must be on one host."""
+    gpus = await asyncio.gather(*(run_in_worker(worker, own_gpu) for worker in workers))
+    return ",".join(sorted(gpus, key=int))
 
 
 def _hosted(actor: object) -> dict[str, Any]:
