@@ -43,6 +43,7 @@ def test_try_runs_the_moonlight_recipe_under_stock_and_under_us_and_leaves_the_u
     before = set(home.rglob("*"))
     status, report = try_command(home, device, script, A_KEY="secret")
     assert status == 0 and set(home.rglob("*")) == before
+    assert device == "cuda" or json.loads(report)["runs"][1]["local_gb_per_s"] > 0
     assert "secret" not in report and "/" not in report
     stock, ours = json.loads(report)["runs"]
     assert (stock["steps"], stock["path"], ours["steps"], ours["proved_syncs"]) == (3, "stock", 3, 3)

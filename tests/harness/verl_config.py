@@ -135,11 +135,13 @@ class VerlConfig:
         from verl_sglang_fast.integrations.verl.v09.replica import FastReplica
         from verl_sglang_fast.offload.offloader import Moves
         from verl_sglang_fast.sender.sync import SyncReport
+        from verl_sglang_fast.transport.exchange_group import Speed
 
         replica = object.__new__(FastReplica)
         replica.sleep_s, replica.workers = 0.1, [SimpleNamespace(execute_with_func_generator=mock.Mock())]
         replica.rollout_mode = RolloutMode.HYBRID
-        with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, SyncReport("direct", 8, True), Moves(2, 1, 2**30))]):
+        report = SyncReport("direct", 8, True, speeds={"local": Speed(300, 7, 32), "remote": Speed(40, 8, 8)})
+        with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, report, Moves(2, 1, 2**30))]):
             return step_metrics([replica], update_s=1.5)
 
     def timed_remedy(self, gb, overrides):

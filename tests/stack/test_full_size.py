@@ -3,9 +3,13 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
+from harness.jobs import verl_job
 
+from verl_sglang_fast.integrations.verl.autotune.peers import peers_of
+from verl_sglang_fast.integrations.verl.config import parse_job
 from verl_sglang_fast.portable.environment import portable_environment
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
@@ -14,6 +18,7 @@ ONE_JOB = """
 import pathlib, sys, msgspec
 from verl_sglang_fast.cli.bench.scale import JOBS, plan_job
 name = sys.argv[1]
+pathlib.Path("layout.json").write_bytes(msgspec.json.encode(JOBS[name].layout))
 pathlib.Path("job.json").write_bytes(msgspec.json.encode(plan_job(name, JOBS[name], pathlib.Path("model"))))
 """
 
@@ -36,4 +41,7 @@ def test_every_byte_comes_once_from_its_source_and_traffic_is_even(tmp_path, nam
     assert job["most_received_bytes"] <= 1.02 * job["kept_bytes"]
     assert job["most_sent_bytes"] <= 1.15 * job["mean_received_bytes"]
     assert job["stages_in_every_round"] == job["stages"]
-    assert (job["local"]["peers"], job["remote"]["peers"]) == (7, job["ranks"] - 8)  # as `plan` expects of these jobs
+    layout = json.loads((tmp_path / "layout.json").read_text())
+    actor = replace(parse_job(verl_job()).trainer.actor, **{name: layout[name] for name in ("tp", "pp", "ep", "etp")})
+    expected = peers_of(actor, job["ranks"], 8)
+    assert 0 < job["local"]["peers"] <= expected.local and job["remote"]["peers"] <= expected.remote

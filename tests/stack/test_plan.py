@@ -233,3 +233,16 @@ def test_an_old_script_gets_each_message_once_and_all_together(tmp_path, capsys,
         said = done.stderr
     assert [said.count(message) for message in OLD_SCRIPT.values()] == [1] * len(OLD_SCRIPT), said
     assert "pipeline stages" not in said  # the ignored setting would have evened them
+
+
+@pytest.mark.stack
+def test_a_racks_nvlink_turns_remote_peers_into_local_ones_whose_channels_take_gpu_memory(tmp_path, plan):
+    job = [*GRPO, "trainer.nnodes=4", "trainer.n_gpus_per_node=4", f"{MEGATRON}.expert_model_parallel_size=16"]
+    apart = plan(*job, **SHORT)
+    command = [sys.executable, "-m", "verl_sglang_fast", "plan", "--json", "--nvlink-gpus", "72"]
+    rack = json.loads(subprocess.run([*command, f"{MODEL}={tmp_path / 'model'}", *job], capture_output=True).stdout)
+    peers = [(each["exchange_local_peers"], each["exchange_remote_peers"]) for each in (apart, rack)]
+    assert peers == [(3, 12), (15, 0)]
+    for each in (apart, rack):
+        buffers = each["exchange_channels"] * each["exchange_local_peers"] * 12 / 1024
+        assert buffers < each["phases_gib"]["training"]["exchange"] <= buffers + 0.5

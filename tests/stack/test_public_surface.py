@@ -33,11 +33,23 @@ CHOICES = {
     "offload": ["flags", "auto", "stock"],
 }
 FLAGS = {
-    "plan": ["--gpu-memory-gb", "--json", "--config-name", "-cn", "--config-path", "-cp"],
+    "plan": ["--gpu-memory-gb", "--nvlink-gpus", "--json", "--config-name", "-cn", "--config-path", "-cp"],
     "try": ["--steps", "--json"],
     "doctor": ["--address", "--py-executable", "--json"],
     "demo": ["--model", "--rollout", "sglang_fast", "sglang", "--steps"],
-    "bench": ["--model", "--json", "--part", "sync", "stock", "fp8", "grpo", "kernel", "fetch", "scale"],
+    "bench": [
+        "--model",
+        "--json",
+        "--part",
+        "sync",
+        "stock",
+        "fp8",
+        "grpo",
+        "kernel",
+        "fetch",
+        "scale",
+        "--contenders",
+    ],
 }
 METRICS = [
     "sleep_s",
@@ -50,6 +62,8 @@ METRICS = [
     "switch_s",
     "least_free_gib",
     "proof_s",
+    "local_gb_per_s",
+    "remote_gb_per_s",
 ]
 PLAN_KEYS = [
     *("fits", "missing_bytes", "missing_for", "fits_with", "gpu_memory_gib", "gpu_memory_utilization", "sleep"),
@@ -57,11 +71,12 @@ PLAN_KEYS = [
     *("received_gib_per_rank", "stock_received_gib_per_rank", "host_gib_per_node", "warnings", "kept_on_gpu"),
     *("standalone_path", "standalone_received_gib_per_rank", "standalone_engine_weights_gib"),
     *("trainable_parameters_per_rank", "frozen_parameters_per_rank"),
+    *("exchange_channels", "exchange_local_peers", "exchange_remote_peers"),
 ]
 PHASES = ["launch", "generation", "sleep", "training", "sync", "waking"]
 PARTS = [
     *("trainer process", "engine process and graphs", "margin", "trainer growth", "trainer tensors"),
-    *("engine weights", "KV cache", "activations", "sync buffers"),
+    *("engine weights", "KV cache", "activations", "sync buffers", "exchange"),
 ]
 RECIPE_VARIABLES = [
     *("MODEL_PATH", "TRAIN_FILES", "VAL_FILES", "CHECKPOINT_DIR", "DIST_CKPT_PATH", "NNODES", "GPUS_PER_NODE"),
@@ -96,7 +111,9 @@ def test_the_keys_of_try():
     assert {"proved", "runs", "planned_gpu_peak_gib", "versions", "job"} <= set(Trial.__struct_fields__)
     times = {f"{name}_s" for name in ("step", "switch", "sleep", "offload", "update_weights", "wake", "sync")}
     others = {"rollout", "failure", "steps", "path", "syncs", "proved_syncs", "lowest_agreement"}
-    assert times | others | {"trainer_peak_gib", "gpu_peak_gib"} <= set(Run.__struct_fields__)
+    assert times | others | {"trainer_peak_gib", "gpu_peak_gib", "local_gb_per_s", "remote_gb_per_s"} <= set(
+        Run.__struct_fields__
+    )
 
 
 def test_the_keys_of_doctor_and_bench():

@@ -45,6 +45,15 @@ def test_times_leave_out_the_first_step_and_the_proofs():
     assert (run.syncs, run.proved_syncs, run.gpu_peak_gib) == (3, 2, pytest.approx(72.2))
 
 
+def test_the_speed_of_the_exchange_is_shown_where_the_job_has_one():
+    def text(log):
+        return Trial(True, [summarise("sglang_fast", None, log)], None, {}, {}).as_text()
+
+    assert "exchange" not in text(log_of((1, 1)))
+    log = log_of((1, 1)) + " - sglang_fast/local_gb_per_s:312.46 - sglang_fast/remote_gb_per_s:44"
+    assert "The exchange carries 312.5 GB/s a rank within a host, and 44.0 GB/s a rank between hosts." in text(log)
+
+
 def test_a_line_that_ray_forwards_in_two_parts_loses_no_figure():
     log, worker = log_of((100, 1), (10.5, 1)), "\x1b[36m(Runner pid=1)\x1b[0m "
     between = f"\n{worker}Progress: 100% - done\n(Other pid=2) a - timing_s/step:99\n{worker}"
