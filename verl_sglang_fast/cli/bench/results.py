@@ -274,7 +274,8 @@ def _traffic(job: ScaleJob) -> dict[str, str]:
     floors = {}
     for channels, speed in _LOCAL_SPEEDS.items():
         floors[f"direct on {channels} channels"] = max(job.local.nbytes / speed, job.remote.nbytes / _REMOTE_SPEED)
-    floors["stock"] = stock / _LOCAL_SPEEDS[32]  # its gathers can use all of a host's links at once
+    # Each rank has its own share already, and a gather can use all of a host's links at once.
+    floors["stock"] = stock * (1 - 1 / job.ranks) / _LOCAL_SPEEDS[32]
     return {
         "ranks": str(job.ranks),
         "keeps": f"{job.kept_bytes / 1e9:,.2f} GB",
