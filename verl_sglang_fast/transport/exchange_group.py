@@ -123,9 +123,10 @@ class ExchangeGroup:
         nearby = {rank for rank, domain in enumerate(domains) if domain == domains[group.rank]}
         local = traffic.among(nearby - {group.rank})
         remote = traffic.among(set(range(group.size)) - nearby)
-        needs = group.all_gather((local.peers, channels_within(self._room, local.peers), remote.peers))
-        local_peers, affordable, remote_peers = zip(*needs, strict=True)
-        timed_bytes = min(round_bytes, _MOST_TIMED_BYTES[self._device.type])
+        needs = group.all_gather((local.peers, channels_within(self._room, local.peers), remote.peers, round_bytes))
+        local_peers, affordable, remote_peers, round_limits = zip(*needs, strict=True)
+        # An offloaded trainer has smaller rounds than its engines, and both ends must come to the same bytes.
+        timed_bytes = min(*round_limits, _MOST_TIMED_BYTES[self._device.type])
 
         if any(local_peers):
             members = [rank for rank in sorted(nearby) if local_peers[rank]]
