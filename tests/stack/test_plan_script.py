@@ -2,22 +2,26 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import published, uv_project
-from harness.jobs import GRPO, MEGATRON, OURS, ROLLOUT
+from harness.jobs import ACTOR, GRPO, MEGATRON, OURS, ROLLOUT
 
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
 from verl_sglang_fast.cli.users_script import run_script
+from verl_sglang_fast.intercept.hydra_job import ORDER
 from verl_sglang_fast.portable.environment import portable_environment
-from verl_sglang_fast.portable.supervisor import Progress
+from verl_sglang_fast.portable.supervisor import Progress, scratch_folder, supervised
 
 PYTHON = shlex.quote(sys.executable)
 JOB = shlex.join([*GRPO, f"{ROLLOUT}.name=vllm", "trainer.nnodes='${oc.decode:${oc.env:NODES}}'"])
+SIZES = f"{ACTOR}.ppo_micro_batch_size_per_gpu=1 {ROLLOUT}.log_prob_micro_batch_size_per_gpu=1"
 IGNORED = "SGLANG_FP8_IGNORED_LAYERS"
 OWN_ENTRY_POINT = """
 import importlib.util, pathlib, time, hydra
@@ -107,6 +111,50 @@ def test_through_uv_run_in_an_environment_that_lacks_this_package(folder, monkey
 def test_a_script_that_never_reaches_verl_exits_2(folder, capsys, command, message):
     assert main(["plan", "--", *command]) == 2
     assert message in capsys.readouterr().err and not (folder / "work/after").exists()
+
+
+CONNECTS = """
+import pathlib, time, ray, verl
+
+ray.init("local", num_cpus=0, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=100 << 20)
+time.sleep(3)
+pathlib.Path("started").touch()
+"""
+"""As a job does whose config comes from `compose`."""
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("launch", "message"),
+    [
+        (f"{PYTHON} -m verl.trainer.main_ppo --multirun {JOB} {SIZES}", "whose settings we cannot change"),
+        (f"{PYTHON} job.py", "whose settings we cannot change"),
+        (f"env -u {ORDER} {PYTHON} job.py", "The script clears its environment"),
+    ],
+    ids=["multirun", "compose", "without our variable"],
+)
+def test_the_users_own_job_never_starts(folder, capsys, monkeypatch, launch, message):
+    (folder / "work/job.py").write_text(CONNECTS)
+    with scratch_folder() as short:
+        monkeypatch.setenv("RAY_TMPDIR", short)
+        assert main(["try", "--", *script(f"{launch} > train.log 2>&1")]) == 2
+    assert message in capsys.readouterr().err, (folder / "work/train.log").read_text()
+    assert not (folder / "work/started").exists() and not (folder / "work/after").exists()
+
+
+@pytest.mark.stack
+@pytest.mark.long
+def test_nor_does_it_on_a_cluster_that_was_there_before(folder):
+    (folder / "work/job.py").write_text(re.sub(r"ray\.init\(.*", "ray.init()", CONNECTS))
+    head = [sys.executable, str(Path(__file__).parents[1] / "harness/ray_head.py"), "beside", "1"]
+    trial = [sys.executable, "-m", "verl_sglang_fast", "try", "--", *script(f"env -u {ORDER} {PYTHON} job.py &> out")]
+    with (
+        scratch_folder() as short,
+        supervised([*head, *trial], {**os.environ, "RAY_TMPDIR": short}, folder / "log", folder) as process,
+    ):
+        assert process.wait() == 2
+    assert "The script clears its environment" in (folder / "log").read_text()
+    assert not (folder / "work/started").exists()
 
 
 def test_a_hub_id_is_found_in_the_cache_that_the_script_names(folder):

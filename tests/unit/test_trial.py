@@ -1,5 +1,7 @@
 """What `try` changes in a job, and what it reads from a log."""
 
+import math
+
 import pytest
 from harness.jobs import ACTOR, OURS, ROLLOUT, verl_job
 from omegaconf import OmegaConf
@@ -43,6 +45,12 @@ def test_times_leave_out_the_first_step_and_the_proofs():
     run = summarise("sglang_fast", None, log_of((100, 1), (10, 1), (12, 0)))
     assert (run.steps, run.step_s, run.sync_s, run.wake_s, run.path) == (3, 7, 0.25, 2e-05, "direct")
     assert (run.syncs, run.proved_syncs, run.gpu_peak_gib) == (3, 2, pytest.approx(72.2))
+
+
+def test_an_agreement_of_nan_is_the_lowest_and_a_failure():
+    line = "step:{} - timing_s/step:1 - sglang_fast/path:2 - training/rollout_actor_probs_pearson_corr:{}"
+    run = summarise("sglang_fast", None, "\n".join(map(line.format, (1, 2, 3), (0.999, "np.float64(nan)", 0.99))))
+    assert math.isnan(run.lowest_agreement) and run.failure == "the agreement is nan"
 
 
 def test_the_speed_of_the_exchange_is_shown_where_the_job_has_one():

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 from omegaconf import DictConfig, OmegaConf
 
 from verl_sglang_fast.errors import ConfigError
@@ -77,10 +79,12 @@ def run_script(
                 return process.poll() is None and not outcome.exists()
 
             while is_running() and not description.exists():
-                if _STARTING_RAY in log.read_bytes() and not description.exists():
+                unseen = _STARTING_RAY in log.read_bytes() or _starts_ray_unguarded(process.pid, Path(name))
+                if unseen and not _wait_for(description, outcome):
                     raise ConfigError(
-                        "verl started without our hook, so we ended it. The script replaces PYTHONPATH, and its Python "
-                        "lacks verl-sglang-fast. Install the package there (docs/install.md)."
+                        "verl started without our hook, so we ended it. The script clears its environment, or it "
+                        "replaces PYTHONPATH and its Python lacks verl-sglang-fast. Keep the environment, and install "
+                        "the package there (docs/install.md)."
                     )
                 watch()
                 time.sleep(_POLL_S)
@@ -94,6 +98,39 @@ def run_script(
     if job is None:
         raise ConfigError(_why_not_reached(command, ending, process.returncode, log))
     return replace(job, failure=failure or (f"status {process.returncode}" if ending is None else ending.get("raised")))
+
+
+def _wait_for(*reports: Path) -> bool:
+    """A guard may be about to write one. A job that has none needs several seconds more before it touches a file."""
+    time.sleep(_POLL_S)
+    return any(report.exists() for report in reports)
+
+
+def _starts_ray_unguarded(script: int, folder: Path) -> bool:
+    """Whether a process of the script that has no guard of ours has begun to talk to Ray, or to start it."""
+    with suppress(psutil.Error):
+        for process in psutil.Process(script).children(recursive=True):
+            with suppress(psutil.Error, OSError):
+                if (folder / hydra_job.GUARDED.format(process.pid)).exists() or _is_rays_own(process.cmdline()):
+                    continue
+                # A script's own helper may also use Ray, as to wait for nodes, but it has no need of torch.
+                libraries = Path(f"/proc/{process.pid}/maps").read_bytes()
+                may_be_verl = b"/ray/_raylet" in libraries and b"/libtorch" in libraries
+                starts_it = any(child.name() == "gcs_server" for child in process.children())
+                if may_be_verl and (starts_it or _has_rays_threads(process)):
+                    return True
+    return False
+
+
+def _is_rays_own(words: list[str]) -> bool:
+    """Its command, its daemons and its workers."""
+    return any(re.search(r"^ray::|(^|/)ray$|^ray\.|-packages/ray/", word) for word in words[:3])
+
+
+def _has_rays_threads(process: psutil.Process) -> bool:
+    """Those by which a driver is connected to a cluster that was there before."""
+    names = (path.read_text().strip() for path in Path(f"/proc/{process.pid}/task").glob("*/comm"))
+    return "worker.io" in names
 
 
 def _read_job(description: Path) -> UsersJob:
@@ -110,6 +147,11 @@ def _read_job(description: Path) -> UsersJob:
 
 
 def _why_not_reached(command: Sequence[str], ending: dict[str, Any] | None, status: int, log: Path) -> str:
+    if ending is not None and "bypasses" in ending:
+        return (
+            "the script starts verl in a way whose settings we cannot change, such as Hydra's --multirun or its "
+            "compose(), so we stopped it before Ray. Give a command that runs one job, by a function with @hydra.main."
+        )
     if ending is not None:
         return (
             "the script never reaches verl here: it runs `ray job submit`, which we stopped before it submitted "

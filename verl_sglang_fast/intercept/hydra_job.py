@@ -5,6 +5,7 @@ When it has reported, it waits to be ended. Otherwise the rest of the script wou
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import json
 import os
@@ -12,12 +13,15 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 ORDER = "VERL_SGLANG_FAST_INTERCEPT"
 """The variable that holds the order, as JSON: a folder, and for `try` a rollout and a number of steps."""
 JOB, OUTCOME = "job.json", "outcome.json"
+GUARDED = "guarded-{}"
+"""A file for each process in which Ray cannot start the user's own job, by its id."""
 
 _ROLLOUT = "actor_rollout_ref.rollout"
 _OF_THE_PROCESS = ("${oc.env:", "${hydra:", "${now:")
@@ -53,6 +57,24 @@ def stop_a_submission(arguments: Sequence[str]) -> None:
     is_ray = any(os.path.basename(word) in ("ray", "ray.scripts.scripts") for word in arguments[:3])
     if ORDER in os.environ and is_ray and "job" in arguments and "submit" in arguments:
         _report_and_wait(json.loads(os.environ[ORDER]), {"submits": True})
+
+
+def guard_ray(ray: Any) -> None:
+    """A job that has not come through `run_job` would start with the user's own checkpoints and loggers."""
+    if ORDER not in os.environ or hasattr(ray.init, "guarded"):
+        return
+    rays_init = ray.init
+
+    @functools.wraps(rays_init)
+    def init(*args: Any, **kwargs: Any) -> Any:
+        if ORDER in os.environ and "verl" in sys.modules:  # `run_job` takes the order away
+            _report_and_wait(json.loads(os.environ[ORDER]), {"bypasses": True})
+        return rays_init(*args, **kwargs)
+
+    vars(init)["guarded"] = True
+    ray.init = init
+    with suppress(OSError):  # on another machine, which `_write` reports
+        Path(json.loads(os.environ[ORDER])["folder"], GUARDED.format(os.getpid())).touch()
 
 
 def run_job(hydras_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -31,4 +31,6 @@ if _hidden is not None and _hidden.loader is not None:
 
 _job = _load("hydra_job", _here)
 _job.stop_a_submission(getattr(sys, "orig_argv", sys.argv))
-_load("import_hooks", os.path.dirname(_here)).after_import("hydra._internal.hydra")(_wrap_hydra)
+_hooks = _load("import_hooks", os.path.dirname(_here))
+_hooks.after_import("hydra._internal.hydra")(_wrap_hydra)
+_hooks.after_import("ray")(_job.guard_ray)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from math import inf
+from math import inf, isnan, nan
 from statistics import median
 
 from msgspec import Struct
@@ -16,7 +16,7 @@ from verl_sglang_fast.cli.text_table import text_table
 Step = dict[str, float]
 
 _RECORD = re.compile(r"\bstep:(\d+) - (.*)")
-_FIGURE = re.compile(r"([^\s:]+):(?:np\.\w+\()?(-?\d[\d.]*(?:e[-+]?\d+)?)")
+_FIGURE = re.compile(r"([^\s:]+):(?:np\.\w+\()?(-?\d[\d.]*(?:e[-+]?\d+)?|nan\b)")
 _MORE_FIGURES = re.compile(f" - {_FIGURE.pattern}")
 _FROM_A_WORKER = re.compile(r"(.*?\bpid=\d+[^)\n]*\)\S* )?(.*)")
 _CARD = re.compile(r"sglang_fast: +generation, rank \d+: +([\d.,]+) GiB")
@@ -147,6 +147,10 @@ def summarise(rollout: str, failure: str | None, log: str) -> Run:
     )
     card, least_free = card_gib(log), min(column(f"{ROLLOUT_NAME}/least_free_gib"), default=None)
     reserved = column("actor/perf/max_memory_reserved_gb") + column("perf/max_memory_reserved_gb")
+    agreements = column("training/rollout_actor_probs_pearson_corr")
+    lowest_agreement = nan if any(map(isnan, agreements)) else min(agreements, default=None)
+    if failure is None and lowest_agreement is not None and isnan(lowest_agreement):
+        failure = "the agreement is nan"
     return Run(
         rollout=rollout,
         failure=failure,
@@ -161,7 +165,7 @@ def summarise(rollout: str, failure: str | None, log: str) -> Run:
         path=" and ".join(dict.fromkeys(paths)) or None,
         syncs=len(column(_PATH)),
         proved_syncs=sum(step.get(f"{ROLLOUT_NAME}/proved") == 1 for step in steps),
-        lowest_agreement=min(column("training/rollout_actor_probs_pearson_corr"), default=None),
+        lowest_agreement=lowest_agreement,
         trainer_peak_gib=max(reserved, default=None),
         gpu_peak_gib=None if card is None or least_free is None else card - least_free,
         local_gb_per_s=min(column(f"{ROLLOUT_NAME}/local_gb_per_s"), default=None),
