@@ -293,3 +293,11 @@ def test_no_descriptor_or_staging_memory_is_left(path):
         pair.sync()
     assert process.num_fds() == descriptors
     assert not [mapping for mapping in process.memory_maps() if "memfd:sglang_fast" in mapping.path]
+
+
+def test_a_nan_weight_on_an_untraced_stream_is_named_and_not_blamed_on_the_dry_run(caplog):
+    weights = matrices("w", "sound", dtype=torch.bfloat16)
+    weights["w"][3, 5] = torch.nan
+    engine = Holder({name: torch.zeros_like(tensor) for name, tensor in weights.items()})
+    assert Pair(Holder(weights), engine, trainer=NotDirect("merged LoRA")).sync().path == "stream"
+    assert "put NaNs into the engine's w\n" in caplog.text

@@ -36,9 +36,7 @@ class Proof:
                     f"the engine's loader does not write all of {name_some(seen.poisoned)}, although its dry run "
                     f"does. Set {PREFIX}.path=stream and {PREFIX}.sleep=backup for this model."
                 )
-        with_nan = list(dict.fromkeys(name for names in self._group.all_gather(seen.with_nan) for name in names))
-        if with_nan and self._group.rank == 0:
-            logger.warning("sglang_fast: the trainer's weights put NaNs into the engine's %s", name_some(with_nan))
+        self._warn_of_nans(seen)
         return seen.digests
 
     def check_same(self, direct: Digests, stream: Digests) -> None:
@@ -56,9 +54,12 @@ class Proof:
                 )
 
     def check_dry_run_was_harmless(self, before: Digests) -> None:
-        after = self.digests()
         with self._group.raise_on_all_ranks():
-            if wrong := differing(before, after):
+            seen = self._link.ask(Inspect(with_digests=True), Inspected)
+        self._warn_of_nans(seen)
+        with self._group.raise_on_all_ranks():
+            # Only now are these known as weights, in whose digests all NaNs count alike.
+            if wrong := [name for name in differing(before, seen.digests) if name not in seen.with_nan]:
                 raise SyncError(
                     f"a dry run of the engine's loader really changed {name_some(wrong)}, as a thread or a kernel of "
                     "its own can. Set actor_rollout_ref.rollout.name=sglang for this model."
@@ -71,3 +72,8 @@ class Proof:
             each = each[self._group.world.receivers[0] :]
             said = "sglang_fast: direct gives the same bits as SGLang's own loader, on every rank (weights %s)"
             logger.info(said, hashlib.blake2b(b"".join(each), digest_size=8).hexdigest())
+
+    def _warn_of_nans(self, seen: Inspected) -> None:
+        with_nan = list(dict.fromkeys(name for names in self._group.all_gather(seen.with_nan) for name in names))
+        if with_nan and self._group.rank == 0:
+            logger.warning("sglang_fast: the trainer's weights put NaNs into the engine's %s", name_some(with_nan))
