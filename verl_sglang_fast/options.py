@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -67,6 +68,7 @@ class Options:
             )
         given = (custom or {}).get(ROLLOUT_NAME)
         if given is None:
+            _refuse_stray_options(custom or {})
             return cls()
         if not isinstance(given, Mapping):
             raise ConfigError(f"{PREFIX} is {given!r}, but it holds options. Write, for example, +{PREFIX}.path=stream")
@@ -78,3 +80,19 @@ class Options:
                     f"{PREFIX}.{key} is not an option. Did you mean {nearest}? The options are: {', '.join(known)}."
                 )
         return cls(**{key: value for key, value in given.items() if value is not None})
+
+
+def _refuse_stray_options(custom: Mapping[str, Any]) -> None:
+    """Where we have no section. The user's own code may keep any other key in `custom`."""
+    section = PREFIX.rpartition(".")[0]
+    for key, value in custom.items():
+        if difflib.get_close_matches(re.sub("[-_]", "", str(key).lower()), ["sglangfast"], cutoff=0.85):
+            raise ConfigError(f"nothing reads {section}.{key}. Did you mean {PREFIX}?")
+        try:
+            Options(**{key: value})
+        except (TypeError, ConfigError):
+            continue
+        raise ConfigError(
+            f"{section}.{key} is our option without its section. Write +{PREFIX}.{key}. If that key is your own, "
+            f"add +{PREFIX}.path=auto."
+        )

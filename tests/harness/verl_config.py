@@ -24,16 +24,21 @@ from verl.utils.tokenizer import continuous_token_wiring, hf_tokenizer
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import get_rollout_replica_class
 
+from harness.jobs import verl_job
 from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.cli.plan.run import question_for
 from verl_sglang_fast.cli.plan.work import make_plan
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
+from verl_sglang_fast.integrations.verl.config import parse_job
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
+from verl_sglang_fast.integrations.verl.server_arguments import unquantised_arguments
 from verl_sglang_fast.integrations.verl.v09 import patches
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
 from verl_sglang_fast.log import logger
+from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.options import Options
+from verl_sglang_fast.portable.environment import sglang_arguments
 
 
 class _RayWouldStart(Exception):
@@ -143,6 +148,16 @@ class VerlConfig:
         report = SyncReport("direct", 8, True, speeds={"local": Speed(300, 7, 32), "remote": Speed(40, 8, 8)})
         with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, report, Moves(2, 1, 2**30))]):
             return step_metrics([replica], update_s=1.5)
+
+    def quantization_on_blackwell(self, folder):
+        from sglang.srt import server_args
+
+        from verl_sglang_fast.integrations.sglang.meta_model import meta_engine
+
+        job = parse_job(verl_job())
+        arguments = {**sglang_arguments("cpu"), **unquantised_arguments(job, read_config(folder))}
+        with mock.patch.object(server_args, "is_sm100_supported", lambda: True):
+            return meta_engine(folder, 0, **arguments).server_args.quantization
 
     def timed_remedy(self, gb, overrides):
         """What `plan` advises, and the CPU seconds of the search for it."""

@@ -1,10 +1,10 @@
 """The quirks of the published folders, without our patches and with them."""
 
+import json
+
 import pytest
 from harness import published
-from harness.cluster import Train
 from harness.processes import started
-from safetensors.torch import load_file
 
 pytestmark = pytest.mark.stack
 
@@ -20,14 +20,14 @@ def test_moonlights_own_tokenizer_runs(tmp_path):
     assert found == ("TikTokenTokenizer", "ContinuousTokenBuilder", [507, ord("a")])
 
 
-def test_a_checkpoint_of_an_fp8_deepseek_is_whole(tmp_path, checkpoints):
-    def saved(name):
-        remote.call("checkpoint", "save", tmp_path / name)
-        return {key for file in (tmp_path / name).rglob("*.safetensors") for key in load_file(file)}
-
-    published.deepseek_v3(tmp_path / "model")
-    rank = "cpu", tmp_path / "model", Train(), 0, 1, tmp_path / "store", []
-    with started("cpu", "harness.trainer_rank.MegatronRank", *rank, env={"RANK": "0", "WORLD_SIZE": "1"}) as remote:
-        assert saved("stock") == set()
-        remote.call("save_what_is_trained")
-        assert saved("ours") == load_file(checkpoints("deepseek-v3")[0] / "model.safetensors").keys()
+def test_an_fp8_deepseek_is_served_in_bf16_on_blackwell_too(tmp_path):
+    published.deepseek_v3(tmp_path, num_hidden_layers=2)
+    for file in tmp_path.glob("*.safetensors"):  # SGLang goes by the first expert that a header lists
+        data = file.read_bytes()
+        length = int.from_bytes(data[:8], "little")
+        entries = json.loads(data[8 : 8 + length])
+        weights_first = {name: entries[name] for name in sorted(entries, key=lambda name: "_scale_inv" in name)}
+        header = json.dumps(weights_first, separators=(",", ":")).encode()
+        file.write_bytes(data[:8] + header.ljust(length) + data[8 + length :])
+    with started("cpu", "harness.verl_config.VerlConfig") as remote:
+        assert remote.call("quantization_on_blackwell", tmp_path) is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,9 @@ def with_our_server_args(given: Mapping[str, Any]) -> dict[str, Any]:
     args["custom_weight_loader"] = [*theirs, LOADER, LOADER_WITH_DRAFT]
     if args.get("disable_shared_experts_fusion") is None:
         args["disable_shared_experts_fusion"] = not args.get("enforce_shared_experts_fusion")
+    overrides = json.loads(args.get("json_model_override_args") or "{}")
+    if overrides.get("quantization_config", {}) is None and not args.get("quantization"):
+        args["quantization"] = "unquant"  # or on Blackwell, SGLang would take FP8 from the files' own headers
     return args
 
 

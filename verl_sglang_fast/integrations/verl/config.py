@@ -186,6 +186,7 @@ def _parse_model(config: DictConfig, role: str, ranks: int) -> ModelSpec:
         optimizer_offload=bool(setting(backend, "optimizer_offload")),
         fsdp_offload_policy=bool(setting(backend, "offload_policy")),
         megatron_fsdp=bool(setting(backend, "use_megatron_fsdp")),
+        uses_mbridge=bool(setting(backend, "vanilla_mbridge")),
         registers_buffers=bool(setting(backend, "override_ddp_config.nccl_ub")),
         transformer=transformer,
         has_mtp=has_mtp,

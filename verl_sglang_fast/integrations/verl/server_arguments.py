@@ -26,7 +26,16 @@ def server_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
 
         blocks = {"quantization_config": build_sglang_fp8_quant_config(fields)}
         arguments.update(quantization="fp8", json_model_override_args=json.dumps(blocks))
-    return {**arguments, **rollout.sglang_arguments, **rollout.draft_arguments, **unquantised_arguments(job, fields)}
+    ours = {**unquantised_arguments(job, fields), **untrained_draft_arguments(job)}
+    return {**arguments, **rollout.sglang_arguments, **rollout.draft_arguments, **ours}
+
+
+def untrained_draft_arguments(job: JobSpec) -> dict[str, Any]:
+    """No sync writes such a draft model, and it would inherit verl's load of dummy weights."""
+    rollout = job.rollout
+    if not rollout.has_draft or rollout.trains_draft or rollout.sglang_arguments.get("speculative_draft_load_format"):
+        return {}
+    return {"speculative_draft_load_format": "auto"}
 
 
 def unquantised_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:

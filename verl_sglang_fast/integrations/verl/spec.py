@@ -120,6 +120,8 @@ class ModelSpec:
     optimizer_offload: bool
     fsdp_offload_policy: bool
     megatron_fsdp: bool
+    uses_mbridge: bool
+    """And not Megatron-Bridge."""
     registers_buffers: bool
     """Megatron's `nccl_ub`."""
     transformer: Mapping[str, Any]

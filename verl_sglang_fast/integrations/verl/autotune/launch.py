@@ -10,7 +10,7 @@ from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.integrations.verl.autotune.sizing import fixed_sleep
 from verl_sglang_fast.integrations.verl.autotune.tuner import Measure, Tuner
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
-from verl_sglang_fast.integrations.verl.server_arguments import unquantised_arguments
+from verl_sglang_fast.integrations.verl.server_arguments import unquantised_arguments, untrained_draft_arguments
 from verl_sglang_fast.integrations.verl.spec import DEFAULT_FRACTION, JobSpec
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory import report
@@ -64,14 +64,16 @@ def decide_launch(
     spec: JobSpec, snapshots: Sequence[GpuSnapshot], fields: Mapping[str, Any], measure: Measure
 ) -> Outcome:
     """`fields` are the model's config.json."""
-    tuner, arguments = Tuner(spec, snapshots, fields, measure), unquantised_arguments(spec, fields)
+    tuner = Tuner(spec, snapshots, fields, measure)
+    unquantised = unquantised_arguments(spec, fields)
+    arguments = {**unquantised, **untrained_draft_arguments(spec)}
     try:
         budget = tuner.budget()
     except Exception as error:  # a job that stock verl can run must not fail for want of a budget
         outcome = _untuned(spec, len(snapshots), arguments, describe(error))
     else:
         outcome = _tuned(tuner, budget, arguments)
-    if arguments:
+    if unquantised:
         note = "The model's files are in FP8, and the engine holds it unquantised, as the trainer does."
         outcome = replace(outcome, warnings=(note, *outcome.warnings))
     return outcome

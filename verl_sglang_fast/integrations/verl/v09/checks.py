@@ -18,7 +18,7 @@ from verl_sglang_fast.integrations.verl.division import indivisible
 from verl_sglang_fast.integrations.verl.fp8_layout import WHOLE_SHARED_EXPERTS, cut_blocks
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
 from verl_sglang_fast.integrations.verl.path import ruled_out, why_stock_fallback
-from verl_sglang_fast.integrations.verl.spec import JobSpec
+from verl_sglang_fast.integrations.verl.spec import ROLES, JobSpec
 from verl_sglang_fast.integrations.verl.stack import V09, check_stack, features_of
 from verl_sglang_fast.integrations.verl.v09.nodes import check_nodes_when_ray_starts
 from verl_sglang_fast.integrations.verl.v09.offload_mode import choose_offload
@@ -29,6 +29,7 @@ from verl_sglang_fast.packages import ROCM_REFUSAL, torch_is_for_rocm
 
 _REARRANGING = ("flashinfer_trtllm", "flashinfer_trtllm_routed", "aiter")
 """See https://github.com/sgl-project/sglang/issues/27787"""
+_CACHE_STORES = ("hicache_storage_backend", "enable_lmcache")
 _IGNORED_LAYERS = "SGLANG_FP8_IGNORED_LAYERS"
 
 
@@ -104,6 +105,24 @@ def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
             f"With {ROLLOUT}.engine_kwargs.sglang.quantization, SGLang quantises its weights once, after the first "
             f"load, so any sync would leave it wrong. Set {ROLLOUT}.quantization=fp8 instead."
         )
+    for name in _CACHE_STORES:
+        if engine.get(name):
+            yield (
+                f"With {ROLLOUT}.engine_kwargs.sglang.{name}, prefixes outlive a sync in a store that SGLang does not "
+                "flush, so requests would reuse those of older weights. Remove it."
+            )
+    if rollout.lora == "adapter" and rollout.own_nodes:
+        yield (
+            "verl's checkpoint engines never send a LoRA adapter, so engines on GPUs of their own would run the base "
+            "model for the whole job. Set actor_rollout_ref.model.lora.merge=True."
+        )
+    for model in spec.trainer.models.values() if spec.trainer else ():
+        if model.uses_mbridge and model.quantised_by:
+            yield (
+                f"mbridge leaves the parameters that {model.quantised_by} quantises unloaded. "
+                f"Set {ROLES[model.role]}.megatron.vanilla_mbridge=False."
+            )
+            break  # the other models follow the actor's settings
     back_end = engine.get("moe_runner_backend")
     if back_end in _REARRANGING and (
         back_end == "aiter" or sglang.UPDATE_SESSIONS.exists or why_stock_fallback(rollout)
