@@ -13,6 +13,10 @@ class SyncError(RuntimeError):
     """A sync failed, so the engine's weights must not be used."""
 
 
+class CheckpointError(RuntimeError):
+    """A save did not hold all that was trained."""
+
+
 class NotDirect(Exception):
     """The `direct` path cannot serve this model. The message says why."""
 

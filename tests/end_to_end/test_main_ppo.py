@@ -6,18 +6,21 @@ import re
 import signal
 import subprocess
 import sys
+from math import nan
 from pathlib import Path
 
 import psutil
 import pytest
 from harness import own_thread
+from harness.feature_models import rewrite
 from harness.jobs import OFFLOADED
 from harness.other_trainer import check_our_checkpoint_engine, run_other_trainer
 
-from verl_sglang_fast.cli.demo import job
-from verl_sglang_fast.cli.demo.run import AGREEMENT, report, train
+from verl_sglang_fast.cli.demo import job, task
+from verl_sglang_fast.cli.demo.run import AGREEMENT, follow, report, train
 from verl_sglang_fast.portable.environment import default_device, portable_environment
-from verl_sglang_fast.portable.supervisor import scratch_folder, supervised
+from verl_sglang_fast.portable.supervisor import Failed, scratch_folder, supervised
+from verl_sglang_fast.portable.tiny_models import make_checkpoint
 
 pytestmark = pytest.mark.stack
 
@@ -120,6 +123,31 @@ def test_demo_on_stock_verl():
     demo = subprocess.run([*COMMAND, "demo", "--rollout", "sglang", "--steps", "2"], capture_output=True, text=True)
     assert demo.returncode == 0, demo.stderr
     assert demo.stdout.count("stock") == 2
+
+
+@pytest.mark.long
+def test_a_job_in_the_background_ends_when_its_engine_crashes(tmp_path):
+    """A shell ignores SIGQUIT for such a command. The NaN makes SGLang's sampler raise."""
+    make_checkpoint(tmp_path / "model", "qwen3", num_hidden_layers=2)
+    rewrite(tmp_path / "model", lambda weights: weights | {"model.norm.weight": weights["model.norm.weight"] * nan})
+    overrides = [*job.overrides("sglang_fast", "cpu", 2), f"actor_rollout_ref.model.path={tmp_path / 'model'}"]
+    with pytest.raises(Failed, match="The job failed with status"):  # and not because we ended it
+        follow(["env", "--ignore-signal=QUIT", *job.command(overrides, "tiny")], "cpu", tmp_path / "log")
+    assert "Scheduler hit an exception" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.long
+def test_a_driver_that_has_started_ray_itself_gets_our_offload(tmp_path):
+    make_checkpoint(tmp_path / "model", "qwen3", num_hidden_layers=2)
+    task.write_prompts(prompts := tmp_path / "prompts.parquet", 64)
+    code = (
+        "import ray; from verl.trainer.main_ppo import main;"
+        f"ray.init(**{job.ray_arguments(1)}, runtime_env=dict(env_vars=dict(TRANSFER_QUEUE_ENABLE='1'))); main()"
+    )
+    overrides = [*job.overrides("sglang_fast", "cpu", 1), *OFFLOADED, f"actor_rollout_ref.model.path={tmp_path}/model"]
+    overrides += [f"data.{kind}_files={prompts}" for kind in ("train", "val")]
+    follow([sys.executable, "-c", code, *overrides], "cpu", tmp_path / "log")
+    assert "we move actor (parameters, optimizer state, gradients)" in (tmp_path / "log").read_text()
 
 
 def test_ctrl_c_leaves_no_process_behind(tmp_path):

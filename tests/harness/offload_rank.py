@@ -137,6 +137,19 @@ class OffloadRank:
             if role != "ref":
                 getattr(trainer, f"{action}_checkpoint")(str(folder / role))
 
+    def save_as(self, role, folder):
+        os.environ["VERL_SGLANG_FAST_OFFLOAD"] = "flags"
+        self._build(role, "flags", {}).save_checkpoint(str(folder))
+
+    def resume_without_learning(self, folder, contents):
+        """Gives a digest of the export."""
+        actor = self.trainers["actor"]
+        actor.checkpoint_mananager.checkpoint_load_contents = contents
+        self.checkpoint("load", folder)
+        for group in actor.optimizer.param_groups:
+            group["lr"] = 0.0
+        return self.sync()[0]
+
     def on_device_in_a_save(self):
         """verl's own asynchronous save does not run on this megatron-core."""
         actor, seen = self.trainers["actor"], []

@@ -12,18 +12,19 @@ import time
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from transformers import AutoModelForCausalLM
 from verl.trainer.config import CheckpointConfig
 from verl.utils.device import get_device_id, get_device_name, get_torch_device, set_expandable_segments
+from verl.utils.model import get_hf_auto_model_class
 from verl.workers import config as configs
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
 from harness.faults import signal_at_second_call, usage
+from verl_sglang_fast import weight_files
 from verl_sglang_fast.cli.bench.meter import gpu_bytes_in_use, peak
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.integrations.verl.v09.offload import store_of
-from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends, save_what_is_trained, trainer_of
+from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends, trainer_of
 from verl_sglang_fast.kernels import table
 from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.layout import forwarding
@@ -67,10 +68,8 @@ class TrainerRank:
         dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world)
         if layout.expandable:
             set_expandable_segments(True)
-        attention = {"attn_implementation": "sdpa"}
-        model_config = configs.HFModelConfig(
-            path=str(folder), override_config=attention, use_remove_padding=False, **layout.model
-        )
+        settings = {"override_config": {"attn_implementation": "sdpa"}, **layout.model}
+        model_config = configs.HFModelConfig(path=str(folder), use_remove_padding=False, **settings)
         model_config.model_type = "language_model"
         os.environ["VERL_SGLANG_FAST_OFFLOAD"] = layout.moves  # as the driver tells it to verl's workers
         self.engine = self.build(model_config, layout)
@@ -231,8 +230,20 @@ class MegatronRank(TrainerRank):
     def checkpoint(self, action, folder):
         getattr(self.engine, f"{action}_checkpoint")(str(folder))
 
-    def save_what_is_trained(self):
-        save_what_is_trained(self.engine)
+    def save_from_every_rank(self):
+        settings = {"distributed_filesystem": True, "memory_efficient": True}
+        self.engine.checkpoint_mananager.checkpoint_config = configs.McoreCheckpointConfig(mbridge_config=settings)
+
+    def write_small_shards(self):
+        weight_files.SHARD_BYTES = 200_000
+
+    def make_an_fp8_rollout(self):
+        """verl gives it the trainer's own model config. Returns whether that is then marked as quantised."""
+        from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter
+
+        rollout = configs.RolloutConfig(name="sglang_fast", quantization="fp8", tensor_model_parallel_size=1)
+        FastServerAdapter(config=rollout, model_config=self.engine.model_config, device_mesh=None)
+        return hasattr(self.engine.model_config.hf_config, "quantization_config")
 
     def cast_router_bias(self, dtype):
         """Megatron does this to a bf16 bias at the first forward."""
@@ -284,5 +295,6 @@ class FsdpRank(TrainerRank):
         return FSDPEngineWithLMHead(model_config, engine_config, optimizer_config, CheckpointConfig())
 
     def load(self, folder):
-        whole = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).state_dict()
+        auto_class = get_hf_auto_model_class(self.engine.model_config.hf_config)
+        whole = auto_class.from_pretrained(folder, dtype=torch.float32).state_dict()
         set_model_state_dict(self.engine.module, whole, options=StateDictOptions(full_state_dict=True))

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
-from harness.cluster import SMALL_BUCKET_MB, cluster
+from harness.cluster import SMALL_BUCKET_MB, Train, cluster
 from harness.families import FAMILIES, make_family
 from harness.feature_models import FP8_ENGINE
 from harness.jobs import ACTOR, GRPO
@@ -27,6 +27,8 @@ NOT_IN_FP8 = {
 """SGLang 0.5.12 cannot load these from a checkpoint in blocks of FP8 either, or not a second time."""
 WITHOUT_MODEL_CODE = ("mimo_v2_flash", "nemotron-nas", "sarvam_mla", "sarvam_moe", "step3p5")
 """FSDP needs the code in their published folders, which the test's folders lack."""
+NOT_UNDER_FSDP = (*WITHOUT_MODEL_CODE, "bailing_moe_v2", "falcon_h1", "nemotron_h")
+"""See docs/testing.md."""
 
 
 def sync_expecting_the_export(ranks, folder, scratch):
@@ -49,6 +51,15 @@ def test_a_family_is_exact_on_its_path(tmp_path, family, device):
 def test_a_family_is_exact_with_transformer_engines_own_layers(tmp_path, family, offload):
     train, serve = FAMILIES[family].layouts
     check_family(tmp_path, family, replace(train, kind="real_te.Megatron", offload=offload), serve, "cpu")
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in NOT_UNDER_FSDP])
+def test_a_family_is_exact_under_fsdp2(tmp_path, family):
+    folders = [make_family(tmp_path / name, family, seed) for seed, name in enumerate("AB")]
+    train = Train(kind="trainer_rank.Fsdp", model={"override_config": {"attn_implementation": "eager"}})
+    with cluster(folders, 2, train, replace(FAMILIES[family].layouts[1], tp=2)) as ranks:
+        ranks.connect(bucket_mb=SMALL_BUCKET_MB)
+        ranks.sync_a_b_a()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -17,18 +17,23 @@ def test_an_mtp_layer_that_is_trained_reaches_the_draft_model(tmp_path):
         ranks.check_both_paths()
 
 
+MEGATRON_LORA = {"lora": {"type": "lora", "rank": 8, "merge": True}}
+FSDP_LORA = {"lora_rank": 8, "lora": {"merge": True}}
+OUTSIDE_THE_EXPERTS = {**FSDP_LORA, "target_modules": ["o_proj"]}
+
+
 @pytest.mark.parametrize(
-    "train",
+    ("architecture", "train"),
     [
-        Train(
-            tp=2, etp=2, kind="feature_ranks.MegatronLora", model={"lora": {"type": "lora", "rank": 8, "merge": True}}
-        ),
-        Train(kind="feature_ranks.FsdpLora", model={"lora_rank": 8, "lora": {"merge": True}}),
+        ("qwen3", Train(tp=2, etp=2, kind="feature_ranks.MegatronLora", model=MEGATRON_LORA)),
+        ("qwen3", Train(kind="feature_ranks.FsdpLora", model=FSDP_LORA)),
+        ("qwen3-moe", Train(kind="feature_ranks.FsdpLora", model=OUTSIDE_THE_EXPERTS)),
+        ("moonlight", Train(kind="feature_ranks.FsdpLora", model=OUTSIDE_THE_EXPERTS)),
     ],
-    ids=["megatron", "fsdp2"],
+    ids=["megatron", "fsdp2", "fsdp2 qwen3-moe", "fsdp2 moonlight"],
 )
-def test_merged_lora(checkpoints, tmp_path, train):
-    with cluster(checkpoints("qwen3"), 2, train, Serve(2)) as ranks:
+def test_merged_lora(checkpoints, tmp_path, architecture, train):
+    with cluster(checkpoints(architecture), 2, train, Serve(2)) as ranks:
         ranks.connect(bucket_mb=SMALL_BUCKET_MB)
         for step in "AB":
             (folder := tmp_path / step).mkdir()

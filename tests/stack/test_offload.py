@@ -151,6 +151,16 @@ def test_what_we_cannot_move_is_left_to_verl_with_a_reason(ranks, settings, ours
     assert warning.endswith(f"itself, as its offload flags say, because {said}")
 
 
+@pytest.mark.parametrize("mode", ["stock", "flags", "auto, all kept"])
+def test_a_resume_without_the_optimizers_state_goes_on_from_the_saved_weights(ranks, tmp_path, mode):
+    job = *MODES[mode], ["actor"], {}
+    untrained = call_all(ranks, "start", *job)[0][0]
+    saved = call_all(ranks, "step", 1, False, True, tmp_path)[0][-2]
+    call_all(ranks, "start", *job)
+    assert call_all(ranks, "resume_without_learning", tmp_path, ["model", "extra"])[0] == saved != untrained
+    assert call_all(ranks, "step", 2)[0][-2] == saved
+
+
 def test_transformer_engines_precision_aware_optimizer(checkpoints, tmp_path):
     settings = {"optimizer": {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16"}}
     with ranks_on("cpu", checkpoints("qwen3")[0], tmp_path / "store", kind="real_te.OffloadRank") as ranks:

@@ -25,6 +25,7 @@ PADDED = {"should_pad_vocab": True}
 MBRIDGE = {"vanilla_mbridge": True}
 DP_ATTENTION = {"dp_size": 2, "enable_dp_attention": True}
 
+MIXTRAL = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "num_hidden_layers": 2}
 LAYOUTS = {
     "moonlight one rank, offloaded": ("moonlight", {}, 1, Train(offload=True), Serve()),
     "deepseek one rank": ("deepseek-v3", {}, 1, Train(), Serve()),
@@ -53,6 +54,13 @@ LAYOUTS = {
         4,
         Train(kind="trainer_rank.Fsdp", offload=True, extra={"fsdp_size": 2}),
         Serve(tp=4),
+    ),
+    "fsdp2 mixtral, whose experts transformers renames": (
+        "qwen3",
+        MIXTRAL,
+        2,
+        Train(kind="trainer_rank.Fsdp"),
+        Serve(),
     ),
 }
 

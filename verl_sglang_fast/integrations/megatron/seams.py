@@ -9,10 +9,6 @@ OFFLOAD_SEAMS = SeamTable()
 """verl 0.5 keeps its own moves."""
 
 QUICK_EXPORT = Feature("an export with no search for adapters", "each export takes longer")
-WHOLE_CHECKPOINTS = Feature(
-    "leaving FP8 scales and an untrained MTP layer out of DeepSeek-V3's checkpoints",
-    "Megatron-Bridge may skip files of such a checkpoint",
-)
 
 CORE_SEAMS.add(MEGATRON, "megatron.core.parallel_state:get_pipeline_model_parallel_rank")
 CORE_SEAMS.add(MEGATRON, "megatron.core.parallel_state:get_data_parallel_world_size")
@@ -27,6 +23,7 @@ CORE_SEAMS.add_all(
     "_ParamAndGradBuffer.param_data _ParamAndGradBucketGroup.start_param_sync(force_sync) "
     "_ParamAndGradBucketGroup.param_gather_handle _ParamAndGradBucketGroup.param_gather_dispatched",
 )
+CORE_SEAMS.add(MEGATRON, "megatron.core.optimizer:ChainedOptimizer.reload_model_params")
 
 OFFLOAD_SEAMS.add(OFFLOAD, "megatron.core.parallel_state:get_global_memory_buffer")
 OFFLOAD_SEAMS.add(OFFLOAD, "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBuffer.grad_data")
@@ -43,9 +40,6 @@ OFFLOAD_SEAMS.add_all(
 
 _BRIDGE = "megatron.bridge.models.conversion.auto_bridge:AutoBridge"
 ADAPTER_SEARCH = BRIDGE_SEAMS.add(QUICK_EXPORT, f"{_BRIDGE}.export_hf_weights(merge_adapter_weights)")
-EXPECTED_KEYS = BRIDGE_SEAMS.add(
-    WHOLE_CHECKPOINTS, "megatron.bridge.models.hf_pretrained.state:SafeTensorsStateSource._ignore_source_key_prefixes"
-)
 CHOOSE_MLA_LAYERS = BRIDGE_SEAMS.add(
     VARIANT, "megatron.core.transformer.mla_qk_norm_config:QKNormConfigResolver.resolve"
 )

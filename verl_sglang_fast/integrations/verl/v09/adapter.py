@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -73,8 +74,13 @@ class FastServerAdapter(ServerAdapter):
 
     sleep_level: int
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, config: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
+        # For an FP8 rollout verl marks this config as quantised. The trainer shares it, and saves it beside bf16.
+        fields = vars(getattr(model_config, "hf_config", None) or SimpleNamespace())
+        before = dict(fields)
+        super().__init__(config, model_config, *args, **kwargs)
+        fields.clear()
+        fields.update(before)
         self.spec = parse_rollout(self.config, self.model_config)
         self._connection: _Connection | None = None
         self._server: Any = None

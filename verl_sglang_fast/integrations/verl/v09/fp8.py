@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from verl.utils.device import get_device_id
 
@@ -20,6 +19,7 @@ from verl_sglang_fast.integrations.verl.v09 import seams
 from verl_sglang_fast.layout.blocks import BLOCK, scale_name
 from verl_sglang_fast.layout.dtypes import dtype_name
 from verl_sglang_fast.layout.trace import Spec
+from verl_sglang_fast.weight_files import read_headers
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,7 @@ class VerlsQuantiser:
 
     def expected_export(self) -> list[Spec]:
         """The checkpoint's tensors, as a trainer holds them."""
-        shapes: dict[str, tuple[int, ...]] = {}
-        for path in sorted(self.model_folder.glob("*.safetensors")):
-            with safe_open(path, "pt") as file:
-                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        shapes = {name: header.shape for name, header in read_headers(self.model_folder).items()}
         if not shapes:
             raise ConfigError(
                 f"This job's FP8 rollout needs the names of the model's tensors, and {self.model_folder} has no "

@@ -134,6 +134,10 @@ def _check_at_other_entry_points(verls_run: Function, *args: Any, **kwargs: Any)
     config = _argument("config", verls_run, args, kwargs)
     if not any(config is prepared for prepared in _last_prepared):
         _prepare(config)
+    if is_ours(config, ROLLOUT):
+        from verl_sglang_fast.integrations.verl.v09.running_ray import with_our_variables
+
+        return with_our_variables(verls_run, follow(config, _VARIABLES), *args, **kwargs)
     return verls_run(*args, **kwargs)
 
 
@@ -201,7 +205,7 @@ def _before_hydra_runs_the_job(hydras_run: Function, *args: Any, **kwargs: Any) 
 def _prepare_the_trainer(verls_init: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
     """In the worker and not the rollout, since a trainer that feeds a checkpoint engine may have no rollout."""
     if was_ours(worker, "config.rollout"):
-        _build_models_as_published()
+        _mend_megatron()
     result = verls_init(worker, *args, **kwargs)
     if was_ours(worker, "config.rollout") and worker.actor is not None and worker.config.actor.strategy == "megatron":
         from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends
@@ -211,6 +215,10 @@ def _prepare_the_trainer(verls_init: Function, worker: Any, *args: Any, **kwargs
         from verl_sglang_fast.integrations.verl.v09.standalone import attach_trainer
 
         attach_trainer(worker)
+    elif was_ours(worker, "config.rollout") and worker.actor is not None:
+        from verl_sglang_fast.integrations.verl.v09.trainer import mend_fsdp_export
+
+        mend_fsdp_export(worker.actor.engine)
     if is_ours(worker, "config.rollout"):
         freeze_heap()
     return result
@@ -234,7 +242,7 @@ def _shorten_garbage_collections(verls_method: Function, owner: Any, *args: Any,
 def _move_the_trainer_ourselves(verls_initialize: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """By the environment, since a critic's worker never sees the rollout's settings."""
     if _OFFLOAD in os.environ:
-        _build_models_as_published()
+        _mend_megatron()
     initialize, mode = functools.partial(verls_initialize, trainer, *args, **kwargs), os.environ.get(_OFFLOAD, "stock")
     if mode == "stock":
         return initialize()
@@ -280,10 +288,12 @@ def _ask_teachers_what_sglang_takes(verls_parameters: Function, *args: Any, **kw
     return asked
 
 
-def _build_models_as_published() -> None:
+def _mend_megatron() -> None:
     from verl_sglang_fast.integrations.megatron.query_norm import leave_out_query_norm
+    from verl_sglang_fast.integrations.verl.v09.checkpoints import keep_checkpoints_whole
 
     leave_out_query_norm()
+    keep_checkpoints_whole()
 
 
 def _use_the_models_own_tokenizer() -> None:
@@ -315,6 +325,9 @@ def _argument(name: str, function: Function, args: tuple[Any, ...], kwargs: dict
     except TypeError:  # the call itself is about to say so
         return None
 
+
+if hydra_job.ORDER in os.environ:  # under `plan` or `try`, in a script that may have replaced PYTHONPATH
+    after_import("ray")(hydra_job.guard_ray)
 
 # Ray's workers load the tokenizer before they see the config.
 if os.environ.get(_TRUSTS_CODE):

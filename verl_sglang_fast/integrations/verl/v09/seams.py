@@ -10,6 +10,7 @@ from verl_sglang_fast.integrations.seam import (
     PLAN,
     ROUTER_REPLAY,
     STANDALONE,
+    VARIANT,
     Feature,
     SeamTable,
 )
@@ -42,6 +43,7 @@ SEAMS.add(CORE, f"{_ROLLOUT}.base:_ROLLOUT_REGISTRY")
 SEAMS.add_all(CORE, f"{_ROLLOUT}.replica", "RolloutReplicaRegistry.register(loader) RolloutReplicaRegistry.get")
 VALIDATE_CONFIG = SEAMS.add(CORE, "verl.utils.config:validate_config(config)")
 RUN_PPO = SEAMS.add(CORE, "verl.trainer.main_ppo:run_ppo(config)")
+SEAMS.add(CORE, "verl.trainer.main_ppo:run_ppo(task_runner_class)")
 COMPOSE_CONFIG = SEAMS.add(OLD_SCRIPTS, "hydra._internal.hydra:Hydra.compose_config(overrides)")
 RUN_JOB = SEAMS.add(GENERATION_ONLY, "hydra._internal.hydra:run_job(config)")
 SEAMS.add(PLAN, "verl.utils.model:get_hf_auto_model_class")
@@ -82,8 +84,19 @@ SEAMS.add_all(CORE, "verl.utils.device", "get_device_id get_torch_device get_vis
 SEAMS.add(CORE, "verl.plugin.platform:get_platform")
 SEAMS.add(CORE, "verl.utils.fs:copy_to_local(use_shm)")
 SEAMS.add(FSDP, "verl.utils.fsdp_utils:fsdp_version")
+SEAMS.add(FSDP, "verl.workers.engine.fsdp.transformer_impl:FSDPEngine.get_per_tensor_param")
+UNFUSE_EXPERTS = SEAMS.add(VARIANT, "verl.workers.engine.fsdp.transformer_impl:unfuse_moe_params")
+REVERT_CONVERSION = SEAMS.add(FSDP, "transformers.core_model_loading:revert_weight_conversion")
 SEAMS.add_all(
     MEGATRON, f"{_MEGATRON}:MegatronEngine", "module bridge vanilla_bridge peft_cls train_mode optimizer_step"
+)
+_MANAGER = "verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager"
+SAVE_WEIGHTS = SEAMS.add(MEGATRON, f"{_MANAGER}._save_model_as_hf_via_bridge")
+LOAD_CHECKPOINT = SEAMS.add(MEGATRON, f"{_MANAGER}.load_checkpoint")
+SEAMS.add_all(
+    MEGATRON,
+    _MANAGER,
+    "model optimizer bridge vanilla_bridge peft_cls hf_config checkpoint_config should_load_optimizer",
 )
 RELOAD_PARAMETERS = SEAMS.add(MEGATRON, f"{_MEGATRON}:load_megatron_model_to_gpu(load_grad)")
 OFFLOAD_PARAMETERS = SEAMS.add(OFFLOAD, f"{_MEGATRON}:offload_megatron_model_to_cpu")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import signal
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +43,15 @@ class _ServerArgsFactory:
         return make_server_args(**arguments)
 
 
+def _die_with_the_schedulers() -> None:
+    """A scheduler that crashes sends this process SIGQUIT, which a shell has ignored for a command that ends in "&".
+
+    verl would then wait for ever. Python sets a signal's action only in its main thread, and this is not that.
+    """
+    if signal.getsignal(signal.SIGQUIT) == signal.SIG_IGN:
+        ctypes.CDLL(None).signal(signal.SIGQUIT, ctypes.c_void_p(signal.SIG_DFL))
+
+
 class FastHttpServer(SGLangHttpServer):
     rollout_mode: Any
 
@@ -55,6 +66,7 @@ class FastHttpServer(SGLangHttpServer):
         # If workers see all GPUs, verl counts the engine's from the replica's number, and may hit other workers'.
         os.environ[get_visible_devices_keyword()] = await gpus_of(self.workers)
         self.base_gpu_id = 0
+        _die_with_the_schedulers()
         sglangs_launch = sglang.LAUNCH.get()
 
         def launch_our_schedulers(**kwargs: Any) -> Any:

@@ -13,11 +13,11 @@ from torch import Tensor
 from verl.utils.device import get_device_id
 
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.integrations.megatron import checkpoints
 from verl_sglang_fast.integrations.megatron.export import skip_adapter_search, without_padding
 from verl_sglang_fast.integrations.megatron.parameter_store import HostCopyStore, ReloadingStore
 from verl_sglang_fast.integrations.megatron.subclasses import as_plain_tensors, why_not_plain
 from verl_sglang_fast.integrations.verl.v09 import seams
+from verl_sglang_fast.integrations.verl.v09.fsdp_export import export_as_published
 from verl_sglang_fast.integrations.verl.v09.offload import store_of
 from verl_sglang_fast.layout.trace import Weights
 from verl_sglang_fast.memory.job import PARAMETERS
@@ -45,7 +45,7 @@ class MegatronTrainer(VerlTrainer, Protocol):
 
 
 def trainer_of(verls: VerlTrainer) -> Trainer | NotDirect:
-    """The trainer, or the reason why it cannot be traced. It also makes a Megatron trainer export as we need."""
+    """The trainer, or the reason why it cannot be traced. It also makes the trainer export as we need."""
 
     def export() -> Weights:
         return verls.get_per_tensor_param(base_sync_done=True)[0]
@@ -55,6 +55,7 @@ def trainer_of(verls: VerlTrainer) -> Trainer | NotDirect:
     from verl.utils.fsdp_utils import fsdp_version
 
     module = getattr(verls, "module", None)
+    mend_fsdp_export(verls)
     if module is None or fsdp_version(module) != 2 or hasattr(module, "peft_config"):
         return NotDirect(f"direct needs Megatron, or FSDP2 without LoRA, and this is another {type(verls).__name__}")
     reason = why_not_plain([module])
@@ -68,13 +69,14 @@ def trainer_of(verls: VerlTrainer) -> Trainer | NotDirect:
 @functools.cache
 def trainer_for_syncs(verls: VerlTrainer) -> Trainer | NotDirect:
     """Once for each trainer, which may feed engines both beside it and on other GPUs."""
-    save_what_is_trained(verls)
     return trainer_of(verls)
 
 
-def save_what_is_trained(verls: VerlTrainer) -> None:
-    if _is_megatron(verls) and not verls.vanilla_bridge:
-        checkpoints.save_what_is_trained(verls.bridge, verls.model_config.hf_config)
+def mend_fsdp_export(verls: VerlTrainer) -> None:
+    """Any other trainer is left as it is."""
+    module = sys.modules.get("verl.workers.engine.fsdp.transformer_impl")
+    if module is not None and type(verls).get_per_tensor_param is module.FSDPEngine.get_per_tensor_param:
+        export_as_published(verls)
 
 
 def gather_when_training_ends(trainer: MegatronTrainer) -> None:

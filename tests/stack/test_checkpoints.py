@@ -1,0 +1,98 @@
+"""A checkpoint has every weight that the trainer has, and transformers loads it."""
+
+import json
+import os
+
+import pytest
+import torch
+from harness import published
+from harness.cluster import Train
+from harness.feature_models import rewrite
+from harness.processes import call_all, started
+from harness.trainers import trainer_ranks
+from transformers import AutoModelForCausalLM
+
+from verl_sglang_fast.errors import CheckpointError
+from verl_sglang_fast.integrations.verl.v09.checkpoints import check_saved
+from verl_sglang_fast.portable.tiny_models import make_checkpoint
+from verl_sglang_fast.weight_files import read_headers, write_weights
+
+GLM = {
+    **{"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True, "num_nextn_predict_layers": 0},
+    **{"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    **{"first_k_dense_replace": 1, "num_hidden_layers": 2},
+}
+
+
+def loaded(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
+    assert not report["missing_keys"] and not report["mismatched_keys"]
+    return model.state_dict()
+
+
+def with_a_third_layer(weights):
+    second = {name: tensor for name, tensor in weights.items() if ".layers.1." in name}
+    return weights | {name.replace(".layers.1.", ".layers.2."): tensor.clone() for name, tensor in second.items()}
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ("architecture", "shapes", "train"),
+    [
+        ("qwen3", GLM, Train(pp=2)),
+        ("qwen3", {"num_hidden_layers": 2, "tie_word_embeddings": True}, Train(tp=2, etp=2)),
+        ("qwen3-moe", {"num_hidden_layers": 2}, Train(ep=2, extra={"vanilla_mbridge": True})),
+    ],
+    ids=["glm-4.5", "tied", "mbridge"],
+)
+def test_files_that_hold_an_untrained_layer_cost_no_trained_weight(tmp_path, architecture, shapes, train):
+    make_checkpoint(tmp_path / "model", architecture, **shapes)
+    trained = loaded(tmp_path / "model")
+    rewrite(tmp_path / "model", with_a_third_layer, **({"num_nextn_predict_layers": 1} if shapes is GLM else {}))
+    with trainer_ranks(tmp_path / "model", 2, train) as ranks:
+        call_all(ranks, "checkpoint", "save", tmp_path / "saved")
+        call_all(ranks, "write_small_shards")
+        call_all(ranks, "checkpoint", "save", tmp_path / "saved")  # over the first, as after a crash
+        call_all(ranks, "checkpoint", "load", tmp_path / "saved")
+    folder = tmp_path / "saved/model/huggingface"
+    assert len(list(folder.glob("*.safetensors"))) > 1 and not (folder / "model.safetensors").exists()
+    torch.testing.assert_close(loaded(folder), trained, rtol=0, atol=0)
+
+
+@pytest.mark.stack
+def test_mbridges_own_distributed_save_passes_the_check(checkpoints, tmp_path):
+    source = checkpoints("qwen3-moe")[0]
+    with trainer_ranks(source, 2, Train(ep=2, extra={"vanilla_mbridge": True})) as ranks:
+        call_all(ranks, "save_from_every_rank")
+        call_all(ranks, "checkpoint", "save", tmp_path)
+    torch.testing.assert_close(loaded(tmp_path / "model/huggingface"), loaded(source), rtol=0, atol=0)
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("role", ["actor", "critic"])
+def test_an_fp8_deepseek_is_saved_whole_in_bf16_in_any_role(tmp_path, checkpoints, role):
+    published.deepseek_v3(tmp_path / "model")
+    rank = "cpu", tmp_path / "model", 0, 1, tmp_path / "store"
+    with started("cpu", "harness.offload_rank.OffloadRank", *rank, env={"RANK": "0", "WORLD_SIZE": "1"}) as remote:
+        remote.call("save_as", role, tmp_path / "saved")
+    folder = tmp_path / "saved/model/huggingface"
+    assert read_headers(folder).keys() == read_headers(checkpoints("deepseek-v3")[0]).keys()
+    assert "quantization_config" not in json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.stack
+def test_an_fp8_rollout_does_not_mark_the_trainers_config(checkpoints):
+    with trainer_ranks(checkpoints("qwen3")[0], 1, Train()) as (rank,):
+        assert rank.call("make_an_fp8_rollout") is False
+
+
+def test_a_save_that_lacks_a_tensor_or_a_files_end_raises(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {}}))
+    names = write_weights([("a", torch.ones(4)), ("b", torch.ones(4).to(torch.float8_e4m3fn))], tmp_path)
+    check_saved(tmp_path, names)
+    assert "quantization_config" in (tmp_path / "config.json").read_text()
+    with pytest.raises(CheckpointError, match="lacks c, so it is not marked as complete"):
+        check_saved(tmp_path, [*names, "c"])
+    os.truncate(file := tmp_path / "model.safetensors", file.stat().st_size - 1)
+    with pytest.raises(Exception, match="not fully covered"):
+        check_saved(tmp_path, names)

@@ -1,0 +1,65 @@
+"""Read the headers of a Hugging Face model's safetensors files, and write such files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 5 * 10**9
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    """As safetensors names it, such as BF16."""
+
+
+def read_headers(folder: Path) -> dict[str, Header]:
+    """It raises for a file that is shorter than its header says."""
+    headers = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118  (it is no dict)
+                view = file.get_slice(name)
+                headers[name] = Header(tuple(view.get_shape()), view.get_dtype())
+    return headers
+
+
+def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> list[str]:
+    """One shard at a time, in place of any that the folder has. Returns the tensors' names."""
+    folder.mkdir(parents=True, exist_ok=True)
+    parts: list[tuple[Path, list[str]]] = []
+    shard: dict[str, Tensor] = {}
+    shard_bytes = total_bytes = 0
+
+    def flush() -> None:
+        path = folder / f"shard-{len(parts)}.part"
+        save_file(shard, path, {"format": "pt"})
+        parts.append((path, list(shard)))
+        shard.clear()
+
+    for name, tensor in weights:
+        if shard and shard_bytes + tensor.nbytes > SHARD_BYTES:
+            flush()
+            shard_bytes = 0
+        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()  # safetensors refuses tied tensors
+        shard_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    flush()
+
+    for stale in folder.glob("model*.safetensors"):  # of an earlier save of this step, which loaders would mix in
+        stale.unlink()
+    files = {}
+    for number, (path, names) in enumerate(parts, 1):
+        final = _SINGLE if len(parts) == 1 else f"model-{number:05}-of-{len(parts):05}.safetensors"
+        path.rename(folder / final)
+        files.update(dict.fromkeys(names, final))
+    (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2))
+    return list(files)
