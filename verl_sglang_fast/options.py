@@ -31,6 +31,7 @@ class Options:
     verify_every: int = 0
     timeout_s: float = DEFAULT_TIMEOUT_S
     offload: str = "flags"
+    max_logprob_gap: float = 0.5
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -48,6 +49,8 @@ class Options:
             )
         if type(self.timeout_s) not in (int, float) or not 1 <= self.timeout_s <= 86400:
             raise ConfigError(f"{PREFIX}.timeout_s is {self.timeout_s!r}. Use a number of seconds from 1 to 86400.")
+        if type(self.max_logprob_gap) not in (int, float) or not self.max_logprob_gap > 0:
+            raise ConfigError(f"{PREFIX}.max_logprob_gap is {self.max_logprob_gap!r}. Use a number above 0.")
 
     @property
     def bucket_bytes(self) -> int:

@@ -1,9 +1,9 @@
-"""Read the headers of a Hugging Face model's safetensors files, and write such files."""
+"""Read and write a Hugging Face model's safetensors files."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +30,13 @@ def read_headers(folder: Path) -> dict[str, Header]:
                 view = file.get_slice(name)
                 headers[name] = Header(tuple(view.get_shape()), view.get_dtype())
     return headers
+
+
+def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in filter(names.__contains__, file.keys()):
+                yield name, file.get_tensor(name)
 
 
 def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> list[str]:

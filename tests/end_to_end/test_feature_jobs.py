@@ -1,6 +1,7 @@
 """Whole runs of `main_ppo` with LoRA, FP8, an MTP layer and router replay."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def run(folder, log, *overrides, path, agreement=0.97, megatron=True, ranks=1):
     print([{name: step.get(name) for name in (AGREEMENT, "rollout_corr/k3_kl", "actor/kl_loss")} for step in steps])
     assert [PATHS_BY_CODE[step["sglang_fast/path"]] for step in steps] == [path] * 3
     assert min(step[AGREEMENT] for step in steps) > agreement
-    assert "the trainer has nothing for" not in log.read_text()
+    assert not re.search("the trainer lacks|nothing has a value for", log.read_text())
     return steps
 
 

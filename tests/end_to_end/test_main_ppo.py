@@ -75,6 +75,8 @@ def test_grpo_learns_on_the_direct_path(tmp_path, monkeypatch):
     assert "come in behind scoring; the actor's optimizer state leaves behind the sync" in log.read_text()
     assert report(steps).count("direct") == 6
     assert "direct gives the same bits as SGLang's own loader" in log.read_text()
+    (gap,) = re.findall(r"log-probabilities are within ([\d.]+) of the trainer's", log.read_text())
+    assert 0 < float(gap) < 0.05
     (block,) = re.findall(r"sglang_fast: start-up.*\n((?:.*sglang_fast:   .*\n)+)", log.read_text())
     assert {"gpu_memory_utilization", "sleep", "bucket", "path"} <= set(re.findall(r"sglang_fast: +(\w+):", block))
     assert re.search(r"gpu_memory_utilization: [\d.]+ of .* \(auto.*\n.* 4,096 tokens x", log.read_text())
@@ -134,6 +136,17 @@ def test_a_job_in_the_background_ends_when_its_engine_crashes(tmp_path):
     with pytest.raises(Failed, match="The job failed with status"):  # and not because we ended it
         follow(["env", "--ignore-signal=QUIT", *job.command(overrides, "tiny")], "cpu", tmp_path / "log")
     assert "Scheduler hit an exception" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.long
+def test_a_job_whose_engine_builds_another_model_stops_before_it_trains(tmp_path):
+    make_checkpoint(tmp_path / "model", "qwen3", num_hidden_layers=2, initializer_range=0.2)
+    other = "+actor_rollout_ref.rollout.engine_kwargs.sglang.json_model_override_args='{\"rms_norm_eps\": 0.5}'"
+    overrides = [*job.overrides("sglang_fast", "cpu", 2), f"actor_rollout_ref.model.path={tmp_path / 'model'}", other]
+    with pytest.raises(Failed, match="The job failed with status"):
+        train(overrides, "cpu", tmp_path / "log")
+    log = (tmp_path / "log").read_text()
+    assert "the same bits" in log and "the engine does not run the trainer's model" in log and "step:1" not in log
 
 
 @pytest.mark.long

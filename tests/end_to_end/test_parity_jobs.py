@@ -12,6 +12,7 @@ from harness.second_opinion import logprob_error, make_scorer, read_lines, score
 from verl_sglang_fast.cli.demo import job
 from verl_sglang_fast.cli.demo.run import AGREEMENT, train
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, sglang_arguments
+from verl_sglang_fast.portable.tiny_models import make_checkpoint
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
@@ -36,6 +37,7 @@ def run(tmp_path):
         steps = train([*job.overrides("sglang_fast", "cpu", STEPS), *job.own_ray(gpus), *overrides], "cpu", log)
         assert len(steps) == STEPS
         assert all(step["actor/grad_norm"] > 0 for step in steps)
+        assert log.read_text().count("the engine's log-probabilities are within") == 1
         return steps, log.read_text()
 
     return run
@@ -220,24 +222,40 @@ def test_the_fully_asynchronous_entry_point(tmp_path):
         log=tmp_path / "log",
     )
     check_our_checkpoint_engine(steps[-2:], log)
+    assert "the engine's log-probabilities are within" in log  # in bypass mode, where verl compares nothing
     check_samples(tmp_path)
 
 
-def test_delta_sharded_is_handed_over(run, tmp_path, monkeypatch):
+def test_a_job_that_asks_for_delta_sharded_gets_our_checkpoint_engine(run, tmp_path, monkeypatch):
     monkeypatch.setenv("VERL_LOGGING_LEVEL", "WARN")  # at INFO, verl's own note of `hybrid_engine=False` raises
     steps, log = run(*separate("delta_sharded"), "actor_rollout_ref.hybrid_engine=False", *witnessed(tmp_path), gpus=2)
-    assert handed_over(log) == {ROLLOUT: "weights go through the delta_sharded checkpoint engine"}
-    assert all(0 < changed < 1 for changed in column(steps, "checkpoint_engine/changed_ratio"))
+    assert not handed_over(log) and column(steps, "sglang_fast/path") == [DIRECT] * STEPS
     check_async(steps, tmp_path)
 
 
-def test_prefill_and_decode_on_engines_of_their_own_are_handed_over(run, monkeypatch):
+def test_a_lora_adapter_reaches_an_engine_on_a_gpu_of_its_own(run, tmp_path):
+    make_checkpoint(model := tmp_path / "model", "qwen3", num_hidden_layers=2)
+    lora = f"actor_rollout_ref.model.path={model}", "actor_rollout_ref.model.lora.rank=8", f"{ACTOR}.optim.lr=3e-2"
+    steps, log = run(*separate("nccl"), *lora, *agent_loop(tmp_path, "witnesses.WitnessedTurn"), gpus=2)
+    assert "runs with model.lora.merge=True" in log and column(steps, "sglang_fast/path") == [STREAM] * STEPS
+    samples = read_lines(tmp_path / "witnessed")
+    from_the_base = {
+        version: logprob_error(model, [sample for sample in samples if sample["version"] == version])
+        for version in {sample["version"] for sample in samples}
+    }
+    assert from_the_base[0] < 0.1 and from_the_base[max(from_the_base)] > 5 * from_the_base[0]
+
+
+@pytest.mark.parametrize("decode_tp", [1, pytest.param(2, id="unlike sizes")])
+def test_prefill_and_decode_on_engines_of_their_own_get_our_sync(run, monkeypatch, decode_tp):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "harness/without_rdma"), prepend=os.pathsep)
+    split = f"{ROLLOUT}.disaggregation"
     steps, log = run(
-        *(f"{ROLLOUT}.disaggregation.enabled=True", f"{ROLLOUT}.disaggregation.transfer_backend=mooncake"),
-        *("trainer.n_gpus_per_node=2", f"{ROLLOUT}.gpu_memory_utilization=auto"),
-        gpus=2,
+        *(f"{split}.enabled=True", f"{split}.transfer_backend=mooncake", DROP),
+        *(f"{split}.decode_tensor_model_parallel_size={decode_tp}", f"trainer.n_gpus_per_node={1 + decode_tp}"),
+        *(f"{ROLLOUT}.gpu_memory_utilization=auto", "data.train_batch_size=24", f"{ACTOR}.ppo_mini_batch_size=24"),
+        gpus=1 + decode_tp,
     )
-    assert handed_over(log) == {ROLLOUT: "prefill and decode are disaggregated"}
+    assert not handed_over(log) and column(steps, "sglang_fast/path") == [DIRECT] * STEPS
     assert "role=prefill" in log and "role=decode" in log
     assert min(column(steps, AGREEMENT)) > 0.97

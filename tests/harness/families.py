@@ -30,8 +30,15 @@ class Family:
     """SGLang serves the family only with its vision tower."""
 
 
-def make_family(folder, name, seed, for_fp8=False):
-    family = in_whole_blocks(FAMILIES[name]) if for_fp8 else FAMILIES[name]
+WITHOUT_MODEL_CODE = ("kimi_k2", "mimo_v2_flash", "nemotron-nas", "sarvam_mla", "sarvam_moe", "step3p5")
+"""FSDP needs the code in their published folders, which these folders lack."""
+NOT_UNDER_FSDP = (*WITHOUT_MODEL_CODE, "bailing_moe_v2", "falcon_h1", "nemotron_h")
+"""See docs/models.md."""
+
+
+def make_family(folder, name, seed, wide=False):
+    """`wide` gives it the sizes that FP8 and a GPU's kernels need."""
+    family = in_whole_blocks(FAMILIES[name]) if wide else FAMILIES[name]
     make_checkpoint(folder, family.base, seed, **{"model_type": name, **family.changes})
     torch.manual_seed(seed)
     if family.tower:
@@ -108,6 +115,10 @@ def as_bailing(weights):
     return renamed(weights, {**renames, "embed_tokens": "word_embeddings", "e_score_correction": "expert"})
 
 
+def turned_over(weights):
+    return {name: tensor.mT.contiguous() if ".experts." in name else tensor for name, tensor in weights.items()}
+
+
 def as_mimo_v2(weights):
     for name in [name for name in weights if ".o_proj." in name]:
         if ".1." in name or ".3." in name:
@@ -127,6 +138,8 @@ def as_step3p5(weights):
 
 TIED = {"tie_word_embeddings": True}
 GEMMA = {**TIED, "query_pre_attn_scalar": 32}
+GEMMA4_WINDOWS = {"swa_num_key_value_heads": 2, **dict.fromkeys(("swa_head_dim", "swa_v_head_dim", "v_head_dim"), 128)}
+"""SGLang works these out only for a model with its towers."""
 GLM = {
     "model_type": "glm4_moe",
     "num_experts_per_tok": 2,
@@ -155,6 +168,14 @@ LINEAR = {
     "full_attention_interval": 2,
 }
 LINEAR_MOE = {**LINEAR, "shared_expert_intermediate_size": 96}
+MROPE = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    }
+}
 ALTERNATING = ["full_attention", "sliding_attention"] * 2
 
 FAMILIES = {
@@ -181,10 +202,11 @@ FAMILIES = {
     "gemma3_text": Family("qwen3", DENSE, {**GEMMA, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "gemma4_text": Family(
         "qwen3",
-        MOE,
+        (MOE[0], replace(MOE[1], extra={"json_model_override_args": json.dumps(GEMMA4_WINDOWS)})),
         {
             **TIED,
-            "global_head_dim": 32,
+            "head_dim": 128,
+            "global_head_dim": 128,
             "num_global_key_value_heads": 2,
             "attention_k_eq_v": True,
             "hidden_size_per_layer_input": 0,
@@ -205,6 +227,7 @@ FAMILIES = {
         (MOE[0], replace(SERVE, extra={"attention_backend": "triton"})),  # its bf16 loader fails under EP
         {"num_local_experts": 8, "num_experts_per_tok": 2, "swiglu_limit": 7.0},
     ),
+    "kimi_k2": Family("deepseek-v3", MOE, {"model_type": "deepseek_v3", "n_group": 1}, named("DeepseekV3ForCausalLM")),
     "llama": Family("qwen3", DENSE),
     "mimo": Family("qwen3", DENSE, {"model_type": "qwen2"}, named("MiMoForCausalLM", model_type="qwen2")),
     "mimo_v2_flash": Family(
@@ -245,6 +268,11 @@ FAMILIES = {
         },
     ),
     "mistral": Family("qwen3", DENSE),
+    "mixtral": Family(
+        "qwen3",
+        (replace(MOE[0], extra={"vanilla_mbridge": True}), MOE[1]),
+        {"num_local_experts": 8, "num_experts_per_tok": 2},
+    ),
     "nemotron-nas": Family(
         "qwen3",
         (replace(DENSE[0], transformer={"pipeline_dtype": torch.bfloat16}), SERVE),  # its bridge sets none
@@ -283,6 +311,14 @@ FAMILIES = {
     "qwen3_5_moe": Family("qwen3-moe", MOE, {**LINEAR_MOE, "model_type": "qwen3_5_moe_text"}, tower=True),
     "qwen3_moe": Family("qwen3-moe", MOE),
     "qwen3_next": Family("qwen3-moe", MOE, LINEAR_MOE, {"full_attention_interval": 2}),
+    "qwen3_vl": Family("qwen3", DENSE, {**MROPE, "model_type": "qwen3"}, tower=True),
+    "qwen3_vl_moe": Family(
+        "qwen3-moe",
+        MOE,
+        {**MROPE, "model_type": "qwen3_moe", "moe_intermediate_size": 96},
+        convert=turned_over,
+        tower=True,
+    ),
     "sarvam_mla": Family(
         "moonlight", MOE, {"model_type": "deepseek_v3", "n_shared_experts": 1}, named("SarvamMLAForCausalLM", **LING)
     ),

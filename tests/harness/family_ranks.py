@@ -5,8 +5,7 @@ from unittest import mock
 
 import torch
 from megatron.bridge.models.conversion.param_mapping import AutoMapping
-from safetensors.torch import save_file
-from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, DeepseekV3Config, PretrainedConfig
 
 from harness import engine_rank, trainer_rank, verl_config
 
@@ -37,6 +36,7 @@ class DeciLMConfig(PretrainedConfig):
 
 
 AutoConfig.register("nemotron-nas", DeciLMConfig)
+AutoConfig.register("kimi_k2", type("KimiConfig", (DeepseekV3Config,), {"model_type": "kimi_k2"}), exist_ok=True)
 for model_type in ("mimo_v2_flash", "sarvam_mla", "sarvam_moe"):
     if model_type not in CONFIG_MAPPING:
         AutoConfig.register(model_type, type("PlainConfig", (PretrainedConfig,), {"model_type": model_type}))
@@ -52,18 +52,16 @@ class EngineRank(engine_rank.EngineRank):
             super().__init__(*args)
 
     def _build(self):
-        model = super()._build()
-        if type(model).__name__ == "SarvamMLAForCausalLM":
-            model.load_weights([])  # only a load makes its `w_kc`, so it cannot start from dummy weights
-        return model
+        return make_missing_tensors(super()._build())
+
+
+def make_missing_tensors(model):
+    if type(model).__name__ == "SarvamMLAForCausalLM":
+        model.load_weights([])  # only a load makes its `w_kc`, so it cannot start from dummy weights
+    return model
 
 
 class MegatronRank(trainer_rank.MegatronRank):
-    def save_export(self, folder):
-        weights = {name: tensor.detach().contiguous().clone() for name, tensor in self.engine.get_per_tensor_param()[0]}
-        if torch.distributed.get_rank() == 0:
-            save_file(weights, folder / "model.safetensors")
-
     def parameter_table(self):
         """Each parameter in order, with what Megatron and the bridges read of it."""
         return {

@@ -24,6 +24,11 @@ class LateCopies:
         last = self._queued
         return SimpleNamespace(synchronize=lambda: self._run(last))
 
+    def wait_for(self, event):
+        """The CPU has no stream that could wait in its place."""
+        if event is not None:
+            event.synchronize()
+
     @property
     def pending(self):
         return sum(copy[2] for _, copy in self._queue)

@@ -3,7 +3,7 @@
 import hashlib
 import logging.handlers
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from unittest import mock
 
@@ -131,6 +131,18 @@ class OffloadRank:
         self.offloader.end_update()
         trained = [trainer for trainer in self.trainers.values() if trainer.optimizer]
         return [exported, *(digest(optimizer_state(trainer)) for trainer in trained)]
+
+    def write_in_every_mode(self):
+        """As a user's code may, such as a moving average in the reference. Gives what each write leaves."""
+        seen = []
+        for role, mode in (("ref", "eval_mode"), ("actor", "eval_mode"), ("actor", "train_mode"), ("ref", None)):
+            if mode is None:
+                self._score(self.trainers["actor"])  # which may start to fetch the reference
+            with getattr(self.trainers[role], mode)() if mode else nullcontext():
+                for parameter in parameters(self.trainers[role]):
+                    parameter.data.mul_(0.5)
+            seen += [self.sync(), self._score(self.trainers[role])]
+        return [*seen, self.sync()]
 
     def checkpoint(self, action, folder):
         for role, trainer in self.trainers.items():

@@ -287,12 +287,14 @@ class MegatronRank(TrainerRank):
 
 
 class FsdpRank(TrainerRank):
+    checkpoint_config = CheckpointConfig()
+
     def build(self, model_config, layout):
         engine_config = configs.FSDPEngineConfig(
             strategy="fsdp2", param_offload=layout.offload, use_torch_compile=False, **layout.extra
         )
         optimizer_config = configs.FSDPOptimizerConfig(lr=1e-3, total_training_steps=10)
-        return FSDPEngineWithLMHead(model_config, engine_config, optimizer_config, CheckpointConfig())
+        return FSDPEngineWithLMHead(model_config, engine_config, optimizer_config, self.checkpoint_config)
 
     def load(self, folder):
         auto_class = get_hf_auto_model_class(self.engine.model_config.hf_config)

@@ -5,37 +5,22 @@ from dataclasses import replace
 
 import pytest
 from harness.cluster import SMALL_BUCKET_MB, Train, cluster
-from harness.families import FAMILIES, make_family
+from harness.families import FAMILIES, NOT_UNDER_FSDP, WITHOUT_MODEL_CODE, make_family
 from harness.feature_models import FP8_ENGINE
 from harness.jobs import ACTOR, GRPO
-from harness.processes import RemoteError, call_all, started
+from harness.processes import RemoteError, started
 from harness.stand_ins import differences
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
-WARNINGS = {
-    "falcon_h1": ("direct", "nothing for model.layers.0.q_norm.weight"),  # SGLang builds these and never runs them
-    "gemma4_text": ("stream", "nothing for model.layers.0.", "depend on the values of the weights"),
-}
+WARNINGS_IN_FP8 = {"gpt_oss": ("stream", "interleaves the columns of")}
 """The path and the warnings. All other families take `direct` and have none."""
-WARNINGS_IN_FP8 = {**WARNINGS, "gpt_oss": ("stream", "interleaves the columns of")}
 NOT_IN_FP8 = {
     **dict.fromkeys(("llama", "mistral", "sarvam_mla"), "loader drops the FP8 scales of model.layers.0"),
     "nemotron-nas": "cannot tell which tensors the engine holds in FP8.*get_cache_scale",
     "nemotron_h": "cannot tell which tensors the engine holds in FP8.*exceeds dimension",
 }
 """SGLang 0.5.12 cannot load these from a checkpoint in blocks of FP8 either, or not a second time."""
-WITHOUT_MODEL_CODE = ("mimo_v2_flash", "nemotron-nas", "sarvam_mla", "sarvam_moe", "step3p5")
-"""FSDP needs the code in their published folders, which the test's folders lack."""
-NOT_UNDER_FSDP = (*WITHOUT_MODEL_CODE, "bailing_moe_v2", "falcon_h1", "nemotron_h")
-"""See docs/testing.md."""
-
-
-def sync_expecting_the_export(ranks, folder, scratch):
-    call_all(ranks.trainers, "train", folder)
-    call_all(ranks.trainers, "save_export", scratch)
-    call_all(ranks.engines, "load_reference", scratch)
-    return ranks.sync_expecting(scratch)
 
 
 WITH_ARITHMETIC = [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in ("gemma2", "nemotron_h")]
@@ -93,12 +78,13 @@ def test_a_family_plans(tmp_path, family, trainer):
 def check_family(tmp_path, family, train, serve, device):
     a, b = (make_family(tmp_path / name, family, seed, train.quantises) for seed, name in enumerate("AB"))
     with cluster([a, b], serve.tp, train, serve, device) as ranks:
+        if family == "gemma4_text":  # Megatron-Bridge does not export what it trains
+            with pytest.raises(RemoteError, match=r"no sync writes the engine's .*router.scale"):
+                ranks.connect()
+            return
         ranks.connect(bucket_mb=1 if train.quantises else SMALL_BUCKET_MB)
-        if family == "gemma4_text":  # Megatron-Bridge does not export what it loaded
-            reports = [sync_expecting_the_export(ranks, folder, tmp_path) for folder in (a, b, a)]
-        else:
-            reports = ranks.sync_a_b_a()
+        reports = ranks.sync_a_b_a()
         warnings = ranks.trainers[0].call("warnings")
-    path, *expected = (WARNINGS_IN_FP8 if train.quantises else WARNINGS).get(family, ["direct"])
+    path, *expected = (WARNINGS_IN_FP8 if train.quantises else {}).get(family, ["direct"])
     assert {report.path for report in reports} == {path}, warnings
     assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected)), warnings

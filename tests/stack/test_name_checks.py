@@ -31,8 +31,8 @@ def verl():
     ("overrides", "key", "expected"),
     [
         ([], ROLLOUT, ("FastReplica", "sglang_fast", "auto")),
-        ([f"{ROLLOUT}.disaggregation.enabled=True"], ROLLOUT, ("SGLangPDReplica", "sglang", 0.5)),
-        ([DELTA], ROLLOUT, ("SGLangReplica", "sglang", 0.5)),
+        ([f"{ROLLOUT}.disaggregation.enabled=True"], ROLLOUT, ("FastPDReplica", "sglang_fast", "auto")),
+        ([DELTA], ROLLOUT, ("FastReplica", "sglang_fast", "auto")),
         (REWARD_MODEL, REWARD, ("FastReplica", "sglang", 0.5)),
         ([*REWARD_MODEL, "reward.custom_reward_function.path=judge.py"], REWARD, ("FastReplica", "sglang_fast", 0.5)),
         (DISTILLING, TEACHER, ("FastReplica", "sglang_fast", 0.5)),
@@ -42,15 +42,10 @@ def verl():
             TEACHER,
             ("SGLangReplica", "sglang", 0.5),
         ),
-        (
-            [*DISTILLING, DELTA, f"{TEACHER}.gpu_memory_utilization=auto"],
-            TEACHER,
-            ("SGLangReplica", "sglang_fast", "auto"),
-        ),
     ],
     ids=[
         *("plain", "disaggregated", "delta", "discriminative reward", "generative reward", "teacher", "top-k teacher"),
-        *("top-k teacher alone", "teacher of a rollout that is handed over"),
+        "top-k teacher alone",
     ],
 )
 def test_only_the_engines_that_need_verls_name_get_it(verl, overrides, key, expected):
@@ -58,10 +53,10 @@ def test_only_the_engines_that_need_verls_name_get_it(verl, overrides, key, expe
 
 
 @pytest.mark.parametrize("module", ["verl.trainer.main_ppo", *OTHER_TRAINERS])
-def test_each_trainer_checks_and_hands_over_once_before_ray_starts(verl, module):
+def test_each_trainer_checks_once_before_ray_starts(verl, module):
     assert verl.call("up_to_ray", module, JOB) == ("sglang_fast", [])
     name, (warning,) = verl.call("up_to_ray", module, [*JOB, DELTA])
-    assert name == "sglang" and "delta_sharded" in warning
+    assert name == "sglang_fast" and "whole weights go through sglang_fast, because delta_sharded" in warning
     assert "Did you mean bucket_mb?" in verl.call("up_to_ray", module, [*JOB, f"{OURS}.bucket=1"])
 
 

@@ -152,13 +152,23 @@ def test_what_we_cannot_move_is_left_to_verl_with_a_reason(ranks, settings, ours
 
 
 @pytest.mark.parametrize("mode", ["stock", "flags", "auto, all kept"])
-def test_a_resume_without_the_optimizers_state_goes_on_from_the_saved_weights(ranks, tmp_path, mode):
+@pytest.mark.parametrize("contents", [["model", "extra"], ["optimizer"]], ids=["model", "optimizer"])
+def test_a_resume_of_some_contents_goes_on_from_the_saved_weights(ranks, tmp_path, mode, contents):
     job = *MODES[mode], ["actor"], {}
     untrained = call_all(ranks, "start", *job)[0][0]
     saved = call_all(ranks, "step", 1, False, True, tmp_path)[0][-2]
     call_all(ranks, "start", *job)
-    assert call_all(ranks, "resume_without_learning", tmp_path, ["model", "extra"])[0] == saved != untrained
-    assert call_all(ranks, "step", 2)[0][-2] == saved
+    assert call_all(ranks, "resume_without_learning", tmp_path, contents)[0] == saved != untrained
+    assert "optimizer" in contents or call_all(ranks, "step", 2)[0][-2] == saved
+
+
+@pytest.mark.parametrize("mode", ["flags", "flags, overlapped"])
+def test_a_write_that_nothing_announces_is_kept_as_under_verls_own_moves(ranks, mode):
+    found = []
+    for each in ("stock", mode):
+        untouched = call_all(ranks, "start", *MODES[each], ["ref", "actor"], {"frozen": "linear_fc1"})
+        found.append(call_all(ranks, "write_in_every_mode"))
+    assert found[0] == found[1] and found[0][0][-1] != untouched[0]
 
 
 def test_transformer_engines_precision_aware_optimizer(checkpoints, tmp_path):

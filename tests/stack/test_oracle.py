@@ -12,7 +12,7 @@ import torch
 from harness.cluster import SMALL_BUCKET_MB, Serve, Train, cluster
 from harness.families import FAMILIES, make_family
 from harness.network import hosts
-from harness.processes import call_all
+from harness.processes import RemoteError, call_all
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -206,9 +206,16 @@ def test_a_failed_proof_on_one_rank_puts_all_on_stream_with_right_weights(checkp
         assert "rank 1: the proof found a difference in model.embed_tokens.weight" in warning
 
 
-def test_an_expert_that_the_export_lacks_is_named_with_the_rank_that_holds_it(checkpoints):
+def test_an_expert_that_trains_and_that_the_export_lacks_stops_the_job(checkpoints):
     with cluster(checkpoints("qwen3-moe"), 2, Train(ep=2), Serve(tp=2, ep=2)) as ranks:
-        call_all(ranks.trainers, "leave_out_of_the_export", "layers.1.mlp.experts.7.up_proj")
+        call_all(ranks.trainers, "leave_out_of_the_export", "layers.1.mlp.experts.7.down_proj")
+        with pytest.raises(RemoteError, match=r"engine's part of model.layers.1.mlp.experts.w2_weight.*linear_fc2"):
+            ranks.connect()
+
+
+def test_what_the_trainer_lacks_comes_from_the_files(checkpoints):
+    """Megatron builds Qwen3 without these biases."""
+    folder = checkpoints("qwen3", attention_bias=True)[0]
+    with cluster([folder], 2, Train(tp=2), Serve(tp=2)) as ranks:
         ranks.connect()
-        (warning,) = ranks.trainers[0].call("warnings")
-    assert "nothing for part of model.layers.1.mlp.experts.w13_weight (on rank 1). " in warning
+        assert [ranks.sync_expecting(folder).path for _ in range(2)] == ["direct"] * 2

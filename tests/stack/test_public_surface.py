@@ -26,6 +26,7 @@ DEFAULTS = {
     "verify_every": 0,
     "timeout_s": 900,
     "offload": "flags",
+    "max_logprob_gap": 0.5,
 }
 CHOICES = {
     "path": ["auto", "direct", "stream"],

@@ -60,7 +60,11 @@ def test_the_demo(release):
     ("release", "overrides", "reason"),
     [
         ("sglang-1.0.1", [], "imports sglang.srt.utils.set_prometheus_multiproc_dir, which is gone"),
-        ("sglang-0.5.23", ["actor_rollout_ref.rollout.disaggregation.enabled=True"], "update sessions"),
+        (
+            "sglang-0.5.23",
+            ["reward.reward_model.enable=True", "reward.reward_model.rollout.name=sglang_fast"],
+            "update sessions",
+        ),
     ],
 )
 def test_what_stock_verl_cannot_drive_is_refused_before_ray_starts(release, overrides, reason, tmp_path):

@@ -77,7 +77,7 @@ def received(data):
 VALID = [Hello("t", "cpu"), Bucket(0, 8, ["w"], [Run((2,), "float32", 0, 2, 1)]), Install(b"a", [b"b"], b"", [], b"")]
 
 
-@given(st.sampled_from([*VALID, Inspected([], ["w"], {"w": b"1"})]), st.data())
+@given(st.sampled_from([*VALID, Inspected([], ["w"], ["w"], {"w": b"1"})]), st.data())
 def test_a_damaged_message_is_an_error_or_still_a_typed_message(message, data):
     body = bytearray(msgspec.msgpack.encode(message))
     assert received(framed(body)) == message

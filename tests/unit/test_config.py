@@ -57,7 +57,6 @@ def test_bad_settings_name_their_remedy(override, message):
         ("model.lora.rank=8", "sleep=drop", "LoRA is served as an adapter"),
         ("actor.megatron.override_transformer_config.fp8_param=true", "path=direct", "with fp8_param"),
         ("actor.megatron.use_megatron_fsdp=true", "path=direct", "Megatron's DDP or FSDP2"),
-        ("rollout.checkpoint_engine.backend=delta_sharded", "path=stream", "delta_sharded"),
     ],
 )
 def test_a_choice_that_a_feature_rules_out_is_refused(override, refused, reason):

@@ -62,7 +62,7 @@ def test_codes_and_their_scales_stay_whole_in_one_share():
 )
 def test_replicas_forward_only_where_the_trainers_links_would_be_the_limit(senders, receivers, apart, sizes):
     ranks = range(senders * apart + receivers)
-    topology = Topology(["host"] * len(ranks), range(senders), ranks[-receivers:], 16)
+    topology = Topology(["host"] * len(ranks), range(senders), ranks[-receivers:])
     outlines = [Outline(b"%d" % rank, 200, b"%d" % (rank % 16), 80 << 30, 320 << 20) for rank in ranks]
     groups = forwarding_groups(topology, outlines)
     assert Counter(map(len, groups.values())) == sizes

@@ -13,7 +13,6 @@ from test_sync import BOTH_PATHS, matrices, oracle
 from verl_sglang_fast.errors import NotDirect, SyncError
 from verl_sglang_fast.layout import trace
 from verl_sglang_fast.layout.provenance import Piece, Ref
-from verl_sglang_fast.sender.coverage import coverage_warning
 
 
 def warnings(caplog):
@@ -177,28 +176,10 @@ def test_a_nan_is_named_and_does_not_fail_the_proof(caplog, path):
     torch.testing.assert_close(engine.b, source.b, rtol=0, atol=0, equal_nan=True)
 
 
-def fusing(finish, model, weights):
-    for name, tensor in weights:
-        model.qkv.data.view(3, 64, 64)["qkv".index(name)] = tensor
-    finish(model.qkv.data)
-
-
-@pytest.mark.parametrize("finish", [id, torch.Tensor.abs_, lambda fused: fused.copy_(fused * 2)])
-@pytest.mark.parametrize("sent", ["qv", "qkv"])
-def test_a_part_of_a_fused_tensor_that_the_export_lacks_is_named(caplog, finish, sent):
-    Pair(Holder(matrices(*sent)), Holder(matrices("qkv", rows=192), partial(fusing, finish)))
-    assert ("the trainer has nothing for part of qkv." in warnings(caplog)) == (sent == "qv")
-
-
-def test_every_unwritten_parameter_is_named_even_in_a_shared_storage(caplog):
-    Pair(Holder(matrices("a")), Holder(dict(zip("abcdef", torch.randn(6, 64, 64), strict=True))))
-    assert "the trainer has nothing for b, c, d, e, f." in warnings(caplog)
-
-
-def test_the_warning_names_the_ranks():
-    assert coverage_warning([[], []]) is None
-    assert "nothing for a; b, c (on rank 1). " in coverage_warning([["a"], ["a", "b", "c"]])
-    assert "dry run failed (on rank 0), so a sync may leave out any parameter" in coverage_warning([None, []])
+def test_a_nan_in_the_padding_between_rows_is_no_weight(caplog):
+    engine = Holder({"a": torch.full((64, 72), torch.nan)[:, :64]})
+    assert Pair(Holder(matrices("a")), engine).sync().proved
+    assert not warnings(caplog)
 
 
 def remembering(model, weights):

@@ -33,7 +33,7 @@ def test_each_receiver_gets_its_slice_in_rounds_that_fit_the_bucket(senders, eng
     first = senders if apart else 0
     receivers = range(first, first + engine_size * replicas)
     ranks = range(max(senders, receivers.stop))
-    topology = Topology(["host"] * len(ranks), range(senders), receivers, engine_size)
+    topology = Topology(["host"] * len(ranks), range(senders), receivers)
     whole, held, kept = torch.arange(float(ELEMENTS)), ELEMENTS // senders, ELEMENTS // engine_size
     holders = [Holders([rank], {"w": part("shard", rank * held, 0, held)}) for rank in topology.senders]
     index = ShardIndex.of(holders, topology.hosts)

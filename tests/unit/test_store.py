@@ -78,6 +78,18 @@ class Toy:
         self.store.offload_model()
         self.store.offload_optimizer()
 
+    def write_unannounced(self, use):
+        """As a user's code may, such as a moving average in the reference."""
+        self.store.fetch_model(use, gradients=False)
+        for tensor in (self.weights, self.frozen[0], *self.twin[:2]):
+            tensor.data[3] += 1
+        self.store.offload_model()
+
+    def write_where_it_lies(self):
+        """Under verl's own moves these are plain host tensors between passes."""
+        for tensor in (self.frozen[0], self.twin[1], *self.state, *self.twin[2:] * len(self.state)):
+            tensor.data.mul_(-0.5)
+
     def load_checkpoint(self):
         self.store.finish()
         self.store.fetch_model(Use.ANY, gradients=False)
@@ -121,6 +133,8 @@ def test_any_order_of_passes_under_any_plan_sees_the_right_values(seed):
     passes = [offloader.after_sleep, *(toy.score for toy in toys.values())]
     for toy in (toys["actor"], toys["critic"]):
         passes += [toy.train, toy.train, toy.load_checkpoint, lambda toy=toy: toy.train(steps=False)]
+    for toy in toys.values():
+        passes += [toy.write_where_it_lies, lambda toy=toy: toy.write_unannounced(draw.choice(list(Use)))]
     for _ in range(6):
         for run in draw.choices(passes, k=draw.randrange(8)):
             run()
@@ -147,11 +161,12 @@ def test_transfers_run_behind_the_passes_and_the_sync():
     actor, ref, critic = toys.values()
     step(toys, offloader)
     offloader.after_sleep()
-    assert actor.copies.pending == WEIGHTS + FROZEN
-    actor.score()
+    assert on_device(toys) == {("actor", PARAMETERS)}
+    actor.store.fetch_model(Use.SCORING, gradients=False)
     assert ref.copies.pending == WEIGHTS + FROZEN and not critic.copies.pending
+    actor.store.offload_model()
     ref.score()
-    assert on_device(toys) == {("actor", PARAMETERS), ("critic", PARAMETERS)} and critic.copies.pending
+    assert on_device(toys) == {("actor", PARAMETERS), ("critic", PARAMETERS)}
     critic.score()
     critic.train()
     actor.train()

@@ -226,7 +226,7 @@ def test_a_loader_that_writes_less_than_its_dry_run_is_an_error():
 
 
 @BOTH_PATHS
-def test_sleep_saves_all_that_the_sync_does_not_overwrite_and_nothing_else(caplog, path):
+def test_sleep_saves_all_that_the_sync_does_not_overwrite_and_nothing_else(path):
     def loader(model, weights):
         for name, tensor in weights:
             getattr(model, name).data[:ROWS] = tensor
@@ -236,7 +236,6 @@ def test_sleep_saves_all_that_the_sync_does_not_overwrite_and_nothing_else(caplo
     extras = [engine.scale, engine.tables["first"][0]]
     before = copy.deepcopy(extras)
     pair = Pair(Holder(matrices("w", "part")), engine, path=path)
-    assert "the trainer has nothing for frozen" in caplog.text
     assert pair.receiver.sleep_backup.nbytes == engine.frozen.nbytes + engine.part.nbytes + 4 * (5 + 3)
     pair.sleep_and_wake(*extras)
     torch.testing.assert_close(extras, before, rtol=0, atol=0)

@@ -15,15 +15,9 @@ class Topology:
     senders: Sequence[int]
     """The ranks that hold the trainer's shards."""
     receivers: Sequence[int]
-    """The ranks that each feed the engine rank on their own GPU. Each run of `engine_size` serves one replica."""
-    engine_size: int
+    """The ranks that each feed the engine rank on their own GPU. Those of one engine follow each other."""
 
     @property
     def apart(self) -> bool:
         """Whether the engines have GPUs of their own."""
         return self.senders[0] != self.receivers[0]
-
-    def replica_of(self, receiver: int) -> Sequence[int]:
-        """The receivers of that one's replica, in the engine's order."""
-        first = self.receivers.index(receiver) // self.engine_size * self.engine_size
-        return self.receivers[first : first + self.engine_size]

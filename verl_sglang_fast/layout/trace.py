@@ -58,6 +58,19 @@ class ExportTrace:
     obstacle: str | None
     """Something that the export does and that no copy can replay."""
 
+    @property
+    def unexported(self) -> list[str]:
+        """Parameters that are trained, and that no exported tensor is seen to come from."""
+        sources = set(self.sources.names)
+        found = []
+        for binding in self.state.bindings:
+            tensor = binding.value
+            # Megatron marks the last stage's copy of a tied embedding as shared.
+            is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad and not hasattr(tensor, "shared")
+            if is_trained and binding.name not in sources and getattr(tensor, "_local_tensor", tensor).numel():
+                found.append(binding.name)
+        return found
+
 
 @dataclass
 class LoadTrace:
@@ -84,7 +97,7 @@ class LoadTrace:
 
 
 class Unsure(NotDirect):
-    """The loader's dry run ended, but a real one may differ from it. Its trace is good only for a warning."""
+    """The loader's dry run ended, but a real one may differ from it. Its trace shows only what is written."""
 
     def __init__(self, reason: str, trace: LoadTrace) -> None:
         super().__init__(reason)

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from verl_sglang_fast.layout.composite import is_composite
 from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_name
 from verl_sglang_fast.layout.elementwise import Arithmetic, addition
 from verl_sglang_fast.layout.moves import Move, make_move, row_major
+from verl_sglang_fast.layout.operations import is_composite, takes_only_a_shape, tensors_in, written_arguments
 from verl_sglang_fast.layout.outside import OutsideUse
 from verl_sglang_fast.layout.provenance import Fill, Opaque, Origin, Piece, Provenance
 from verl_sglang_fast.layout.state import is_plain
@@ -111,7 +111,7 @@ class Tracer(TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         if op.is_view:
             return op(*args, **kwargs)
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         if op.namespace == "c10d":
             return self._collective(op, args, kwargs, inputs)
         if not any(map(self.tracks, inputs)):
@@ -128,10 +128,10 @@ class Tracer(TorchDispatchMode):
         for tensor in inputs:
             self.outside.note_read(tensor)
         if op._schema.is_mutable:
-            for tensor in _written_arguments(op, args, kwargs):
+            for tensor in written_arguments(op, args, kwargs):
                 self.outside.note_write(tensor, for_real=True)
         result = op(*args, **kwargs)
-        self.outside.note_results(filter(is_plain, _tensors(result)))
+        self.outside.note_results(filter(is_plain, tensors_in(result)))
         return result
 
     def _read(self, tensor: Tensor, offset: int, strides: Iterable[int]) -> list[Piece]:
@@ -186,7 +186,7 @@ class Tracer(TorchDispatchMode):
 
     def _laid_out_as_by(self, op: Callable[..., Tensor], result: Tensor, *args: Any) -> Tensor:
         """For a contiguous result of `op`, which gives other strides for some inputs that are not contiguous."""
-        if all(tensor.is_contiguous() for tensor in _tensors(args)):
+        if all(tensor.is_contiguous() for tensor in tensors_in(args)):
             return result
         real = op(*tree_map_only(Tensor, _meta_twin, args))
         return result if real.is_contiguous() else self._copy(real, result)
@@ -279,15 +279,15 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _opaque(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        operands = [] if _takes_only_a_shape(op) else _tensors((args, {**kwargs, "out": None}))
+        operands = [] if takes_only_a_shape(op) else tensors_in((args, {**kwargs, "out": None}))
         origins = [piece.origin for tensor in operands for piece in self.read(tensor)]
         keeps_old = any(isinstance(origin, Opaque) and origin.keeps_old for origin in origins)
         if torch.Tag.data_dependent_output in op.tags:
             self.blind_spot = depends_on_values(op)
             return False
         result = op(*tree_map_only(Tensor, _meta_twin, args), **tree_map_only(Tensor, _meta_twin, _on_meta(kwargs)))
-        written = _written_arguments(op, args, kwargs)
-        for tensor in written or _tensors(result):
+        written = written_arguments(op, args, kwargs)
+        for tensor in written or tensors_in(result):
             self.declare(tensor, Opaque(str(op), keeps_old))
         return written[0] if written and isinstance(result, Tensor) else result
 
@@ -302,9 +302,9 @@ class Tracer(TorchDispatchMode):
 
         named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
         rank = dist.ProcessGroup.unbox(named["process_group"]).rank()
-        outputs, name = _tensors(args[0]), op.overloadpacket.__name__
+        outputs, name = tensors_in(args[0]), op.overloadpacket.__name__
         if name in ("allgather_", "_allgather_base_"):
-            source = _tensors(args[1])[0]
+            source = tensors_in(args[1])[0]
             mine = self._clone(source)  # the input may be part of the output
             for output in outputs:
                 self._write(output, [])
@@ -338,15 +338,6 @@ def _after(origin: Origin, *steps: str | Arithmetic) -> Origin:
     return origin if isinstance(origin, Opaque) else replace(origin, steps=(*origin.steps, *steps))
 
 
-def _takes_only_a_shape(op: OpOverload) -> bool:
-    name = op.overloadpacket.__name__
-    return bool(name.endswith("_like") or name.startswith("new_"))
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
 def _meta_twin(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
@@ -357,13 +348,3 @@ def _scratch_twin(tensor: Tensor) -> Tensor:
 
 def _on_meta(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
-
-
-def _written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    return _tensors(
-        [
-            args[position] if position < len(args) else kwargs.get(argument.name)
-            for position, argument in enumerate(op._schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ]
-    )

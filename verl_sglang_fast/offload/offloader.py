@@ -54,7 +54,7 @@ class Offloader:
 
     @property
     def is_leaving(self) -> bool:
-        """If so, the device was idle when that began, and has done nothing since but copy."""
+        """If so, the device was idle when that began, and has done nothing since but read the optimizer's state."""
         return any(store.is_leaving for store in self._stores.values())
 
     def after_sleep(self) -> None:
@@ -63,6 +63,7 @@ class Offloader:
         if actor and actor.lingers:
             with suppress(torch.OutOfMemoryError):  # SGLang answers for rank 0, and this rank may not be asleep yet
                 actor.prefetch()
+            actor.notice_writes()
 
     def before_sync(self, group: RankGroup, to_sync: int, to_generate: int) -> None:
         """Make room for the engine, which will take that many more bytes than now in the sync, and afterwards."""

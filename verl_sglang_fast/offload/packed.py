@@ -118,6 +118,10 @@ class PackedTensors:
         if self._pack is not None:
             self._pack.mirror.mark_changed()
 
+    def notice_writes(self) -> None:
+        if self._pack is not None:
+            self._pack.mirror.notice_writes()
+
     def release_host(self) -> None:
         self.finish()
         self._pack = self._reserved = None  # the tensors keep the device's buffer alive

@@ -16,7 +16,7 @@ from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 
 
 class Use(Enum):
-    """What a model is fetched for. That says what may be written, and so what must be copied back."""
+    """What a model is fetched for. That says what will surely be written, and so must be copied back."""
 
     SCORING = auto()
     """A forward pass."""
@@ -47,8 +47,6 @@ class ModelTensors:
     optimizer: OptimizerState | None = None
     """None if there is none, or if it is not ours to move."""
     free_workspaces: Callable[[], None] = _nothing
-    forward_writes: Callable[[], bool] = lambda: False
-    """Whether the next forward pass will write the trained parameters."""
 
 
 class ModelStore:
@@ -85,10 +83,7 @@ class ModelStore:
     def fetch_model(self, use: Use, gradients: bool, frozen: bool = True) -> None:
         parts = self._parameters if frozen else self._tensors.trained
         if self._may_be_away(PARAMETERS, use):
-            _fetch(parts)
-        if use in (Use.TRAINING, Use.ANY) or (use is Use.SCORING and self._tensors.forward_writes()):
-            for part in parts if use is Use.ANY else self._tensors.trained:
-                part.mark_changed()
+            _fetch(parts, will_change=self._tensors.trained if use is Use.TRAINING else ())
         for buffer, nbytes in self._gradients if gradients else ():
             if not buffer.untyped_storage().nbytes():
                 allocate(buffer.untyped_storage(), nbytes)
@@ -103,7 +98,14 @@ class ModelStore:
             for part in self._parameters:
                 part.start_fetch()
 
+    def notice_writes(self) -> None:
+        """Before other code runs again after a `prefetch`. Its work on the device then waits for the parameters."""
+        for part in self._parameters:
+            part.notice_writes()
+
     def offload_model(self) -> None:
+        if self._scoring and self.next_to_score:
+            self.next_to_score.notice_writes()
         self._overdue, self._scoring = self._scoring and self.lingers, False
         if not self._overdue:
             self._offload([kind for kind in (GRADIENTS, PARAMETERS) if kind not in self.kept])
@@ -114,7 +116,7 @@ class ModelStore:
         for part in self._optimizer.parts:
             if self._may_be_away(OPTIMIZER, use):
                 part.start_fetch()
-            if use is not Use.READING:
+            if use is Use.TRAINING:
                 part.mark_changed()
         if use is not Use.TRAINING:
             self.finish()
@@ -129,7 +131,10 @@ class ModelStore:
         for part in self._optimizer.parts:
             part.start_offload()
         self.is_leaving = True
-        if not self.leaves_late:
+        if self.leaves_late:
+            for part in self._optimizer.parts:
+                part.notice_writes()
+        else:
             self.finish()
 
     def finish(self) -> None:
@@ -149,7 +154,7 @@ class ModelStore:
         """From now on these stay on the device. Gradients come at the next training."""
         for kind in kinds:
             self.kept.add(kind)
-            _fetch(self._parts(kind))
+            _fetch(self._parts(kind), will_change=self._parts(kind))
             for part in self._parts(kind):
                 part.release_host()
 
@@ -187,8 +192,10 @@ class ModelStore:
         release_cached_memory(self._device)
 
 
-def _fetch(parts: Sequence[Movable]) -> None:
+def _fetch(parts: Sequence[Movable], will_change: Sequence[Movable] = ()) -> None:
     for part in parts:
         part.start_fetch()
+    for part in will_change:
+        part.mark_changed()
     for part in parts:
         part.finish()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from verl_sglang_fast.kernels.checksum import checksums
 from verl_sglang_fast.layout.object_graph import ObjectGraph
-from verl_sglang_fast.layout.state import flat_storages, storages_in
+from verl_sglang_fast.layout.state import flat_storages, is_plain, storages_in
 from verl_sglang_fast.transport.device import release_cached_memory
 from verl_sglang_fast.transport.ipc import shared_memory
 from verl_sglang_fast.transport.messages import Inspected
@@ -35,10 +35,11 @@ def inspect(
     model: nn.Module, written: list[Tensor], poisoned: list[Tensor], unlisted: list[Tensor], with_digests: bool
 ) -> Inspected:
     """`unlisted` is memory that belongs with the model, although no walk may find it."""
-    held = storages_in(ObjectGraph([model], deep=True))
+    graph = ObjectGraph([model], deep=True)
+    held = storages_in(graph)
     with_nan = _with_nan(_among(held, [*written, *poisoned]))
     suspects = _among({name: held[name] for name in with_nan}, poisoned)
-    left = [name for name, flat in suspects.items() if _has_poison(flat)]
+    left = [name for name, flat in suspects.items() if has_poison(flat)]
     digests = {}
     if with_digests:
         awake = _among(held, [*flat_storages(model).values(), *written])
@@ -48,8 +49,9 @@ def inspect(
         known = set(map(Tensor.data_ptr, tensors.values()))
         tensors |= {f"memory at {raw.data_ptr():#x}": raw for raw in unlisted if raw.data_ptr() not in known}
         digests = checksums(tensors, set(with_nan))
+    nan_weights = [name for name in with_nan if _shows_nan(graph, held[name])]
     release_cached_memory(next(model.parameters()).device)
-    return Inspected(left, with_nan, digests)
+    return Inspected(left, with_nan, nan_weights, digests)
 
 
 @cache
@@ -57,7 +59,7 @@ def _is_nan_in(dtype: torch.dtype) -> bool:
     return bool(torch.full((8,), _POISON, dtype=torch.int16, device="cpu").view(dtype).isnan().any())
 
 
-def _has_poison(flat: Tensor) -> bool:
+def has_poison(flat: Tensor) -> bool:
     """Half of a wider number may have these bits by chance, so whole numbers are compared."""
     width = max(1, flat.itemsize // 2)
     chunks = flat.view(torch.int16).split(_CHUNK)
@@ -72,6 +74,12 @@ def _among(held: dict[str, Tensor], flats: Collection[Tensor]) -> dict[str, Tens
 def _with_nan(flats: dict[str, Tensor]) -> list[str]:
     found = {name: [chunk.isnan().any() for chunk in flat.split(_CHUNK)] for name, flat in flats.items()}
     return [name for name, chunks in found.items() if torch.stack(chunks).any()]
+
+
+def _shows_nan(graph: ObjectGraph, flat: Tensor) -> bool:
+    """In one of the tensors that lie in this storage. The padding between their rows may hold anything."""
+    views = (binding.value for binding in graph.tensors if is_plain(binding.value))
+    return any(view.isnan().any() for view in views if view.untyped_storage() is flat.untyped_storage())
 
 
 def _is_mapped(flat: Tensor) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
 from verl_sglang_fast.layout.provenance import Opaque
-from verl_sglang_fast.layout.trace import LoadTrace, Spec, Weights, trace_load
+from verl_sglang_fast.layout.trace import LoadTrace, Spec, Unsure, Weights, trace_load
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.receiver.derived import DerivedTensors
 from verl_sglang_fast.receiver.fp8 import held_in_fp8
@@ -92,6 +92,13 @@ class Loader:
         self._choose_calls(self._doubt_about_layers(manifest, trace) if self._collects else None)
         self.derived.find(trace)
         return trace
+
+    def dry_run(self, manifest: list[Spec]) -> LoadTrace:
+        """Of a load that is no sync. The rearranged layers must be as they were built."""
+        try:
+            return trace_load(self.model, manifest, self._load_in_turn)
+        except Unsure as unsure:
+            return unsure.trace
 
     def _choose_calls(self, doubt: str | None) -> None:
         self._by_layer = self._collects and not doubt

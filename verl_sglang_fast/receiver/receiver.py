@@ -7,18 +7,20 @@ from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 
 import msgspec
+import torch
 from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.layout.rebinding import bindings_of
 from verl_sglang_fast.layout.state import flat_storages
-from verl_sglang_fast.layout.trace import Spec, Unsure
+from verl_sglang_fast.layout.trace import Spec, Unsure, Weights
 from verl_sglang_fast.layout.watch import EngineWatch
 from verl_sglang_fast.log import logger
+from verl_sglang_fast.receiver.coverage import Coverage, start_of
 from verl_sglang_fast.receiver.direct import CopyTables
 from verl_sglang_fast.receiver.fp8 import check_blocks, check_precision
-from verl_sglang_fast.receiver.guards import ForwardGuard, unwritten
+from verl_sglang_fast.receiver.guards import ForwardGuard
 from verl_sglang_fast.receiver.inspection import inspect, poison, shows_poison
 from verl_sglang_fast.receiver.loading import Loader
 from verl_sglang_fast.receiver.post_processing import PostProcessingCheck
@@ -45,6 +47,7 @@ class Receiver:
         self._draft = draft
         self._device = next(model.parameters()).device
         self.sleep_backup = sleep_backup(model, self._device)
+        self._starts = {part: start_of(part) for part in (model, draft) if part is not None}
         self._forward_guard = ForwardGuard(model)
         self._post_processing = PostProcessingCheck(self._fingerprints)
         self._watch: EngineWatch | None = None
@@ -76,6 +79,7 @@ class Receiver:
                     wrote = True
                     self._forward_guard.close()
                 channel.send(self._carry_out(command, channel) or say.Done())
+            self._coverage.complete()
             if wrote:
                 self._forward_guard.open()
             # SGLang flushes its cache and answers while the last copies run. Its own work queues behind them.
@@ -101,6 +105,10 @@ class Receiver:
     @cached_property
     def _loader(self) -> Loader:
         return Loader(self._model, self._draft)
+
+    @cached_property
+    def _coverage(self) -> Coverage:
+        return Coverage(self._loader, self._starts, self._load_in_place)
 
     def _carry_out(self, command: say.Message, channel: Channel) -> say.Message | None:
         loader = self._loader
@@ -134,6 +142,7 @@ class Receiver:
             case say.Complete() if self._tables:
                 self._tables.complete()
                 loader.after_copies()
+                self._renew_caches()
                 self.sleep_backup.dropped = []
             case say.StartStream():
                 channel.send(say.Done())
@@ -161,20 +170,19 @@ class Receiver:
         self._map_only([])
         self.sleep_backup.drop([], lambda: False)
         loader, model = self._loader, self._loader.model
-        with loader.rearranged.as_built():
-            try:
+        try:
+            with loader.rearranged.as_built():
                 trace = loader.trace(manifest)
-            except NotDirect as obstacle:
-                loader.rearranged.check_written(None)
-                missed = None
-                if isinstance(obstacle, Unsure):
-                    check_precision(obstacle.trace)
-                    missed = unwritten(model, obstacle.trace)
-                return say.LoaderTraced({}, str(obstacle), missed, [], self.sleep_backup.nbytes)
-            check_precision(trace)
-            check_blocks(model, trace, manifest)
-            missed = unwritten(model, trace)
-        loader.rearranged.check_written(missed)
+                check_precision(trace)
+                check_blocks(model, trace, manifest)
+        except NotDirect as obstacle:
+            loader.rearranged.check_written(None)
+            uncovered = say.Uncovered()
+            if isinstance(obstacle, Unsure):
+                check_precision(obstacle.trace)
+                uncovered = self._coverage.examine(obstacle.trace, manifest)
+            return say.LoaderTraced({}, str(obstacle), uncovered, [], self.sleep_backup.nbytes)
+        uncovered = self._coverage.examine(trace, manifest)
         droppable = [name for name in trace.overwritten if shows_poison(trace.targets[name])]
         self._targets, self._droppable = list(trace.targets.values()), [trace.targets[name] for name in droppable]
         self._may_rebind = bool(trace.rebound or trace.copied_back)
@@ -185,7 +193,7 @@ class Receiver:
             f"the engine keeps {name_some(elsewhere)} off {self._device}" if elsewhere else None
         )
         wanted = loader.derived.left_to_copies(trace)
-        return say.LoaderTraced(wanted, problem, missed, droppable, self.sleep_backup.nbytes)
+        return say.LoaderTraced(wanted, problem, uncovered, droppable, self.sleep_backup.nbytes)
 
     def _fingerprints(self) -> dict[str, bytes]:
         model = self._loader.model
@@ -203,13 +211,23 @@ class Receiver:
             raise
 
     def _load(self, channel: Channel) -> None:
-        model = self._loader.model
-        before = bindings_of(model) if self._may_rebind or self._loads < _LOADS_FOLLOWED else None
-        load_stream(self._loader.load, channel, self._slots, self._device)
-        if before is not None and before.copy_back(bindings_of(model)):
-            self._may_rebind = True
+        self._coverage.before_load()
+        load_stream(self._load_in_place, channel, self._slots, self._device)
         self._loads += 1
         self.sleep_backup.dropped = []
+
+    def _load_in_place(self, weights: Weights) -> None:
+        model = self._loader.model
+        before = bindings_of(model) if self._may_rebind or self._loads < _LOADS_FOLLOWED else None
+        with torch.no_grad():
+            self._loader.load(weights)
+        if before is not None and before.copy_back(bindings_of(model)):
+            self._may_rebind = True
+        self._renew_caches()
+
+    def _renew_caches(self) -> None:
+        for start in self._starts.values():
+            start.passes.renew_caches(self._targets)
 
     def _targets_are_intact(self) -> bool:
         """An early start needs only the test by which sleep drops them. The rest of `Check` runs beside its copies."""

@@ -24,8 +24,7 @@ def load_stream(load: Load, channel: Channel, slots: list[Tensor], device: torch
     """Returns at `EndStream`, which the caller answers."""
     reader = _Reader(channel, slots, device)
     tensors = reader.tensors()
-    with torch.no_grad():
-        load(tensors)
+    load(tensors)
     if (left := next(tensors, None)) is not None:
         raise SyncError(f"load_weights returned without reading {left[0]}")
     if not reader.finished:

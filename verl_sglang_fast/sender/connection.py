@@ -10,7 +10,6 @@ import msgspec
 import torch
 
 from verl_sglang_fast.errors import SyncError, describe
-from verl_sglang_fast.layout.topology import Topology
 from verl_sglang_fast.sender.no_engine import NoEngine
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Listener
@@ -45,7 +44,7 @@ class EngineConnector:
     """Making one is a collective."""
 
     def __init__(
-        self, group: RankGroup, topology: Topology, engine: Engine | None, timeout_s: float, device: torch.device
+        self, group: RankGroup, engine: Engine | None, engine_size: int, timeout_s: float, device: torch.device
     ) -> None:
         self._group = group
         self._engine = engine
@@ -53,13 +52,15 @@ class EngineConnector:
         self._device = device
         self._listener = Listener()
         here = say.Endpoint(self._listener.address, self._listener.token, host_id(), device_id(device))
-        endpoints = group.all_gather(here)
+        endpoints, sizes = zip(*group.all_gather((here, engine_size)), strict=True)
         self._tickets: list[str] = []
         if engine is None:
             return
-        replica = topology.replica_of(group.rank)
-        if group.rank == replica[0]:  # one rank makes the request for its whole replica
-            peers = [endpoints[rank] for rank in replica]
+        first = group.world.receivers[0]
+        while first < group.rank:  # the engines for prefill and for decode may differ in size
+            first += sizes[first]
+        if first == group.rank:  # one rank makes the request for its whole engine
+            peers = list(endpoints[first : first + engine_size])
             patience = 3 * timeout_s  # longer than the trainer's, which can say who is to blame
             for engine_rank in range(len(peers)):
                 self._tickets.append(msgspec.json.encode(say.Ticket(engine_rank, peers, patience)).decode())

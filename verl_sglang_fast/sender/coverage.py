@@ -1,32 +1,48 @@
-"""One warning for the parameters that no sync writes, on whichever engine ranks."""
+"""Judge what the engine's ranks say of the parameters that no sync writes."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from verl_sglang_fast.errors import SyncError, name_some
+from verl_sglang_fast.layout.provenance import Piece, Ref
+from verl_sglang_fast.layout.trace import Spec
+from verl_sglang_fast.transport.messages import LoaderTraced
+from verl_sglang_fast.transport.rank_group import RankGroup
 
 
-def coverage_warning(unwritten: list[list[str] | None]) -> str | None:
-    """`unwritten` has an entry for each rank, which is None if its dry run failed."""
-    ranks_of: dict[str, list[int]] = defaultdict(list)
-    for rank, names in enumerate(unwritten):
-        for name in names or ():
-            ranks_of[name].append(rank)
-    names_of: dict[tuple[int, ...], list[str]] = defaultdict(list)
-    for name, ranks in ranks_of.items():
-        names_of[tuple(ranks)].append(name)
+def check_coverage(group: RankGroup, traced: LoaderTraced, manifest: list[Spec], unexported: Collection[str]) -> str:
+    """A collective. `unexported` are the parameters that this rank trains and its export lacks.
 
-    def where(ranks: tuple[int, ...]) -> str:
-        return "" if len(ranks) == len(unwritten) else f" (on rank {', '.join(map(str, ranks))})"
-
+    The files may serve only for what is not trained, since their values never change. Returns a line for the log.
+    """
+    own = traced.uncovered
+    from_files, valueless = (_of_all_ranks(group, names) for names in (own.from_files, own.valueless))
+    if from_files:
+        loaded = _loaded_anywhere(group, traced.wanted, manifest)
+        lost = _of_all_ranks(group, [*unexported, *(name for name in own.not_in_files if name not in loaded)])
+        with group.raise_on_all_ranks():
+            if lost:
+                raise SyncError(
+                    f"no sync writes the engine's {name_some(from_files)}, and no copy of the trainer's {name_some(lost)} "
+                    "reaches an engine. So with the files' values, the engine may not follow the training. The export "
+                    "and SGLang's loader disagree on this model: use other releases of them, or another trainer."
+                )
     findings = []
-    if names_of:
-        groups = "; ".join(", ".join(names) + where(ranks) for ranks, names in names_of.items())
-        findings.append(f"by a dry run, the trainer has nothing for {groups}")
-    if unknown := tuple(rank for rank, names in enumerate(unwritten) if names is None):
-        findings.append(f"the loader's dry run failed{where(unknown)}, so a sync may leave out any parameter")
-    if not findings:
-        return None
-    return (
-        f"sglang_fast: {'; '.join(findings)}. What no sync writes keeps the values that SGLang started with: "
-        "random ones, under load_format=dummy"
-    )
+    if from_files:
+        findings.append(f"the trainer lacks {name_some(from_files)}, which the engine takes from the model's files")
+    if valueless:
+        findings.append(f"nothing has a value for {name_some(valueless)}, so the job stops if a forward pass uses it")
+    return "; ".join(findings)
+
+
+def _of_all_ranks(group: RankGroup, own: list[str]) -> list[str]:
+    return list(dict.fromkeys(name for names in group.all_gather(own) for name in names))
+
+
+def _loaded_anywhere(group: RankGroup, wanted: Mapping[str, list[Piece]], manifest: list[Spec]) -> set[str]:
+    here = {origin.tensor for pieces in wanted.values() for origin, _ in pieces if isinstance(origin, Ref)}
+    anywhere = group.any_rank(np.array([spec.name in here for spec in manifest], dtype=bool))
+    return {spec.name for spec, loaded in zip(manifest, anywhere, strict=True) if loaded}

@@ -28,11 +28,11 @@ def _reply_to(command: say.Message) -> say.Message:
         case say.FindQuantised(manifest):
             return say.FoundQuantised([False] * len(manifest))
         case say.TraceLoader():
-            return say.LoaderTraced(wanted={}, obstacle=None, unwritten=[], droppable=[], kept_bytes=0)
+            return say.LoaderTraced(wanted={}, obstacle=None, uncovered=say.Uncovered(), droppable=[], kept_bytes=0)
         case say.Check():
             return say.Checked(unchanged=True)
         case say.Inspect():
-            return say.Inspected(poisoned=[], with_nan=[], digests={})
+            return say.Inspected(poisoned=[], with_nan=[], nan_weights=[], digests={})
         case say.Finish():
             return say.Finishing(fence=b"")
     return say.Done()

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
-from verl_sglang_fast.layout.composite import is_composite
+from verl_sglang_fast.layout.operations import is_composite
 from verl_sglang_fast.layout.provenance import Ref
 from verl_sglang_fast.layout.shard_index import Held
 from verl_sglang_fast.layout.state import ModelState, byte_span, is_plain, overlapping

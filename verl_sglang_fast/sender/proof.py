@@ -74,6 +74,6 @@ class Proof:
             logger.info(said, hashlib.blake2b(b"".join(each), digest_size=8).hexdigest())
 
     def _warn_of_nans(self, seen: Inspected) -> None:
-        with_nan = list(dict.fromkeys(name for names in self._group.all_gather(seen.with_nan) for name in names))
+        with_nan = list(dict.fromkeys(name for names in self._group.all_gather(seen.nan_weights) for name in names))
         if with_nan and self._group.rank == 0:
             logger.warning("sglang_fast: the trainer's weights put NaNs into the engine's %s", name_some(with_nan))

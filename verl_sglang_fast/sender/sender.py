@@ -61,10 +61,8 @@ class Sender:
         self._group = group = group or RankGroup(options.timeout_s)
         with group.raise_on_all_ranks() as post_processes:
             post_processes.value = engine is not None and engine.post_processes
-            self._topology = Topology(
-                group.all_gather(host_id()), group.world.senders, group.world.receivers, engine_size
-            )
-            self._connector = EngineConnector(group, self._topology, engine, options.timeout_s, device)
+            self._topology = Topology(group.all_gather(host_id()), group.world.senders, group.world.receivers)
+            self._connector = EngineConnector(group, engine, engine_size, options.timeout_s, device)
         self._stream_apart = StreamApart(group, device) if self._topology.apart else None
         self._setup = Setup(group, self._topology, options, device, quantiser, self._stream_apart or send_stream)
         self._peers = ExchangeGroup(group, device, exchange_room)
@@ -196,7 +194,7 @@ class Sender:
             return
         manifest = self._setup.from_senders(export.manifest)
         sync.check_complete(manifest)
-        wanted = sync.trace_loader(manifest)
+        wanted = sync.trace_loader(manifest, export.unexported)
         if self._options.path == "stream":
             return
         try:

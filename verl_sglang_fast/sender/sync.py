@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from verl_sglang_fast.layout.topology import Topology
 from verl_sglang_fast.layout.trace import Spec, Weights
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import Options
-from verl_sglang_fast.sender.coverage import coverage_warning
+from verl_sglang_fast.sender.coverage import check_coverage
 from verl_sglang_fast.sender.fp8 import Quantiser, quantise_export
 from verl_sglang_fast.sender.proof import Proof
 from verl_sglang_fast.sender.sources import IpcExport
@@ -57,7 +57,7 @@ class LoaderTrace:
     droppable: list[str] = field(default_factory=list)
     obstacle: str | None = None
     kept_bytes: int = 0
-    coverage: str | None = None
+    coverage: str = ""
     streams: int = 0
     """Syncs by `stream` since then."""
 
@@ -101,14 +101,15 @@ class Sync:
                 changed.value = _ENGINE
         return _CHANGED[changed.value]
 
-    def trace_loader(self, manifest: list[Spec]) -> dict[str, list[Piece]]:
+    def trace_loader(self, manifest: list[Spec], unexported: Collection[str] = ()) -> dict[str, list[Piece]]:
         """Have the engine dry-run its loader on these tensors. Returns what each of its own tensors wants."""
         quantised = self._find_quantised(manifest)
+        sent = quantised_manifest(manifest, quantised)
         with self.group.raise_on_all_ranks():
-            traced = self.link.ask(say.TraceLoader(quantised_manifest(manifest, quantised)), say.LoaderTraced)
-        coverage = coverage_warning(self.group.all_gather(traced.unwritten)[self._setup.topology.receivers[0] :])
-        if coverage not in (None, self.loader.coverage) and self.group.rank == 0:
-            logger.warning(coverage)
+            traced = self.link.ask(say.TraceLoader(sent), say.LoaderTraced)
+        coverage = check_coverage(self.group, traced, sent, unexported)
+        if coverage not in ("", self.loader.coverage) and self.group.rank == 0:
+            logger.info("sglang_fast: %s", coverage)
         targets = sorted(traced.wanted)
         self.loader = LoaderTrace(
             manifest, quantised, targets, traced.droppable, traced.obstacle, traced.kept_bytes, coverage

@@ -65,12 +65,20 @@ class TraceLoader(_Message):
     manifest: list[Spec]
 
 
+class Uncovered(Struct, frozen=True):
+    """Weights, or parts of them, that no sync writes."""
+
+    from_files: list[str] = []
+    valueless: list[str] = []
+    not_in_files: list[str] = []
+    """The exported tensors that the files lack, if we have looked."""
+
+
 class LoaderTraced(_Message):
     wanted: dict[str, list[Piece]]
     obstacle: str | None
     """Why `direct` cannot serve this engine."""
-    unwritten: list[str] | None
-    """Parameters, or parts of them, that no sync writes. None if the dry run failed."""
+    uncovered: Uncovered
     droppable: list[str]
     """The tensors that sleep need not save, and that `Poison` fills."""
     kept_bytes: int
@@ -203,6 +211,8 @@ class Inspected(_Message):
     """Tensors in which some poison is left."""
     with_nan: list[str]
     """Tensors that a load writes and that hold a NaN."""
+    nan_weights: list[str]
+    """Those of them whose NaN is not only in a storage's padding."""
     digests: dict[str, bytes]
     """Of every tensor that the model holds."""
 

@@ -42,7 +42,9 @@ def our_adapter(path: str, model: Path, server: Server, device: str, **rollout: 
 
 def connect(adapter: FastServerAdapter, trainer: Trainer, server: Server) -> None:
     """As our replica does, but with the adapter's own options in place of a budget's."""
-    adapter.connect(trainer, ReplicaInfo(HOST, server.port, adapter.spec.options, choose_path(JobSpec(adapter.spec))))
+    spec = adapter.spec
+    info = ReplicaInfo(HOST, server.port, range(spec.engine_size), spec.options, choose_path(JobSpec(spec)))
+    adapter.connect(trainer, info)
 
 
 class PerTensor(ServerAdapter):

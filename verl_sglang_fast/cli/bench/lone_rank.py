@@ -71,7 +71,7 @@ def hosts_of(ranks: int) -> list[str]:
 def write_script(cluster: Cluster, rank: int, held: Held, bucket_bytes: int) -> Script:
     """For an offloaded rank that is the first of its set."""
     ranks, size, most = sum(map(len, cluster.holders)), len(cluster.wanted), round_bytes(bucket_bytes, offloads=True)
-    topology, planners = Topology(hosts_of(ranks), range(ranks), range(ranks), size), list(map(Planner, cluster.wanted))
+    topology, planners = Topology(hosts_of(ranks), range(ranks), range(ranks)), list(map(Planner, cluster.wanted))
     wanted_bytes = [sum(need.nbytes for need in planner.needs) for planner in planners]
     set_of = {member: number for number, members in enumerate(cluster.holders) for member in members}
     outlines = [
@@ -126,7 +126,7 @@ def play(script: Script) -> list[bytes]:
         range(script.ranks),
         torch.device("cpu"),
     )
-    topology, most = Topology(hosts_of(script.ranks), everyone, everyone, 1), round_bytes(script.bucket_bytes, True)
+    topology, most = Topology(hosts_of(script.ranks), everyone, everyone), round_bytes(script.bucket_bytes, True)
     pulls = plan_pulls(group, topology, decode(script.held, type=Held), decode(script.wanted, type=Held), (), most)
     rounds = Rounds(group, pulls.copies, PlainReader(), True, script.bucket_bytes, cpu)
     forwarding = Forwarding(group, pulls.forwarded, most, cpu)

@@ -78,7 +78,7 @@ def traffic_apart(
 ) -> tuple[list[int], Counter[int]]:
     """For engines on GPUs of their own: the bytes that each rank with this place receives, and who sends them."""
     senders, ranks = len(held), len(held) + receivers
-    topology = Topology(hosts_of(ranks), range(senders), range(senders, ranks), engine_size)
+    topology = Topology(hosts_of(ranks), range(senders), range(senders, ranks))
     groups = [Holders([rank], decode(data, type=Held)) for rank, data in enumerate(held)]
     index, planner = ShardIndex.of(groups, topology.hosts), Planner(decode(wanted, type=Held))
     needed = sum(need.nbytes for need in planner.needs)

@@ -21,10 +21,10 @@ from verl_sglang_fast.cli.plan.standalone import parse_trainers_side
 from verl_sglang_fast.cli.users_script import UsersJob, run_script
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.integrations.seam import PLAN, TUNING
-from verl_sglang_fast.integrations.verl.path import why_stock_fallback
 from verl_sglang_fast.integrations.verl.stack import V09, check_stack, features_of
 from verl_sglang_fast.integrations.verl.v09.checks import review, sizing_variables
 from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+from verl_sglang_fast.integrations.verl.v09.standalone import merge_lora_for_engines_apart
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.portable.environment import portable_environment
 from verl_sglang_fast.portable.supervisor import Progress, scratch_folder, supervised, tail
@@ -81,6 +81,7 @@ def question_about_script(job: UsersJob, gb: float) -> Question:
 
 def _question(config: DictConfig, line: CommandLine, gb: float, cwd: Path) -> Question:
     check_counts(config)
+    merge_lora_for_engines_apart(config)
     spec = parse_trainers_side(config)
     stack_warnings = check_stack(V09, features_of(spec) | {TUNING, PLAN})
     try:
@@ -105,6 +106,4 @@ def _question(config: DictConfig, line: CommandLine, gb: float, cwd: Path) -> Qu
         warnings.append("config.json starts with a byte-order mark, which transformers refuses. Save it without one.")
     if config.reward.reward_model.enable:
         warnings.append("Reward models are not counted here.")
-    if reason := why_stock_fallback(spec.rollout):
-        warnings.append(f"The launch will leave the engine's memory and its sync to verl, because {reason}.")
     return Question(spec, source, fields, gb, warnings, sizing_variables(config))

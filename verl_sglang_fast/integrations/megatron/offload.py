@@ -13,7 +13,6 @@ from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.parallel_state import get_global_memory_buffer
 from torch import Tensor, nn
 
-from verl_sglang_fast.integrations.megatron.param_gather import param_gather_is_pending
 from verl_sglang_fast.integrations.megatron.subclasses import first_subclass
 from verl_sglang_fast.offload.mirror import Mirror
 from verl_sglang_fast.offload.packed import PackedTensors
@@ -84,7 +83,6 @@ def tensors_of(chunks: Sequence[nn.Module], optimizer: Any, device: torch.device
         gradients=[buffer.grad_data for buffer in buffers],
         optimizer=None if optimizer is None else _state_of(optimizer, device, copies),
         free_workspaces=functools.partial(_free_quantised_weights, chunks),
-        forward_writes=functools.partial(param_gather_is_pending, chunks),
     )
 
 

@@ -22,10 +22,6 @@ def finish_param_gather(chunks: Iterable[object]) -> None:
         group.start_param_sync(force_sync=True)
 
 
-def param_gather_is_pending(chunks: Iterable[object]) -> bool:
-    return next(_pending_groups(chunks), None) is not None
-
-
 def _pending_groups(chunks: Iterable[object]) -> Iterator[Any]:
     for chunk in chunks:
         if not isinstance(chunk, DistributedDataParallel) or not chunk.ddp_config.overlap_param_gather:

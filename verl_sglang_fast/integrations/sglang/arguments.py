@@ -54,6 +54,8 @@ def _renamed(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for old, new in _RENAMED.items():
         if old in renamed and old not in known:
             renamed.setdefault(new, renamed.pop(old))
+    if "disaggregation_decode_tp" not in known:  # verl passes it, and these releases find it out themselves
+        renamed.pop("disaggregation_decode_tp", None)
     if "enable_dp_attention" not in known and renamed.pop("enable_dp_attention", False):  # in 1.0.1
         renamed["attn_dp_size"] = renamed.pop("dp_size", 1)
     return renamed

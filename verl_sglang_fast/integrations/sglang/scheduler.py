@@ -14,6 +14,7 @@ from verl_sglang_fast.integrations.seam import Seam
 from verl_sglang_fast.integrations.sglang import seams
 from verl_sglang_fast.integrations.sglang.fp8 import leave_ragged_layers_unquantised, restore_cache_scales
 from verl_sglang_fast.integrations.sglang.memory_saver import use_a_pool_for_each_tag
+from verl_sglang_fast.integrations.sglang.start import build_and_note_start, randomise_only_parameters
 from verl_sglang_fast.receiver.rearranging import watch_back_ends
 from verl_sglang_fast.receiver.receiver import Receiver, refuse
 from verl_sglang_fast.transport.device import synchronize_all_streams
@@ -41,8 +42,11 @@ def run_scheduler_process(server_args: Any, *args: Any, **kwargs: Any) -> None:
     seams.RUN_SCHEDULER.get()(server_args, *args, **kwargs)
 
 
+@cache
 def hook_model_building() -> None:
     leave_ragged_layers_unquantised()
+    seams.BUILD_MODEL.wrap(build_and_note_start)
+    seams.RANDOMISE.wrap(randomise_only_parameters)
     if not seams.UPDATE_SESSIONS.exists:  # with those, SGLang would rearrange the weights again after us
         seams.BUILD_MODEL.wrap(_build_and_watch)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from math import gcd
 from typing import Any, Literal, Protocol
 
 from omegaconf import DictConfig, OmegaConf
@@ -48,12 +49,16 @@ def parse_rollout(rollout: Section, model: Section) -> RolloutSpec:
     with suppress(ConfigError):
         fraction = _users_fraction(rollout)
     agent_loop = setting(rollout, "agent.default_agent_loop", "single_turn_agent")
+    tp, disaggregated_sizes = _size(rollout, "tensor_model_parallel_size"), tuple[int, ...]()
+    if setting(rollout, "disaggregation.enabled"):
+        decode = _size(rollout, "disaggregation.decode_tensor_model_parallel_size", default=tp)
+        disaggregated_sizes = (tp, *[decode] * _size(rollout, "disaggregation.decode_replicas"))
     return RolloutSpec(
         options=options,
         model_path=str(setting(model, "path", "")),
         use_shm=bool(setting(model, "use_shm")),
         trust_remote_code=bool(setting(model, "trust_remote_code")),
-        tp=_size(rollout, "tensor_model_parallel_size"),
+        tp=gcd(tp, *disaggregated_sizes),
         dp=_size(rollout, "data_parallel_size"),
         ep=_size(rollout, "expert_parallel_size"),
         pp=_size(rollout, "pipeline_model_parallel_size"),
@@ -77,7 +82,7 @@ def parse_rollout(rollout: Section, model: Section) -> RolloutSpec:
         trains_draft=_trains_draft(rollout, model),
         draft_arguments=_draft_arguments(rollout),
         replays_routes=bool(setting(rollout, "enable_rollout_routing_replay")),
-        disaggregated=bool(setting(rollout, "disaggregation.enabled")),
+        disaggregated_sizes=disaggregated_sizes,
         checkpoint_backend=setting(rollout, "checkpoint_engine.backend", "naive"),
         checkpoint_bucket_mb=setting(rollout, "checkpoint_engine.update_weights_bucket_megabytes", 0),
     )

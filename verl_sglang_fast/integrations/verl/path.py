@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from verl_sglang_fast import ROLLOUT_NAME
-from verl_sglang_fast.integrations.verl.spec import JobSpec, RolloutSpec
+from verl_sglang_fast.integrations.verl.spec import JobSpec
 from verl_sglang_fast.options import PREFIX
+
+VERLS_DELTAS = "delta_sharded"
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,6 @@ class PathChoice:
 
 
 def choose_path(job: JobSpec) -> PathChoice:
-    reason = why_stock_fallback(job.rollout)
-    if reason:
-        return PathChoice("stock", reason)
     if job.rollout.lora == "adapter":  # the base weights go once, by `stream`
         return PathChoice("stock", "LoRA is served as an adapter")
     reason = _why_stream(job)
@@ -44,20 +43,11 @@ def standalone_job(job: JobSpec) -> tuple[JobSpec, PathChoice]:
         return replace(job, rollout=replace(job.rollout, checkpoint_backend=backend), mode="standalone", origin=None)
 
     backend = job.rollout.checkpoint_backend
-    ours_may_serve = backend in ("nccl", ROLLOUT_NAME)
+    ours_may_serve = backend in ("nccl", VERLS_DELTAS, ROLLOUT_NAME)
     choice = choose_path(fed_by(ROLLOUT_NAME if ours_may_serve else backend))
     if ours_may_serve:
         backend = ROLLOUT_NAME if choice.path == "direct" else "nccl"
     return replace(fed_by(backend), trainer=None), choice
-
-
-def why_stock_fallback(rollout: RolloutSpec) -> str | None:
-    """Why these replicas must run as verl's own `sglang`, if they must."""
-    if rollout.disaggregated:
-        return "prefill and decode are disaggregated"
-    if rollout.checkpoint_backend == "delta_sharded":
-        return "weights go through the delta_sharded checkpoint engine"
-    return None
 
 
 def reads_host_copy(job: JobSpec) -> bool:
@@ -70,14 +60,14 @@ def reads_host_copy(job: JobSpec) -> bool:
 
 def ruled_out(job: JobSpec) -> Iterator[str]:
     """A message for each of the user's options that the job's other settings make impossible."""
-    choice, options, fallback = choose_path(job), job.rollout.options, why_stock_fallback(job.rollout)
-    if (options.path == "direct" and choice.path != "direct") or (options.path == "stream" and fallback):
-        yield f"{PREFIX}.path={options.path} cannot be used, because {choice.reason}. Set path=auto."
+    choice = choose_path(job)
+    if job.rollout.options.path == "direct" and choice.path != "direct":
+        yield f"{PREFIX}.path=direct cannot be used, because {choice.reason}. Set path=auto."
     yield from sleep_ruled_out(job)
 
 
 def sleep_ruled_out(job: JobSpec) -> Iterator[str]:
-    reason = why_stock_fallback(job.rollout) or job.why_not_drop
+    reason = job.why_not_drop
     if reason and job.rollout.options.sleep == "drop":
         yield f"{PREFIX}.sleep=drop would lose the engine's weights, because {reason}. Use auto, keep or backup."
 

@@ -58,7 +58,8 @@ class RolloutSpec:
     draft_arguments: Mapping[str, Any]
     """Those that verl gives SGLang for MTP."""
     replays_routes: bool
-    disaggregated: bool
+    disaggregated_sizes: tuple[int, ...]
+    """Of a replica's engine for prefill and those for decode, if it has such. `tp` is then their common divisor."""
     checkpoint_backend: str
     checkpoint_bucket_mb: int
 

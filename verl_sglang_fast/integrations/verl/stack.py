@@ -14,7 +14,7 @@ from verl_sglang_fast.integrations.megatron import seams as megatron
 from verl_sglang_fast.integrations.seam import Feature, Seam
 from verl_sglang_fast.integrations.sglang import seams as sglang
 from verl_sglang_fast.integrations.sglang.v04 import seams as sglang_04
-from verl_sglang_fast.integrations.verl.path import standalone_job, why_stock_fallback
+from verl_sglang_fast.integrations.verl.path import standalone_job
 from verl_sglang_fast.integrations.verl.spec import JobSpec
 from verl_sglang_fast.integrations.verl.v05 import seams as verl_05
 from verl_sglang_fast.integrations.verl.v09 import seams as verl_09
@@ -59,8 +59,6 @@ def is_available(feature: Feature) -> bool:
 def features_of(job: JobSpec) -> set[Feature]:
     """Those without which this job cannot run."""
     rollout, actor = job.rollout, job.trainer.actor if job.trainer else None
-    if why_stock_fallback(rollout):
-        return set()
     uses = {
         seam.MEGATRON: actor is not None and actor.is_megatron,
         seam.FSDP: actor is not None and not actor.is_megatron,
@@ -69,6 +67,7 @@ def features_of(job: JobSpec) -> set[Feature]:
         seam.DRAFT: rollout.trains_draft,
         seam.ROUTER_REPLAY: rollout.replays_routes,
         seam.STANDALONE: bool(rollout.own_nodes) and standalone_job(job)[1].path == "direct",
+        seam.DISAGGREGATION: bool(rollout.disaggregated_sizes),
         seam.TUNING: rollout.needs_tuning,
     }
     return {feature for feature, used in uses.items() if used}

@@ -17,6 +17,7 @@ from torch import Tensor
 from verl_sglang_fast.integrations.seam import replaced
 from verl_sglang_fast.integrations.sglang import scheduler as our_scheduler
 from verl_sglang_fast.integrations.sglang.arguments import LOADER
+from verl_sglang_fast.integrations.sglang.start import build_and_note_start, randomise_only_parameters
 from verl_sglang_fast.integrations.sglang.v04 import seams
 from verl_sglang_fast.integrations.sglang.v04.features import HAS_FUSION_SWITCH, HAS_LOADER_HOOK
 from verl_sglang_fast.layout.trace import Weights
@@ -33,6 +34,9 @@ def _run_scheduler(sleep: str, *args: Any) -> None:
     if not HAS_LOADER_HOOK:
         _supply_loader_hook()
     mend_deepseek()
+    # Under a dispatch mode, these releases' PyTorch gives up compiling a function for good.
+    seams.BUILD_MODEL.wrap(functools.partial(build_and_note_start, finds_caches=False))
+    seams.RANDOMISE.wrap(randomise_only_parameters)
     if sleep == "keep":
         _keep_weights_awake()
     _attach_receiver(saves_weights=sleep == "backup")

@@ -24,6 +24,8 @@ SEAMS.add_all(
     f"{_SRT}.model_executor.model_runner:ModelRunner",
     "initialize load_model update_weights_from_tensor memory_saver_adapter req_to_token_pool token_to_kv_pool",
 )
+BUILD_MODEL = SEAMS.add(CORE, f"{_SRT}.model_loader.loader:_initialize_model(load_config)")
+RANDOMISE = SEAMS.add(CORE, f"{_SRT}.model_loader.loader:initialize_dummy_weights")
 SEAMS.add(CORE, f"{_SRT}.torch_memory_saver_adapter:TorchMemorySaverAdapter.create")
 SEAMS.add_all(CORE, f"{_SRT}.models.deepseek_v2:DeepseekV2ForCausalLM", "load_weights post_load_weights")
 
@@ -33,5 +35,4 @@ SEAMS.add_all(TUNING, f"{_SRT}.distributed.parallel_state", "_TP _PP")
 SEAMS.add(TUNING, f"{_SRT}.layers.dp_attention:_ATTN_TP_SIZE")
 SEAMS.add(TUNING, f"{_SRT}.layers.rotary_embedding:_ROPE_DICT")
 SEAMS.add(TUNING, f"{_SRT}.managers.schedule_batch:global_server_args_dict")
-SEAMS.add(TUNING, f"{_SRT}.model_loader.loader:_initialize_model")
 SEAMS.add_all(TUNING, f"{_SRT}.model_loader.utils", "get_model_architecture set_default_torch_dtype")

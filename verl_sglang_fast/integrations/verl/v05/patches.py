@@ -32,7 +32,9 @@ def _build_our_manager(verls_build: Function, worker: Any, *args: Any, **kwargs:
     check_config(worker.config)  # first: on another verl or SGLang, the imports below would fail obscurely
     from verl_sglang_fast.integrations.sglang.v04.patches import in_new_schedulers
     from verl_sglang_fast.integrations.verl.config import parse_rollout
+    from verl_sglang_fast.integrations.verl.resume import load_one_set_of_weights
     from verl_sglang_fast.integrations.verl.v05 import engine, manager, tuning
+    from verl_sglang_fast.integrations.verl.v05.agreement import compare_in_first_step
     from verl_sglang_fast.transport.rank_group import RankGroup
 
     settings, spec = worker.config.rollout, parse_rollout(worker.config.rollout, worker.config.model)
@@ -52,6 +54,8 @@ def _build_our_manager(verls_build: Function, worker: Any, *args: Any, **kwargs:
     finally:
         settings.name = ROLLOUT_NAME
     _finish_param_gather_after_updates(worker)
+    compare_in_first_step(worker, spec.options)
+    seams.LOAD_CHECKPOINT.wrap(load_one_set_of_weights)
     if settings.mode == "sync":
         sharding_manager.prepare_now()
     elif group.rank == 0:

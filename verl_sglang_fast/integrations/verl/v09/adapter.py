@@ -40,6 +40,8 @@ class ReplicaInfo:
 
     host: str
     port: int
+    ranks: range
+    """The engine's, among those of its replica."""
     options: Options
     """As the budget completed them."""
     choice: PathChoice
@@ -88,6 +90,8 @@ class FastServerAdapter(ServerAdapter):
         self._wake_s: dict[tuple[str, ...], float] = {}
         self._sync_s = 0.0
         self._report: SyncReport | None = None
+        self._leads = False
+        """This rank makes the requests for its whole engine."""
         self._has_adapter = self._weights_slept = False
 
     def connect(
@@ -102,21 +106,21 @@ class FastServerAdapter(ServerAdapter):
         group = RankGroup(options.timeout_s)
         client, device = self._client_of(replica), torch.device(get_device_id())
         quantiser = quantiser_for(self.spec, self.model_config.local_path)
-        sender = Sender(
-            trainer, client, self.spec.engine_size, options, device, group, quantiser, replica.exchange_room
-        )
+        sender = Sender(trainer, client, len(replica.ranks), options, device, group, quantiser, replica.exchange_room)
         summary = sender.prepare()
         self._connection = _Connection(replica, group, client, sender)
         self._server, self._offloader = replica.server, offloader
+        self._leads = self.rollout_rank == replica.ranks[0]
         return summary
 
     def attach(self, checkpoint_engine: FastCheckpointEngine, replica: ReplicaInfo) -> None:
         """In place of `connect`, where our checkpoint engine brings the weights. Not a collective."""
         quantiser = quantiser_for(self.spec, self.model_config.local_path)
         checkpoint_engine.receive_into(
-            self._client_of(replica), Replica(self.spec.engine_size, replica.options), quantiser
+            self._client_of(replica), Replica(len(replica.ranks), replica.options), quantiser
         )
         self._server = replica.server
+        self._leads = self.rollout_rank == replica.ranks[0]
 
     async def resume(self, tags: list[str]) -> None:
         if "weights" in tags:
@@ -141,14 +145,14 @@ class FastServerAdapter(ServerAdapter):
             await super().resume(tags)
         elif self.spec.frees_cache:
             self._weights_slept |= "weights" in tags
-            if self.rollout_rank == 0:
+            if self._leads:
                 connection.client.resume(tags)
         self._wake_s[tuple(tags)] = time.perf_counter() - started
 
     async def release(self) -> None:
         if self._connection is None:
             await super().release()
-        elif self.rollout_rank == 0 and self.spec.frees_cache:
+        elif self._leads and self.spec.frees_cache:
             self._connection.client.release(["kv_cache"] if self.sleep_level == 1 else ["kv_cache", "weights"])
 
     async def update_weights(self, weights: Any, global_steps: int | None = None, **kwargs: Any) -> None:
@@ -191,7 +195,7 @@ class FastServerAdapter(ServerAdapter):
             self._report = await relay(weights, self._sync)
         else:
             self._report = self._sync(weights)
-        if self._server is not None and self.rollout_rank == 0 and global_steps is not None:
+        if self._server is not None and self._leads and global_steps is not None:
             await self._server.set_global_steps.remote(global_steps)
         self._sync_s = time.perf_counter() - started
 
@@ -212,9 +216,11 @@ class FastServerAdapter(ServerAdapter):
         with connection.group.raise_on_all_ranks():
             # On every rank, since the export and `full_tensor` are collectives.
             tensors = {key: part.full_tensor() if isinstance(part, DTensor) else part for key, part in weights}
-            if self.rollout_rank == 0:
+            if self._leads:
                 if self._has_adapter:
                     client.unload_adapter(name)
-                client.load_adapter(name, adapter_config(peft_config), pickle_by_value(tensors), self.spec.engine_size)
+                client.load_adapter(
+                    name, adapter_config(peft_config), pickle_by_value(tensors), len(connection.replica.ranks)
+                )
                 self._has_adapter = True
                 await connection.replica.server.clear_kv_cache.remote()

@@ -31,7 +31,7 @@ from verl_sglang_fast.transport.world import JoinedWorld
 
 
 class Replica(NamedTuple):
-    """What a rollout rank tells the others of its engine."""
+    """What a rollout rank knows of its engine."""
 
     size: int
     options: Options
@@ -45,7 +45,7 @@ class Meeting:
     name: str
     senders: int
     receivers: int
-    replica: Replica
+    options: Options
 
 
 class _Joined(NamedTuple):
@@ -85,10 +85,8 @@ class FastCheckpointEngine(CheckpointEngine):
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
         senders, receivers = actor_wg_world_size, rollout_world_size
         replicas: list[Replica] = [each["replica"] for each in metadata[senders:]]
-        if len(sizes := sorted({replica.size for replica in replicas})) != 1:
-            raise SyncError(f"one sync serves replicas of one size, and these have {sizes} ranks")
         # Each replica has had its own budget, and all must use one bucket.
-        tightest = min(replicas, key=lambda replica: replica.options.bucket_bytes)
+        tightest = min((replica.options for replica in replicas), key=lambda options: options.bucket_bytes)
         meeting = Meeting(metadata[0]["url"], uuid.uuid4().hex, senders, receivers, tightest)
         return (
             {"rank": list(range(senders)), "meeting": [meeting] * senders},
@@ -99,7 +97,8 @@ class FastCheckpointEngine(CheckpointEngine):
         """Form a new group, trace and plan. The next sync proves the plan."""
         assert self._trainer is not None
         self._leave()
-        size, options = meeting.replica
+        options = meeting.options
+        size = self._replica.size if self._replica else 0
         store = dist.PrefixStore(meeting.name, _store_at(meeting.url, self._is_master, options.timeout_s))
         world = JoinedWorld(store, rank, meeting.senders, meeting.receivers, ray.util.get_node_ip_address())
         group, device = RankGroup(options.timeout_s, world), torch.device(get_device_id())

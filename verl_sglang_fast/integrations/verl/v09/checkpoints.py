@@ -1,4 +1,4 @@
-"""Have each of verl's Megatron trainers save whole checkpoints, and resume with the weights that it saved."""
+"""Have each of verl's trainers save whole checkpoints, and resume with the weights that it saved."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from verl_sglang_fast.errors import CheckpointError, name_some
 from verl_sglang_fast.integrations.megatron.export import without_padding
 from verl_sglang_fast.integrations.seam import Function
+from verl_sglang_fast.integrations.verl.resume import load_one_set_of_weights
 from verl_sglang_fast.integrations.verl.v09 import seams
 from verl_sglang_fast.layout.trace import Weights
 from verl_sglang_fast.weight_files import read_headers, write_weights
@@ -30,7 +31,14 @@ _exported_names: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 def keep_checkpoints_whole() -> None:
     """For every checkpoint manager of this process, whatever its model's role."""
     seams.SAVE_WEIGHTS.wrap(_save_weights)
-    seams.LOAD_CHECKPOINT.wrap(_load_checkpoint)
+    seams.LOAD_CHECKPOINT.wrap(load_one_set_of_weights)
+    seams.SAVE_MODEL_CODE.wrap(_save_only_the_models_own_code)
+
+
+def _save_only_the_models_own_code(verls_save: Function, model: Any, *args: Any, **kwargs: Any) -> None:
+    """If config.json names code that transformers' own class has replaced, this would make the rest of a save raise."""
+    if model._auto_class is not None:
+        verls_save(model, *args, **kwargs)
 
 
 def _save_weights(verls_save: Function, manager: Any, folder: str) -> None:
@@ -87,10 +95,3 @@ def _export(manager: Any) -> Weights:
     else:
         weights = manager.bridge.export_hf_weights(manager.model, show_progress=False)
     return without_padding(weights, manager.hf_config.get_text_config().vocab_size)
-
-
-def _load_checkpoint(verls_load: Function, manager: Any, *args: Any, **kwargs: Any) -> None:
-    """Each step overwrites the parameters from the optimizer's fp32 copy, which only its own state would renew."""
-    verls_load(manager, *args, **kwargs)
-    if manager.optimizer is not None and not manager.should_load_optimizer:
-        manager.optimizer.reload_model_params()

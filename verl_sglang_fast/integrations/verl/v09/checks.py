@@ -17,7 +17,7 @@ from verl_sglang_fast.integrations.verl.config import option_faults, parse_job, 
 from verl_sglang_fast.integrations.verl.division import indivisible
 from verl_sglang_fast.integrations.verl.fp8_layout import WHOLE_SHARED_EXPERTS, cut_blocks
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
-from verl_sglang_fast.integrations.verl.path import ruled_out, why_stock_fallback
+from verl_sglang_fast.integrations.verl.path import ruled_out
 from verl_sglang_fast.integrations.verl.spec import ROLES, JobSpec
 from verl_sglang_fast.integrations.verl.stack import V09, check_stack, features_of
 from verl_sglang_fast.integrations.verl.v09.nodes import check_nodes_when_ray_starts
@@ -93,7 +93,7 @@ def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
     rollout, engine = spec.rollout, spec.rollout.sglang_arguments
     # With nodes for the rollout, there may be no replica beside the trainer, and then its kind does not matter.
     yield from ruled_out(replace(spec, trainer=None) if rollout.own_nodes else spec)
-    if torch_is_for_rocm() and not why_stock_fallback(rollout):
+    if torch_is_for_rocm():
         yield ROCM_REFUSAL
     if engine.get("enable_eplb"):
         yield (
@@ -124,9 +124,7 @@ def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
             )
             break  # the other models follow the actor's settings
     back_end = engine.get("moe_runner_backend")
-    if back_end in _REARRANGING and (
-        back_end == "aiter" or sglang.UPDATE_SESSIONS.exists or why_stock_fallback(rollout)
-    ):
+    if back_end in _REARRANGING and (back_end == "aiter" or sglang.UPDATE_SESSIONS.exists):
         yield (
             f"The MoE back end {back_end} rearranges its weights after loading, which we cannot show to be exact in "
             f"this job. Set {ROLLOUT}.engine_kwargs.sglang.moe_runner_backend=triton."

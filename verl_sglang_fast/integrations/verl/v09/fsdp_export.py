@@ -32,7 +32,7 @@ def export_as_published(trainer: Any) -> None:
     def as_published(weights: Weights, *_: object) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
             if name in published:
-                yield name, tensor
+                yield name, _as_in_files(tensor, published[name])
             else:
                 yield from _convert(trainer.module, published, verls_unfuse([(name, tensor)], model_type), name, tensor)
 
@@ -42,6 +42,13 @@ def export_as_published(trainer: Any) -> None:
         return (weights if peft_config else as_published(weights)), peft_config
 
     trainer.get_per_tensor_param = get_per_tensor_param
+
+
+def _as_in_files(tensor: Tensor, header: Header) -> Tensor:
+    """transformers turns some stacks of experts over as it loads them, and tells by their shape alone."""
+    if tensor.dim() == 3 and tensor.shape != header.shape and tensor.mT.shape == header.shape:
+        return tensor.mT.contiguous()
+    return tensor
 
 
 def _convert(module: Any, published: dict[str, Header], verls: Weights, name: str, tensor: Tensor) -> Weights:

@@ -12,6 +12,7 @@ from verl.utils.device import get_device_id, get_torch_device
 
 from verl_sglang_fast.integrations.seam import Function, Seam
 from verl_sglang_fast.integrations.verl.v09 import seams
+from verl_sglang_fast.layout.trace import Weights
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory.job import OPTIMIZER, TrainerPart
 from verl_sglang_fast.offload.meter import Meter
@@ -27,9 +28,10 @@ class _Moves:
     def __init__(self, trainer: Any, store: ModelStore) -> None:
         self.store = store
         self._trainer = trainer
-        self._only_reads = False
+        self._only_reads = self._fetched_frozen = False
 
     def load_model(self, load_grad: bool = True, load_frozen_params: bool = True) -> None:
+        self._fetched_frozen = load_frozen_params
         self.store.fetch_model(self._use(), load_grad, load_frozen_params)
 
     def offload_model(self) -> None:
@@ -40,6 +42,18 @@ class _Moves:
 
     def offload_optimizer(self) -> None:
         self.store.offload_optimizer()
+
+    def export(self, verls_export: Function, *args: Any, **kwargs: Any) -> tuple[Weights, Any]:
+        """verl fetches the parameters in this call and reads them later. In between, `auto` may send them away."""
+        with self.reading():
+            weights, peft_config = verls_export(*args, **kwargs)
+        fetched_frozen = self._fetched_frozen
+
+        def read() -> Iterator[tuple[str, torch.Tensor]]:
+            self.store.fetch_model(Use.READING, gradients=False, frozen=fetched_frozen)
+            yield from weights
+
+        return read(), peft_config
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -141,7 +155,7 @@ def _say_verl_moves(what: str, reason: str, matters: bool) -> None:
 def _take_over(trainer: Any, optimizer: Any, store: ModelStore) -> None:
     _divert_verls_functions()
     moves = _moves[id(trainer.module)] = _Moves(trainer, store)
-    trainer.get_per_tensor_param = moves.reading()(trainer.get_per_tensor_param)
+    trainer.get_per_tensor_param = functools.partial(moves.export, trainer.get_per_tensor_param)
     trainer.save_checkpoint = moves.saving()(trainer.save_checkpoint)
     trainer.load_checkpoint = moves.after_transfers()(trainer.load_checkpoint)
     if optimizer is not None:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from verl_sglang_fast.integrations.seam import OFFLOAD
-from verl_sglang_fast.integrations.verl.path import why_stock_fallback
 from verl_sglang_fast.integrations.verl.spec import JobSpec
 from verl_sglang_fast.integrations.verl.stack import is_available
 from verl_sglang_fast.memory.job import GRADIENTS, OPTIMIZER, PARAMETERS, TrainerPart
@@ -26,7 +25,7 @@ def choose_offload(job: JobSpec) -> OffloadMode:
     if wanted == "stock" or trainer is None:
         return OffloadMode("stock")
     actor = trainer.actor
-    reason = why_stock_fallback(job.rollout)
+    reason = None
     if not actor.is_megatron:
         reason = f"the trainer is {actor.strategy}, and not Megatron"
     elif not is_available(OFFLOAD):

@@ -85,6 +85,30 @@ def _load_replica() -> type:
     return FastReplica
 
 
+@seams.REPLICA_CLASS.wrap
+def _serve_prefill_and_decode(verls_choice: Function, *args: Any, **kwargs: Any) -> Any:
+    """verl's registry has no place for these classes."""
+    name, disaggregated = (_argument(key, verls_choice, args, kwargs) for key in ("rollout", "disaggregation_enabled"))
+    if name != ROLLOUT_NAME or not disaggregated:
+        return verls_choice(*args, **kwargs)
+    _load_replica()
+    from verl_sglang_fast.integrations.verl.v09.disaggregated import FastPDReplica
+
+    return FastPDReplica
+
+
+@seams.CHECK_ROLLOUT.wrap
+def _allow_prefill_and_decode(verls_check: Function, config: Any, *args: Any, **kwargs: Any) -> Any:
+    """verl allows them by the rollout's name. Its configs are frozen."""
+    if follow(config, "name") != ROLLOUT_NAME or not config.disaggregation.get("enabled"):
+        return verls_check(config, *args, **kwargs)
+    vars(config)["name"] = "sglang"
+    try:
+        return verls_check(config, *args, **kwargs)
+    finally:
+        vars(config)["name"] = ROLLOUT_NAME
+
+
 @functools.cache
 def _log_our_metrics() -> None:
     """verl drops what a colocated sync returns, but logs whatever this method gives it."""
@@ -150,8 +174,9 @@ def _prepare(config: object) -> None:
 
     if is_ours(config, ROLLOUT):
         from verl_sglang_fast.integrations.verl.v09.checks import check_config
-        from verl_sglang_fast.integrations.verl.v09.standalone import choose_backend
+        from verl_sglang_fast.integrations.verl.v09.standalone import choose_backend, merge_lora_for_engines_apart
 
+        merge_lora_for_engines_apart(config)
         check_config(config, quiet_about_stack=bool(os.environ.get(_STACK_REPORTED)))
         choose_backend(config)
         OmegaConf.update(config, f"{_VARIABLES}.{_STACK_REPORTED}", "1", force_add=True)
@@ -204,24 +229,28 @@ def _before_hydra_runs_the_job(hydras_run: Function, *args: Any, **kwargs: Any) 
 @seams.INIT_MODEL.wrap
 def _prepare_the_trainer(verls_init: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
     """In the worker and not the rollout, since a trainer that feeds a checkpoint engine may have no rollout."""
-    if was_ours(worker, "config.rollout"):
-        _mend_megatron()
+    if not is_ours(worker, "config.rollout"):
+        return verls_init(worker, *args, **kwargs)
+    _mend_megatron()
     result = verls_init(worker, *args, **kwargs)
-    if was_ours(worker, "config.rollout") and worker.actor is not None and worker.config.actor.strategy == "megatron":
-        from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends
-
-        gather_when_training_ends(worker.actor.engine)
-    if follow(worker, "config.rollout.checkpoint_engine.backend") == ROLLOUT_NAME and worker.actor is not None:
-        from verl_sglang_fast.integrations.verl.v09.standalone import attach_trainer
-
-        attach_trainer(worker)
-    elif was_ours(worker, "config.rollout") and worker.actor is not None:
-        from verl_sglang_fast.integrations.verl.v09.trainer import mend_fsdp_export
-
-        mend_fsdp_export(worker.actor.engine)
-    if is_ours(worker, "config.rollout"):
-        freeze_heap()
+    if worker.actor is not None:
+        _prepare_the_actor(worker)
+    freeze_heap()
     return result
+
+
+def _prepare_the_actor(worker: Any) -> None:
+    from verl_sglang_fast.integrations.verl.v09.agreement import compare_in_first_step
+    from verl_sglang_fast.integrations.verl.v09.standalone import attach_trainer
+    from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends, mend_fsdp_export
+
+    if worker.config.actor.strategy == "megatron":
+        gather_when_training_ends(worker.actor.engine)
+    if worker.config.rollout.checkpoint_engine.backend == ROLLOUT_NAME:
+        attach_trainer(worker)
+    else:
+        mend_fsdp_export(worker.actor.engine)
+    compare_in_first_step(worker)
 
 
 @seams.INIT_DRIVER.wrap

@@ -1,4 +1,4 @@
-"""One SGLang engine, as verl's driver sees it."""
+"""One replica of SGLang, as verl's driver sees it."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplica
 
 from verl_sglang_fast.errors import ConfigError, NotDirect
-from verl_sglang_fast.integrations.verl.autotune.launch import START_UP, Launch
+from verl_sglang_fast.integrations.verl.autotune.launch import START_UP
 from verl_sglang_fast.integrations.verl.config import option_faults, parse_job, parse_rollout, parse_trainer
 from verl_sglang_fast.integrations.verl.path import choose_path, sleep_ruled_out
 from verl_sglang_fast.integrations.verl.remote import run_in_worker
-from verl_sglang_fast.integrations.verl.spec import JobSpec, Origin
+from verl_sglang_fast.integrations.verl.spec import JobSpec, Origin, RolloutSpec
 from verl_sglang_fast.integrations.verl.v09.adapter import ReplicaInfo
 from verl_sglang_fast.integrations.verl.v09.checkpoint_engine import FastCheckpointEngine
 from verl_sglang_fast.integrations.verl.v09.offload import measure_moves, meter, stores_of
@@ -55,48 +55,63 @@ class FastReplica(SGLangReplica):
         faults = [*option_faults(self.config), *sleep_ruled_out(spec)]  # of a reward model or a teacher, too
         if faults:
             raise ConfigError.listing(faults)
-        tuning, number = await self._tune(spec)
-        self.config = replace(self.config, custom={**(self.config.custom or {}), LAUNCH_KEY: (tuning, number)})
+        tuning = await self._tune(spec)
+        self.config = replace(self.config, custom={**(self.config.custom or {}), LAUNCH_KEY: tuning})
+        speaks = self._trainer is None or self.replica_rank == 0  # for all that were tuned together
         block: dict[str, str] = {}
 
         async def hear_the_budget() -> None:
-            block.update((await tuning.launch(number)).settings)  # a refusal raises here first
-            if number == 0:
+            block.update((await tuning.launch(self.workers)).settings)  # a refusal raises here first
+            if speaks:
                 await tuning.warn()
 
         try:
             await asyncio.gather(hear_the_budget(), super().launch_servers())
-            await self._connect(spec, await tuning.launch(number), block)
+            engines = self.engines(spec.rollout)
+            first, *_ = await asyncio.gather(*(self._connect(spec, tuning, *engine, block) for engine in engines))
+            block.update(first)
         finally:  # the settings also explain a launch that fails
-            if block and (self._trainer is None or number == 0):
+            if block and speaks:
                 log_block(START_UP, block)
 
-    async def _connect(self, spec: JobSpec, launch: Launch, block: dict[str, str]) -> None:
-        """It adds what it finds to the start-up block."""
-        weights, cache, token_table = await self.server_handle.allocated.remote()
-        block["SGLang took"] = f"{weights / GIB:.2f} GiB for weights and {cache / GIB:.2f} GiB for KV cache"
+    def engines(self, rollout: RolloutSpec) -> list[tuple[Any, range]]:
+        """For each, the actor that takes its requests, and its ranks."""
+        return [(self.server_handle, range(rollout.engine_size))]
+
+    async def _connect(
+        self, spec: JobSpec, tuning: Tuning, server: Any, ranks: range, block: dict[str, str]
+    ) -> dict[str, str]:
+        """It adds the engine's size to the start-up block, and returns its first rank's lines."""
+        workers = self.workers[ranks.start : ranks.stop]
+        launch = await tuning.launch(workers)
+        weights, cache, token_table = await server.allocated.remote()
+        if ranks.start == 0:
+            block["SGLang took"] = f"{weights / GIB:.2f} GiB for weights and {cache / GIB:.2f} GiB for KV cache"
         if not spec.gets_syncs:
-            return
+            return {}
         # SGLang's figure for the weights includes whatever else the load left, which does not sleep.
         wake_bytes = {"weights": min(weights, launch.weights), "kv_cache": cache + token_table}
-        host, port = await self.server_handle.get_server_address.remote()
+        host, port = await server.get_server_address.remote()
         info = ReplicaInfo(
             host,
             port,
+            ranks,
             launch.options,
             choose_path(spec),
             wake_bytes,
-            self.server_handle,
+            server,
             launch.activations,
             launch.offload,
             launch.exchange_room,
         )
         connect = _connect_trainer if self.rollout_mode == RolloutMode.HYBRID else _connect_checkpoint_engine
         # verl launches all replicas at once, so together they reach every trainer rank.
-        summary, *_ = await asyncio.gather(*(run_in_worker(worker, connect, info) for worker in self.workers))
-        block.update(summary)
+        summaries: list[dict[str, str]] = await asyncio.gather(
+            *(run_in_worker(each, connect, info) for each in workers)
+        )
         if spec.trainer and spec.trainer.scores_after_sleep and spec.rollout.frees_cache:
             self._fetches_actor = launch.offload.prefetch and ("actor", PARAMETERS) not in launch.offload.kept
+        return summaries[0]
 
     async def sleep(self) -> None:
         started = time.perf_counter()
@@ -120,13 +135,12 @@ class FastReplica(SGLangReplica):
             return JobSpec(rollout, None, mode, gets_syncs)
         return JobSpec(rollout, parse_trainer(self._job), mode, gets_syncs, origin=Origin(self._job, parse_job))
 
-    async def _tune(self, spec: JobSpec) -> tuple[Tuning, int]:
-        """With this replica's number in it."""
+    async def _tune(self, spec: JobSpec) -> Tuning:
         if self._trainer is None:
-            return await tune(spec, self.workers), 0
+            return await tune(spec, self.workers)
         if self._trainer not in _tunings:
             _tunings[self._trainer] = asyncio.ensure_future(tune(spec, self._trainer.workers))
-        return await _tunings[self._trainer], self.replica_rank
+        return await _tunings[self._trainer]
 
 
 def _connect_trainer(actor: object, info: ReplicaInfo) -> Any:

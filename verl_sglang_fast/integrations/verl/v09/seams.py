@@ -2,6 +2,7 @@
 
 from verl_sglang_fast.integrations.seam import (
     CORE,
+    DISAGGREGATION,
     FP8,
     FSDP,
     LORA,
@@ -27,6 +28,7 @@ PLAIN_TURNS = Feature("joining Moonlight's turns without DeepSeek's tokens", "ve
 POLLING = Feature("starting to train as soon as a batch is complete", "verl looks for it every 2 s")
 BALANCING = Feature("balancing a batch quickly", "verl's slower way gives the same result")
 SHORT_PAUSES = Feature("short garbage collections in verl's driver and workers", "some steps wait for a long one")
+AGREEMENT = Feature("comparing the engine's probabilities with the trainer's", "they are not compared")
 GENERATION_ONLY = Feature("main_generation_server", "that entry point needs rollout.name=sglang")
 
 _ROLLOUT = "verl.workers.rollout"
@@ -83,9 +85,13 @@ SEAMS.add_all(CORE, "verl.workers.engine.base:BaseEngine", "get_per_tensor_param
 SEAMS.add_all(CORE, "verl.utils.device", "get_device_id get_torch_device get_visible_devices_keyword")
 SEAMS.add(CORE, "verl.plugin.platform:get_platform")
 SEAMS.add(CORE, "verl.utils.fs:copy_to_local(use_shm)")
+SEAMS.add(CORE, "verl.workers.engine.base:BaseEngine.forward_backward_batch(loss_function)")
+SEAMS.add(CORE, "verl.workers.engine_workers:ActorRolloutRefWorker.update_weights")
+RESPONSES_OF = SEAMS.add(AGREEMENT, "verl.workers.utils.padding:no_padding_2_padding")
 SEAMS.add(FSDP, "verl.utils.fsdp_utils:fsdp_version")
 SEAMS.add(FSDP, "verl.workers.engine.fsdp.transformer_impl:FSDPEngine.get_per_tensor_param")
 UNFUSE_EXPERTS = SEAMS.add(VARIANT, "verl.workers.engine.fsdp.transformer_impl:unfuse_moe_params")
+SAVE_MODEL_CODE = SEAMS.add(VARIANT, "verl.utils.checkpoint.fsdp_checkpoint_manager:custom_object_save")
 REVERT_CONVERSION = SEAMS.add(FSDP, "transformers.core_model_loading:revert_weight_conversion")
 SEAMS.add_all(
     MEGATRON, f"{_MEGATRON}:MegatronEngine", "module bridge vanilla_bridge peft_cls train_mode optimizer_step"
@@ -96,7 +102,8 @@ LOAD_CHECKPOINT = SEAMS.add(MEGATRON, f"{_MANAGER}.load_checkpoint")
 SEAMS.add_all(
     MEGATRON,
     _MANAGER,
-    "model optimizer bridge vanilla_bridge peft_cls hf_config checkpoint_config should_load_optimizer",
+    "model optimizer bridge vanilla_bridge peft_cls hf_config checkpoint_config "
+    "checkpoint_load_contents should_load_optimizer should_save_model",
 )
 RELOAD_PARAMETERS = SEAMS.add(MEGATRON, f"{_MEGATRON}:load_megatron_model_to_gpu(load_grad)")
 OFFLOAD_PARAMETERS = SEAMS.add(OFFLOAD, f"{_MEGATRON}:offload_megatron_model_to_cpu")
@@ -126,6 +133,11 @@ SEAMS.add(STANDALONE, "verl.workers.engine_workers:ActorRolloutRefWorker.checkpo
 SEAMS.add_all(STANDALONE, f"{_ROLLOUT}.replica", "RolloutMode.STANDALONE")
 SEAMS.add_all(STANDALONE, f"{_SERVER}:SGLangReplica", "abort_all_requests resume_generation")
 SEAMS.add(STANDALONE, "verl.utils.net_utils:get_free_port")
+
+# Engines for prefill and for decode
+CHECK_ROLLOUT = SEAMS.add(DISAGGREGATION, "verl.workers.config.rollout:RolloutConfig.__post_init__")
+REPLICA_CLASS = SEAMS.add(DISAGGREGATION, f"{_ROLLOUT}.replica:get_rollout_replica_class(disaggregation_enabled)")
+SEAMS.add(DISAGGREGATION, f"{_ROLLOUT}.sglang_rollout.sglang_pd_replica:SGLangPDReplica.servers")
 
 # Where verl asks for the name "sglang", and other repairs
 SYNC_METRICS = SEAMS.add(METRICS, "verl.trainer.ppo.v1.trainer_base:PPOTrainer._consume_sync_metrics")

@@ -56,8 +56,8 @@ class FastHttpServer(SGLangHttpServer):
     rollout_mode: Any
 
     async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
-        tuning, number = self.config.custom[LAUNCH_KEY]
-        launch, engine_kwargs = await tuning.launch(number), self.config.engine_kwargs
+        launch = await self.config.custom[LAUNCH_KEY].launch(self.workers)
+        engine_kwargs = self.config.engine_kwargs
         engine_kwargs["sglang"] = with_our_server_args({**(engine_kwargs.get("sglang") or {}), **launch.arguments})
         self._keeps_weights, self._timeout_s = launch.options.sleep == "keep", launch.options.timeout_s
         if launch.uneven:

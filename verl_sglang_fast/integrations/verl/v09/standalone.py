@@ -12,22 +12,38 @@ from omegaconf import DictConfig, OmegaConf
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.integrations.verl.config import parse_job, parse_rollout
 from verl_sglang_fast.integrations.verl.names import ROLLOUT
-from verl_sglang_fast.integrations.verl.path import standalone_job
+from verl_sglang_fast.integrations.verl.path import VERLS_DELTAS, standalone_job
 from verl_sglang_fast.log import logger
 
 _members: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 """For a trainer's worker group, the rollout workers with which it has formed its group."""
 
 
+def merge_lora_for_engines_apart(config: DictConfig) -> None:
+    """verl gives a checkpoint engine only the base weights of a model whose LoRA is served as an adapter."""
+    rollout = parse_job(config).rollout
+    if rollout.own_nodes and rollout.lora == "adapter":
+        OmegaConf.update(config, "actor_rollout_ref.model.lora.merge", True, force_add=True)
+        logger.warning(
+            "sglang_fast: this job runs with model.lora.merge=True, because engines on GPUs of their own can get an "
+            "adapter only merged into the weights"
+        )
+
+
 def choose_backend(config: DictConfig) -> None:
     """On the driver, before Ray starts."""
     job = parse_job(config)
-    if job.rollout.own_nodes:
-        spec, choice = standalone_job(job)
-        OmegaConf.update(config, f"{ROLLOUT}.checkpoint_engine.backend", spec.rollout.checkpoint_backend)
-        if spec.rollout.checkpoint_backend != ROLLOUT_NAME:
-            said = "sglang_fast: engines on their own GPUs keep the checkpoint engine %s (%s)"
-            logger.info(said, spec.rollout.checkpoint_backend, choice.reason)
+    asked = job.rollout.checkpoint_backend
+    if not job.rollout.own_nodes and asked != VERLS_DELTAS:
+        return
+    spec, choice = standalone_job(job)
+    backend = spec.rollout.checkpoint_backend
+    OmegaConf.update(config, f"{ROLLOUT}.checkpoint_engine.backend", backend)
+    if asked == VERLS_DELTAS:
+        said = "sglang_fast: whole weights go through %s, because %s loads parts, and a loader may drop those silently"
+        logger.warning(said, backend, asked)
+    elif backend != ROLLOUT_NAME:
+        logger.info("sglang_fast: engines on their own GPUs keep the checkpoint engine %s (%s)", backend, choice.reason)
 
 
 def attach_trainer(worker: Any) -> None:

@@ -1,6 +1,6 @@
 """Give a rollout back to verl, under the name `sglang`, when it needs what verl offers under that name alone.
 
-Our sync has nothing to add to any of these, and a renamed rollout passes every one of verl's name checks.
+Only an engine that gets no sync is handed over, since verl's own can lose weights.
 """
 
 from __future__ import annotations
@@ -9,9 +9,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.config import parse_rollout, setting
+from verl_sglang_fast.integrations.verl.config import setting
 from verl_sglang_fast.integrations.verl.names import FELL_BACK, REWARD_ROLLOUT, ROLLOUT, our_rollouts
-from verl_sglang_fast.integrations.verl.path import why_stock_fallback
 from verl_sglang_fast.integrations.verl.spec import DEFAULT_FRACTION
 from verl_sglang_fast.integrations.verl.stack import why_stock_cannot_drive
 from verl_sglang_fast.log import logger
@@ -34,7 +33,7 @@ def fall_back_for_generation(config: DictConfig) -> None:
 
 def _why(config: DictConfig, key: str) -> str | None:
     if key == ROLLOUT:
-        return why_stock_fallback(parse_rollout(config.actor_rollout_ref.rollout, config.actor_rollout_ref.model))
+        return None
     if key == REWARD_ROLLOUT:
         return None if setting(config, "reward.custom_reward_function.path") else "the reward model is discriminative"
     top_k = "topk" in setting(config, "distillation.distillation_loss.loss_mode", "")

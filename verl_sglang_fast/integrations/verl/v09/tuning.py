@@ -28,10 +28,14 @@ class Tuning:
     """A decision that is still being made, while the servers' actors import SGLang. Any process may wait for it."""
 
     outcome: Any
+    numbers: dict[Any, int]
+    """For each worker's id, the number of its launch."""
 
-    async def launch(self, number: int) -> Launch:
+    async def launch(self, workers: list[Any]) -> Launch:
+        """For the engine on these workers' GPUs. One that is larger than the budget's takes the tightest launch."""
         outcome: Outcome = await self.outcome
-        return outcome.launch(number)
+        launches = [outcome.launch(self.numbers[worker._actor_id]) for worker in workers]
+        return min(launches, key=lambda launch: launch.arguments["mem_fraction_static"])
 
     async def warn(self) -> None:
         outcome: Outcome = await self.outcome
@@ -49,7 +53,8 @@ async def tune(spec: JobSpec, workers: list[Any]) -> Tuning:
     return Tuning(
         ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_decide)
         .options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False), runtime_env={"env_vars": variables})
-        .remote(spec, snapshots)
+        .remote(spec, snapshots),
+        {worker._actor_id: rank // spec.rollout.engine_size for rank, worker in enumerate(workers)},
     )
 
 

@@ -1,0 +1,148 @@
+"""Watch an engine's forward passes: for what they keep of the weights, and for any use of one that has no value."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from verl_sglang_fast.errors import SyncError, name_some
+from verl_sglang_fast.layout.caches import Cache, CacheRecorder
+from verl_sglang_fast.layout.operations import tensors_in
+from verl_sglang_fast.layout.state import flat_storages
+
+Forward = Callable[..., Any]
+
+_ASK_ONLY_THE_FORM = frozenset(
+    ("__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride")
+)
+
+
+class PassWatch:
+    """A watched pass is several times slower, so only the first of each kind is watched."""
+
+    def __init__(self, model: nn.Module, kind_of: Callable[..., Hashable] | None = None) -> None:
+        """Make it before the first pass. `kind_of` takes a pass's arguments. Without it, no cache is found."""
+        self._model = model
+        self._kind_of = kind_of
+        self._kinds: set[Hashable] = set()
+        self._caches: list[Cache] = []
+        self._read: WeakSet[UntypedStorage] = WeakSet()
+        self._valueless: dict[str, Tensor] = {}
+        self._recording = False
+        self._layers: list[nn.Module] = []
+        if kind_of is not None:
+            self._watch_layers()
+        self._watch_model()
+
+    def renew_caches(self, written: list[Tensor]) -> None:
+        """After a sync, which has written the parameters and these tensors."""
+        self._caches = [cache for cache in self._caches if cache.is_in_use]
+        if not self._caches:
+            return
+        changed = set(map(Tensor.untyped_storage, (*self._model.parameters(), *written)))
+        with torch.no_grad():
+            for cache in self._caches:
+                storage = cache.storage
+                if storage is not None and cache.follows(changed):
+                    cache.renew()
+                    changed.add(storage)
+
+    def forbid(self, valueless: Mapping[str, Tensor]) -> None:
+        """From now on, a pass that uses one of these parameters raises. It replaces those of an earlier call."""
+        self._valueless = dict(valueless)
+
+    def check_none_was_read(self) -> None:
+        """A pass that a CUDA graph replays runs no Python, but the passes before its capture were watched."""
+        if read := [name for name, tensor in self._valueless.items() if tensor.untyped_storage() in self._read]:
+            raise _no_value(read)
+
+    def _watch_model(self) -> None:
+        original = self._model.forward
+        # SGLang may give `forward` to torch.compile, which must leave these two as they are.
+        is_ordinary = torch.compiler.disable(self._is_ordinary)
+        run_watched = torch.compiler.disable(self._run_watched)
+
+        @functools.wraps(original)  # SGLang reads its signature
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if is_ordinary(*args, **kwargs):
+                return original(*args, **kwargs)
+            return run_watched(original, *args, **kwargs)
+
+        vars(self._model)["forward"] = forward
+
+    def _watch_layers(self) -> None:
+        """A warm-up may run a layer alone. This ends at the first whole pass, before anything is compiled."""
+        for layer in self._model.modules():
+            if layer is not self._model and layer._parameters and "forward" not in vars(layer):
+                vars(layer)["forward"] = functools.wraps(layer.forward)(functools.partial(self._record, layer.forward))
+                self._layers.append(layer)
+
+    def _is_ordinary(self, *args: Any, **kwargs: Any) -> bool:
+        is_new = self._kind_of is not None and self._kind_of(*args, **kwargs) not in self._kinds
+        return not (is_new or self._valueless)
+
+    def _run_watched(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        while self._layers:
+            attributes = vars(self._layers.pop())
+            if getattr(attributes.get("forward"), "func", None) == self._record:
+                del attributes["forward"]
+        with _raising_on_use(self._valueless):
+            if self._kind_of is None or (kind := self._kind_of(*args, **kwargs)) in self._kinds:
+                return forward(*args, **kwargs)
+            self._kinds.add(kind)
+            return self._record(forward, *args, **kwargs)
+
+    def _record(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if self._recording:
+            return forward(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            sources = [flat.untyped_storage() for flat in flat_storages(self._model).values()]
+        recorder = CacheRecorder(sources + [cache.storage for cache in self._caches if cache.storage is not None])
+        del sources  # one that the pass replaces must be freed
+        self._recording = True
+        try:
+            with recorder:
+                result = forward(*args, **kwargs)
+        finally:
+            self._recording = False
+        self._caches += recorder.caches()
+        self._read |= recorder.read
+        return result
+
+
+@contextmanager
+def _raising_on_use(valueless: Mapping[str, Tensor]) -> Iterator[None]:
+    """By their class, which also reaches a helper that holds one, and a kernel that asks for its address."""
+    names = {id(tensor): name for name, tensor in valueless.items()}
+
+    class Valueless(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with torch._C.DisableTorchFunctionSubclass():
+                result = function(*args, **(kwargs or {}))
+            if function.__name__ in _ASK_ONLY_THE_FORM and not isinstance(result, Tensor):
+                return result
+            raise _no_value([names[id(tensor)] for tensor in tensors_in((args, kwargs)) if id(tensor) in names])
+
+    classes = [(tensor, type(tensor)) for tensor in valueless.values()]
+    for tensor, _ in classes:
+        tensor.__class__ = Valueless
+    try:
+        yield
+    finally:
+        for tensor, own in classes:
+            tensor.__class__ = own
+
+
+def _no_value(names: list[str]) -> SyncError:
+    return SyncError(
+        f"the engine computes with {name_some(names)}, which gets no value from the trainer's export, and none that "
+        "we can read from the model's files. If the files have it, set actor_rollout_ref.rollout.load_format=auto. "
+        "Otherwise the model's config.json asks for something that its weights lack."
+    )
