@@ -40,8 +40,8 @@ if (($#)); then
 fi
 
 # Most tests keep one core busy, so two halves run side by side. Those that start Ray or depend on timing run alone.
-for_balance=(tests/stack/test_{releases,recipes}.py)
-alone=(tests/stack/test_{doctor,exchange_group,faults,worker_thread}.py tests/end_to_end/test_main_ppo.py)
+for_balance=(tests/stack/test_{plan,recipes}.py)
+alone=(tests/stack/test_{doctor,exchange_group,faults,worker_thread}.py tests/end_to_end/test_{main_ppo,parity_jobs,try}.py)
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 (

@@ -5,7 +5,7 @@ Every process that imports verl imports this module, so it must import nothing h
 
 from verl_sglang_fast.registration import register_on_import
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 ROLLOUT_NAME = "sglang_fast"
 PATHS_BY_CODE = ("stock", "stream", "direct")

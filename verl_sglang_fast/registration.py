@@ -10,8 +10,8 @@ def register() -> None:
     try:
         from verl_sglang_fast.packages import verl_has_sharding_managers
 
-        integration = "v05" if verl_has_sharding_managers() else "v09"
-        importlib.import_module(f"verl_sglang_fast.integrations.verl.{integration}.patches")
+        line = "verl05" if verl_has_sharding_managers() else "verl09"
+        importlib.import_module(f"verl_sglang_fast.glue.{line}.hooks")
     except Exception:
         # verl would log this at DEBUG, and the user would see only "Unknown rollout mode".
         logger = logging.getLogger("verl_sglang_fast")

@@ -71,7 +71,7 @@ FAULTS = {
     "a tokenizer's code": ([OWN_TOKENIZER, remove("tokenizer.json")], "tokenizer of .* needs code of its own"),
     "an unknown type": ([edit("config.json", model_type="own")], "does not know the model type 'own'"),
     "a classifier": ([edit("config.json", architectures=["Qwen3ForSequenceClassification"])], "ForCausalLM"),
-    "quantised": ([edit("config.json", quantization_config={"quant_method": "awq"})], "is quantised"),
+    "quantized": ([edit("config.json", quantization_config={"quant_method": "awq"})], "is quantized"),
     "a billion layers": ([edit("config.json", num_hidden_layers=10**9)], "1,000,000,000 layers"),
     "a width that is text": ([edit("config.json", hidden_size="wide")], "cannot build"),
     "too large": ([edit("config.json", **HUGE)], r"needs about [\d,.]+ GiB of host memory, and 64.0 GiB is free"),

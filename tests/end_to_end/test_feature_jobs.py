@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 from harness import feature_models
-from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT
-from harness.second_opinion import read_lines
+from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT, agent_loop, separate
+from harness.second_opinion import logprob_error, read_lines
 
 from verl_sglang_fast import PATHS_BY_CODE
 from verl_sglang_fast.cli.demo import job
@@ -33,7 +33,7 @@ def run(folder, log, *overrides, path, agreement=0.97, megatron=True, ranks=1):
     return steps
 
 
-def train_an_adapter(checkpoints, log, ranks):
+def train_an_adapter(checkpoints, log, *overrides, ranks=1, path="stock"):
     steps = run(
         checkpoints("qwen3", num_hidden_layers=2)[0],
         log,
@@ -47,22 +47,43 @@ def train_an_adapter(checkpoints, log, ranks):
         f"+{ROLLOUT}.engine_kwargs.sglang.lora_backend={'triton' if default_device() == 'cuda' else 'torch_native'}",
         f"{ROLLOUT}.load_format=dummy",
         *(f"{ACTOR}.use_kl_loss=True", "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32"),
-        path="stock",
+        *overrides,
+        path=path,
+        agreement=0.97 if path == "stock" else -1,  # an asynchronous trainer learns from older samples
         megatron=False,
         ranks=ranks,
     )
-    # The engine is far nearer to the trainer than the base model is, so it has the adapter.
+    return steps
+
+
+def check_the_engine_has_it(steps):
+    """It is then far nearer to the trainer than the base model is."""
     assert steps[-1]["actor/kl_loss"] > 20 * steps[-1]["rollout_corr/k3_kl"]
 
 
 def test_lora_as_an_adapter(checkpoints, tmp_path):
-    train_an_adapter(checkpoints, tmp_path / "log", ranks=1)
+    check_the_engine_has_it(train_an_adapter(checkpoints, tmp_path / "log"))
 
 
 @pytest.mark.skipif(default_device() == "cuda", reason="it needs two GPUs, or none")
 def test_an_adapter_reaches_both_ranks_of_an_engine(checkpoints, tmp_path):
     """Each rank holds half of both layers, so one without the adapter would leave out half of its effect."""
-    train_an_adapter(checkpoints, tmp_path / "log", ranks=2)
+    check_the_engine_has_it(train_an_adapter(checkpoints, tmp_path / "log", ranks=2))
+
+
+@pytest.mark.skipif(default_device() == "cuda", reason="it needs two GPUs, or none")
+def test_an_adapter_reaches_an_engine_on_a_gpu_of_its_own(checkpoints, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setenv("WITNESSED", str(tmp_path / "witnessed"))
+    apart = *separate("nccl"), *agent_loop(tmp_path, "witnesses.WitnessedTurn"), *job.own_ray(2)
+    train_an_adapter(checkpoints, tmp_path / "log", *apart, path="stream")
+    assert "runs with model.lora.merge=True" in (tmp_path / "log").read_text()
+    samples, base = read_lines(tmp_path / "witnessed"), checkpoints("qwen3", num_hidden_layers=2)[0]
+    from_the_base = [
+        logprob_error(base, [sample for sample in samples if sample["version"] == version])
+        for version in sorted({sample["version"] for sample in samples})
+    ]
+    assert from_the_base[0] < 0.1 and from_the_base[-1] > 5 * from_the_base[0]
 
 
 @torch.no_grad()

@@ -18,8 +18,8 @@ from harness.other_trainer import check_our_checkpoint_engine, run_other_trainer
 
 from verl_sglang_fast.cli.demo import job, task
 from verl_sglang_fast.cli.demo.run import AGREEMENT, follow, report, train
+from verl_sglang_fast.cli.supervisor import Failed, scratch_folder, supervised
 from verl_sglang_fast.portable.environment import default_device, portable_environment
-from verl_sglang_fast.portable.supervisor import Failed, scratch_folder, supervised
 from verl_sglang_fast.portable.tiny_models import make_checkpoint
 
 pytestmark = pytest.mark.stack
@@ -71,7 +71,7 @@ def test_grpo_learns_on_the_direct_path(tmp_path, monkeypatch):
         parts = together(step[f"sglang_fast/{name}_s"] for name in ("offload", "sleep", "wake", "sync"))
         assert 0 < step["sglang_fast/offload_s"] <= parts <= step["sglang_fast/switch_s"] < step["timing_s/step"]
         assert step["sglang_fast/least_free_gib"] > 0
-    assert "we move actor (parameters, optimizer state, gradients), ref (parameters)" in log.read_text()
+    assert "we offload actor (parameters, optimizer state, gradients), ref (parameters)" in log.read_text()
     assert "come in behind scoring; the actor's optimizer state leaves behind the sync" in log.read_text()
     assert report(steps).count("direct") == 6
     assert "direct gives the same bits as SGLang's own loader" in log.read_text()
@@ -160,7 +160,7 @@ def test_a_driver_that_has_started_ray_itself_gets_our_offload(tmp_path):
     overrides = [*job.overrides("sglang_fast", "cpu", 1), *OFFLOADED, f"actor_rollout_ref.model.path={tmp_path}/model"]
     overrides += [f"data.{kind}_files={prompts}" for kind in ("train", "val")]
     follow([sys.executable, "-c", code, *overrides], "cpu", tmp_path / "log")
-    assert "we move actor (parameters, optimizer state, gradients)" in (tmp_path / "log").read_text()
+    assert "we offload actor (parameters, optimizer state, gradients)" in (tmp_path / "log").read_text()
 
 
 def test_ctrl_c_leaves_no_process_behind(tmp_path):

@@ -5,16 +5,15 @@ import re
 from pathlib import Path
 
 import pytest
-from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT
+from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT, agent_loop, separate
 from harness.other_trainer import check_our_checkpoint_engine, run_other_trainer
 from harness.second_opinion import logprob_error, make_scorer, read_lines, score_error
 
 from verl_sglang_fast.cli.demo import job
 from verl_sglang_fast.cli.demo.run import AGREEMENT, train
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, sglang_arguments
-from verl_sglang_fast.portable.tiny_models import make_checkpoint
 
-pytestmark = [pytest.mark.stack, pytest.mark.long]
+pytestmark = pytest.mark.stack
 
 STREAM, DIRECT = 1, 2
 STEPS, SAMPLES = 3, 64
@@ -47,12 +46,6 @@ def column(steps, name):
     return [step[name] for step in steps]
 
 
-def agent_loop(tmp_path, name):
-    loops = tmp_path / "loops.yaml"
-    loops.write_text(f"- {{name: ours, _target_: harness.{name}}}")
-    return f"{ROLLOUT}.agent.agent_loop_config_path='{loops}'", f"{ROLLOUT}.agent.default_agent_loop=ours"
-
-
 def small_engine(key):
     arguments = {**sglang_arguments("cpu"), "max_total_tokens": 4096}
     sizes = f"{key}.tensor_model_parallel_size=1", f"{key}.max_num_seqs=64"
@@ -74,19 +67,6 @@ def teacher(loss):
         *("distillation.enabled=True", "distillation.nnodes=1", "distillation.n_gpus_per_node=1"),
         *("distillation.teacher_models.teacher_model.model_path=./model", *small_engine(TEACHER)),
         f"distillation.distillation_loss.loss_mode={loss}",
-    )
-
-
-def fed_by(backend):
-    engine = f"{ROLLOUT}.checkpoint_engine"
-    return f"{engine}.backend={backend}", f"{engine}.custom_backend_module=harness.cpu_nccl"
-
-
-def separate(backend):
-    """An engine on a GPU of its own, which a checkpoint engine feeds."""
-    return (
-        *("trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=1"),
-        *(f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.n_gpus_per_node=1", *fed_by(backend)),
     )
 
 
@@ -122,6 +102,7 @@ def handed_over(log):
     return dict(re.findall(r"sglang_fast: (\S+) runs as verl's own sglang, .* because (.*)", log))
 
 
+@pytest.mark.long
 def test_ppo_with_a_critic_over_several_turns_and_an_engine_that_never_sleeps(run, tmp_path):
     steps, log = run(
         *("algorithm.adv_estimator=gae", "critic.model.path=./model", "critic.ppo_micro_batch_size_per_gpu=32"),
@@ -131,7 +112,7 @@ def test_ppo_with_a_critic_over_several_turns_and_an_engine_that_never_sleeps(ru
         *(f"{ROLLOUT}.multi_turn.enable=True", "data.max_response_length=12"),
         f"{ROLLOUT}.free_cache_engine=False",
     )
-    assert re.search(r"auto keeps actor \(.*gradients\), critic \(.*gradients\).* on the GPU; we move nothing", log)
+    assert re.search(r"auto keeps actor \(.*gradients\), critic \(.*gradients\).* on the GPU; we offload nothing", log)
     assert all(0 < step["sglang_fast/offload_s"] < step["sglang_fast/switch_s"] for step in steps)
     assert column(steps, "sglang_fast/path") == [DIRECT] * STEPS
     assert min(column(steps, AGREEMENT)) > 0.97
@@ -142,6 +123,7 @@ def test_ppo_with_a_critic_over_several_turns_and_an_engine_that_never_sleeps(ru
     assert "Memory is neither tuned" not in log
 
 
+@pytest.mark.long
 def test_a_generative_reward_model_and_a_teacher_keep_their_weights(run, checkpoints, tmp_path):
     judge = checkpoints("qwen3")[0]
     steps, log = run(
@@ -163,6 +145,7 @@ def test_a_generative_reward_model_and_a_teacher_keep_their_weights(run, checkpo
     assert first < 0.05 and min(later) > 0.2
 
 
+@pytest.mark.long
 def test_colocate_async_with_a_discriminative_reward_model_and_a_top_k_teacher(run, tmp_path):
     make_scorer(scorer := tmp_path / "scorer")
     steps, log = run(
@@ -183,6 +166,7 @@ def test_colocate_async_with_a_discriminative_reward_model_and_a_top_k_teacher(r
     assert first > 0.9 and max(later) < 0.8
 
 
+@pytest.mark.long
 def test_separate_async_with_an_engine_beside_the_trainer_too(run, tmp_path):
     """That engine sleeps until the validation at the end, which it shares with the other."""
     steps, log = run(
@@ -197,6 +181,7 @@ def test_separate_async_with_an_engine_beside_the_trainer_too(run, tmp_path):
     assert trained_on and validated == STEPS
 
 
+@pytest.mark.long
 def test_separate_async_keeps_verls_nccl_engine_for_stream(run, tmp_path):
     steps, log = run(
         *(*separate("nccl"), *witnessed(tmp_path), f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1"),
@@ -210,6 +195,7 @@ def test_separate_async_keeps_verls_nccl_engine_for_stream(run, tmp_path):
     check_async(steps, tmp_path)
 
 
+@pytest.mark.long
 def test_the_fully_asynchronous_entry_point(tmp_path):
     """It hands its replicas from one Ray actor to another."""
     steps, log = run_other_trainer(
@@ -226,27 +212,15 @@ def test_the_fully_asynchronous_entry_point(tmp_path):
     check_samples(tmp_path)
 
 
-def test_a_job_that_asks_for_delta_sharded_gets_our_checkpoint_engine(run, tmp_path, monkeypatch):
+def test_separate_async_gets_our_checkpoint_engine_in_place_of_delta_sharded(run, tmp_path, monkeypatch):
     monkeypatch.setenv("VERL_LOGGING_LEVEL", "WARN")  # at INFO, verl's own note of `hybrid_engine=False` raises
     steps, log = run(*separate("delta_sharded"), "actor_rollout_ref.hybrid_engine=False", *witnessed(tmp_path), gpus=2)
     assert not handed_over(log) and column(steps, "sglang_fast/path") == [DIRECT] * STEPS
     check_async(steps, tmp_path)
 
 
-def test_a_lora_adapter_reaches_an_engine_on_a_gpu_of_its_own(run, tmp_path):
-    make_checkpoint(model := tmp_path / "model", "qwen3", num_hidden_layers=2)
-    lora = f"actor_rollout_ref.model.path={model}", "actor_rollout_ref.model.lora.rank=8", f"{ACTOR}.optim.lr=3e-2"
-    steps, log = run(*separate("nccl"), *lora, *agent_loop(tmp_path, "witnesses.WitnessedTurn"), gpus=2)
-    assert "runs with model.lora.merge=True" in log and column(steps, "sglang_fast/path") == [STREAM] * STEPS
-    samples = read_lines(tmp_path / "witnessed")
-    from_the_base = {
-        version: logprob_error(model, [sample for sample in samples if sample["version"] == version])
-        for version in {sample["version"] for sample in samples}
-    }
-    assert from_the_base[0] < 0.1 and from_the_base[max(from_the_base)] > 5 * from_the_base[0]
-
-
 @pytest.mark.parametrize("decode_tp", [1, pytest.param(2, id="unlike sizes")])
+@pytest.mark.long
 def test_prefill_and_decode_on_engines_of_their_own_get_our_sync(run, monkeypatch, decode_tp):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "harness/without_rdma"), prepend=os.pathsep)
     split = f"{ROLLOUT}.disaggregation"

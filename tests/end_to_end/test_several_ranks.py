@@ -49,7 +49,7 @@ def test_the_moonlight_recipe_trains_resident_and_resumes_offloaded(outcome):
         check(outcome.steps(name), 2)
         assert all(step["sglang_fast/local_gb_per_s"] > 0 for step in outcome.steps(name))
     assert re.search(r"auto keeps actor \(parameters, optimizer state, gradients\).*nothing", outcome.log("resident"))
-    assert "we move actor (parameters, optimizer state, gradients)" in outcome.log("offloaded")
+    assert "we offload actor (parameters, optimizer state, gradients)" in outcome.log("offloaded")
     before, after = (FINGERPRINT.findall(outcome.log(name)) for name in ("resident", "offloaded"))
     assert before[-1] == after[0] and len({*before, *after}) == 5
     assert (outcome.folder / "checkpoints/latest_checkpointed_iteration.txt").read_text() == "4"

@@ -21,7 +21,7 @@ LIBRARIES = ["transformer_engine", "apex", "amp_C", "flash_attn"]
 
 @pytest.fixture(autouse=True)
 def image(monkeypatch):
-    folders = [str(Path(__file__).parents[1] / "harness" / "users_image"), te_overlay()]
+    folders = [str(Path(__file__).parents[1] / "harness" / "users_image"), str(Path(__file__).parents[1]), te_overlay()]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(folders), prepend=os.pathsep)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 

@@ -11,8 +11,8 @@ from harness.uv_project import ROOT, UV_RUN
 
 from verl_sglang_fast.cli.demo import job, task
 from verl_sglang_fast.cli.demo.run import AGREEMENT, follow
+from verl_sglang_fast.cli.supervisor import scratch_folder, supervised
 from verl_sglang_fast.portable.environment import portable_environment
-from verl_sglang_fast.portable.supervisor import scratch_folder, supervised
 from verl_sglang_fast.portable.tiny_models import make_checkpoint
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]

@@ -11,8 +11,8 @@ from harness.processes import started
 
 from verl_sglang_fast.cli.demo import job
 from verl_sglang_fast.cli.demo.run import AGREEMENT, train
+from verl_sglang_fast.cli.supervisor import Failed
 from verl_sglang_fast.memory.job import GIB
-from verl_sglang_fast.portable.supervisor import Failed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.stack, pytest.mark.long]
 

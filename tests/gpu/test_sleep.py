@@ -6,9 +6,8 @@ from harness import feature_models
 from harness.processes import started
 from harness.savers import PINNED, SAVERS, using_saver
 
-from verl_sglang_fast.integrations.sglang import scheduler
+from verl_sglang_fast.glue.sglang import scheduler
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
-from verl_sglang_fast.receiver.receiver import Receiver
 from verl_sglang_fast.receiver.sleep import SleepBackup
 
 pytestmark = pytest.mark.gpu
@@ -72,20 +71,7 @@ def test_a_model_survives_every_kind_of_sleep(checkpoints, tmp_path, saver, argu
 
 
 def test_the_device_is_idle_before_sglang_unmaps_what_it_has_begun_to_copy():
-    class Hook:
-        def __init__(self, function):
-            self.function = function
-
-        def get(self):
-            return self.function
-
-        def set(self, function):
-            self.function = function
-
-    model = torch.nn.Linear(4, 4, device="cuda")
-    before_sleep = Hook(lambda model: torch.cuda._sleep(10**9))
-    scheduler.attach(model, Receiver(model), before_sleep, Hook(None))
-    before_sleep.function(model)
+    scheduler.save_before_sleep(lambda model: torch.cuda._sleep(10**9), torch.nn.Linear(4, 4, device="cuda"))
     assert torch.cuda.current_stream().query()
 
 

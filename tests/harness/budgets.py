@@ -5,8 +5,8 @@ from dataclasses import replace
 from hypothesis import strategies as st
 
 from harness.jobs import ACTOR, MEGATRON, ROLLOUT, verl_job
-from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-from verl_sglang_fast.integrations.verl.config import parse_job
+from verl_sglang_fast.glue.verl.autotune.tuner import Tuner
+from verl_sglang_fast.glue.verl.config import parse_job
 from verl_sglang_fast.memory.estimates import ModelDims
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
 from verl_sglang_fast.memory.job import GIB, Engine, Gpu, Job, Model, Part, SyncBuffers

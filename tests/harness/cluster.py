@@ -18,10 +18,10 @@ class Train:
     ep: int = 1
     etp: int = 1
     offload: bool = False
-    moves: str = "flags"
+    offload_mode: str = "flags"
     """The option `offload`."""
     expandable: bool = False
-    quantises: bool = False
+    quantizes: bool = False
     traced: bool = True
     kind: str = "trainer_rank.Megatron"
     transformer: dict = field(default_factory=dict)

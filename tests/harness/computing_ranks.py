@@ -8,12 +8,12 @@ from sglang import bench_one_batch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.managers.scheduler import initialize_mamba_selective_state_update_backend
 from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.plugins import load_plugins
 from verl.trainer.config import CheckpointConfig
 
 from harness import engine_rank, family_ranks, trainer_rank
-from verl_sglang_fast.integrations.sglang import process_state, scheduler
-from verl_sglang_fast.integrations.sglang.arguments import make_server_args, with_our_server_args
-from verl_sglang_fast.integrations.verl.v09.checkpoints import keep_checkpoints_whole
+from verl_sglang_fast.glue.sglang import plugin, process_state
+from verl_sglang_fast.glue.sglang.arguments import make_server_args, with_our_server_args
 from verl_sglang_fast.portable.environment import sglang_arguments
 
 PROMPTS = [list(range(10, 40)), list(range(100, 117))]
@@ -66,7 +66,8 @@ class EngineRank(Runner, engine_rank.EngineRank):
     """As a job starts it: on dummy weights, with our hooks."""
 
     def __init__(self, device, folder, layout, rank, store, door):
-        scheduler.hook_model_building()
+        plugin.enable()
+        load_plugins()
         super().__init__(device, folder, layout.extra, "dummy")
         family_ranks.make_missing_tensors(self.model)
         self.pool, self.idle = None, threading.Event()
@@ -89,7 +90,3 @@ class MegatronRank(Saving, family_ranks.MegatronRank):
 
 class FsdpRank(Saving, trainer_rank.FsdpRank):
     checkpoint_config = CheckpointConfig(save_contents=["hf_model"])
-
-    def build(self, *args):
-        keep_checkpoints_whole()  # as verl's worker does under our name
-        return super().build(*args)

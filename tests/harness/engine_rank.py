@@ -3,7 +3,6 @@
 import threading
 import time
 from contextlib import nullcontext
-from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -12,12 +11,13 @@ from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.distributed import init_distributed_environment, set_custom_all_reduce
 from sglang.srt.model_loader.loader import DummyModelLoader
+from sglang.srt.plugins import load_plugins
 
 from harness.faults import signal_at_second_call, usage
 from harness.oracle import bits, tensors_of
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.integrations.sglang import process_state, scheduler, seams
-from verl_sglang_fast.integrations.sglang.arguments import make_server_args, with_our_server_args
+from verl_sglang_fast.glue.sglang import plugin, process_state, scheduler, seams
+from verl_sglang_fast.glue.sglang.arguments import make_server_args, with_our_server_args
 from verl_sglang_fast.portable.environment import sglang_arguments
 from verl_sglang_fast.receiver import stream
 from verl_sglang_fast.receiver.direct import CopyTables
@@ -34,7 +34,8 @@ class EngineRank:
         init_distributed_environment(layout.tp, rank, f"file://{store}", local_rank=0, backend="gloo")
         process_state.make_groups(self.server_args)
         self.config = process_state.set_up_attention(self.server_args)
-        scheduler.hook_model_building()
+        plugin.enable()
+        load_plugins()
         self.pool = torch.cuda.MemPool() if device == "cuda" else None  # as the memory saver has
         with torch.cuda.use_mem_pool(self.pool) if self.pool else nullcontext():
             self.model = self._build()
@@ -118,11 +119,10 @@ class EngineRank:
 
         shared_memory(next(self.model.parameters()).device).open = deny
 
-    def hide_the_sleep_hook(self, hidden):
-        """As a release would that has moved it. Our patch is applied once a process, so this must come first."""
-        sleeping = import_module(seams.BEFORE_SLEEP.find().partition(":")[0])
-        names = "_export_static_state", "_hidden"
-        setattr(sleeping, names[hidden], vars(sleeping).pop(names[not hidden]))
+    def hide_the_plugins_work(self, hidden):
+        """As if SGLang had failed to run it."""
+        names = "_sglang_fast_start", "_hidden"
+        vars(self.model)[names[hidden]] = vars(self.model).pop(names[not hidden])
 
     def permute_experts_after_loading(self):
         def permute(layer):

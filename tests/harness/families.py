@@ -140,6 +140,8 @@ TIED = {"tie_word_embeddings": True}
 GEMMA = {**TIED, "query_pre_attn_scalar": 32}
 GEMMA4_WINDOWS = {"swa_num_key_value_heads": 2, **dict.fromkeys(("swa_head_dim", "swa_v_head_dim", "v_head_dim"), 128)}
 """SGLang works these out only for a model with its towers."""
+NEMOTRON_H_ENGINE = {"attention_backend": "torch_native", "json_model_override_args": '{"mamba_n_groups": 4}'}
+"""It refuses Triton's attention, and reads the number of groups under another name than transformers writes."""
 GLM = {
     "model_type": "glm4_moe",
     "num_experts_per_tok": 2,
@@ -290,7 +292,7 @@ FAMILIES = {
     ),
     "nemotron_h": Family(
         "qwen3",
-        (MOE[0], replace(MOE[1], extra={"attention_backend": "torch_native"})),  # it refuses Triton's
+        (MOE[0], replace(MOE[1], extra=NEMOTRON_H_ENGINE)),
         {
             "moe_intermediate_size": 64,
             "moe_shared_expert_intermediate_size": 96,
@@ -300,7 +302,6 @@ FAMILIES = {
             "n_groups": 4,
             "ssm_state_size": 32,
         },
-        # SGLang's mixer reads the number of groups under another name than transformers writes.
         {"hybrid_override_pattern": "M*E-", "num_hidden_layers": 4, "mtp_layers_block_type": [], "mamba_n_groups": 4},
         lambda weights: renamed(weights, {"embedding.": "embeddings."}),
     ),

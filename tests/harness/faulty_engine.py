@@ -42,7 +42,7 @@ class FaultyEngine(Runner):
         torch.manual_seed(0)
         for name, parameter in self.model.named_parameters():
             parameter.data.copy_(self._changed(fault, name, self.loaded[name]))
-        layers = [layer for layer in self.model.model.layers.modules() if self._is_quantised(fault, layer)]
+        layers = [layer for layer in self.model.model.layers.modules() if self._is_quantized(fault, layer)]
         hooks = [each.register_forward_pre_hook(lambda _, given: (in_fp8(given[0], 1), *given[1:])) for each in layers]
         tokens, engines = self._sample()
         for hook in hooks:
@@ -53,7 +53,7 @@ class FaultyEngine(Runner):
             gaps.append((engine - logits.float().log_softmax(1).gather(1, response[:, None])[:, 0])[engine != 0])
         return round(torch.cat(gaps).abs().mean().item(), 3)
 
-    def _is_quantised(self, fault, layer):
+    def _is_quantized(self, fault, layer):
         return fault == "fp8" and getattr(layer, "quant_method", None) and not hasattr(layer, "k_scale")
 
     def _changed(self, fault, name, weight):

@@ -9,7 +9,7 @@ from sglang.srt.configs.model_config import ModelConfig
 from harness.engine_rank import EngineRank
 from harness.oracle import bits, tensors_of
 from harness.trainer_rank import FsdpRank, MegatronRank
-from verl_sglang_fast.integrations.sglang import scheduler
+from verl_sglang_fast.glue.sglang import scheduler
 
 
 class DraftingEngineRank(EngineRank):
@@ -29,7 +29,7 @@ class DraftingEngineRank(EngineRank):
         if not self.requests:
             for model in models:
                 runner = SimpleNamespace(model=model, is_draft_worker=model is self.draft)
-                scheduler._load_and_note_runner(lambda runner: None, runner)
+                scheduler.note_runner(lambda runner: None, runner)
         self.requests += 1
         for model in models if self.requests % 2 else reversed(models):
             scheduler.load_with_draft(model, named_tensors)

@@ -3,7 +3,7 @@
 import json
 
 from verl_sglang_fast.cli.bench.model_config import write_config
-from verl_sglang_fast.integrations.sglang.meta_model import measure_engine
+from verl_sglang_fast.glue.sglang.meta_model import measure_engine
 from verl_sglang_fast.portable.published_models import PUBLISHED
 
 ARCHITECTURES = {"Moonlight-16B": "DeepseekV3ForCausalLM", "Qwen3-30B-A3B": "Qwen3MoeForCausalLM"}

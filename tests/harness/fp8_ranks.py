@@ -1,4 +1,4 @@
-"""Engine ranks whose reference is a fresh load of a quantised checkpoint, with its back end's step afterwards."""
+"""Engine ranks whose reference is a fresh load of a quantized checkpoint, with its back end's step afterwards."""
 
 import re
 from contextlib import suppress
@@ -12,12 +12,12 @@ from verl.utils.kernel.fp8_kernel import scaled_fp8_blockwise
 
 from harness import family_ranks
 from harness.oracle import bits, tensors_of
-from verl_sglang_fast.integrations.sglang.fp8 import restore_cache_scales
+from verl_sglang_fast.glue.sglang.fp8 import restore_cache_scales
 
 
-def quantised(tensor):
+def quantized(tensor):
     if tensor.dim() > 2:
-        return tuple(map(torch.stack, zip(*map(quantised, tensor), strict=True)))
+        return tuple(map(torch.stack, zip(*map(quantized, tensor), strict=True)))
     codes, scales = scaled_fp8_blockwise(tensor.bfloat16(), [128, 128])
     return codes, scales.reshape(scales.shape[:2])
 
@@ -59,7 +59,7 @@ class Fp8EngineRank(FreshlyLoadedRank):
         sent = []
         for name, tensor in weights.items():
             if name in self.in_fp8:
-                sent += zip((name, f"{name}_scale_inv"), quantised(tensor), strict=True)
+                sent += zip((name, f"{name}_scale_inv"), quantized(tensor), strict=True)
             else:
                 sent.append((name, tensor))
         return sent

@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from harness.faults import usage
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.integrations.sglang import scheduler, seams
+from verl_sglang_fast.glue.sglang import scheduler, seams
 from verl_sglang_fast.kernels.checksum import checksums
-from verl_sglang_fast.layout.state import flat_storages
 from verl_sglang_fast.receiver.receiver import Receiver
+from verl_sglang_fast.trace.state import flat_storages
 from verl_sglang_fast.versions import imported_version
 
 LOADER = f"{__name__}.load"
@@ -54,12 +54,6 @@ def holdings(model):
     return usage()
 
 
-def bypass_sleep_hooks(model):
-    """As a release would that no longer calls the functions that we wrap."""
-    seams.BEFORE_SLEEP.set(lambda model: {})
-    seams.AFTER_WAKING.set(lambda model, state: None)
-
-
 def is_the_noted_target(model):
     return [(runner.model is model, runner.is_draft_worker) for runner in scheduler._runners] == [(True, False)]
 
@@ -76,7 +70,7 @@ def rearrange_after_updates(model):
 
 
 def bypass_end_of_update_hook(model):
-    seams.END_UPDATE.set(lambda updater, run_post_load: None)
+    setattr(*seams.END_UPDATE._owner_and_name(), lambda updater, run_post_load: None)
 
 
 def refuses_to_run(model):

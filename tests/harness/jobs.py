@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from verl_sglang_fast.cli.plan.compose import compose_job
-from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
@@ -14,3 +14,22 @@ GRPO = ["model_engine=megatron", "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=4
 
 def verl_job(*overrides):
     return compose_job(CommandLine(None, [*GRPO, *overrides]))
+
+
+def agent_loop(tmp_path, name):
+    loops = tmp_path / "loops.yaml"
+    loops.write_text(f"- {{name: ours, _target_: harness.{name}}}")
+    return f"{ROLLOUT}.agent.agent_loop_config_path='{loops}'", f"{ROLLOUT}.agent.default_agent_loop=ours"
+
+
+def fed_by(backend):
+    engine = f"{ROLLOUT}.checkpoint_engine"
+    return f"{engine}.backend={backend}", f"{engine}.custom_backend_module=harness.cpu_nccl"
+
+
+def separate(backend):
+    """An engine on a GPU of its own, which a checkpoint engine feeds."""
+    return (
+        *("trainer.v1.trainer_mode=separate_async", "trainer.v1.separate_async.parameter_sync_step=1"),
+        *(f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.n_gpus_per_node=1", *fed_by(backend)),
+    )

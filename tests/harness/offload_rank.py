@@ -2,7 +2,6 @@
 
 import hashlib
 import logging.handlers
-import os
 from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from unittest import mock
@@ -13,12 +12,11 @@ from megatron.core.distributed import finalize_model_grads
 from verl.trainer.config import CheckpointConfig
 from verl.utils.device import get_device_id
 from verl.workers import config as configs
-from verl.workers.engine.megatron import transformer_impl
 
+from harness.engines import new_engine
 from harness.late_copies import LateCopies
-from verl_sglang_fast.integrations.megatron import offload as megatron
-from verl_sglang_fast.integrations.verl.v09 import offload
-from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends, trainer_of
+from verl_sglang_fast.glue.megatron import offload as megatron
+from verl_sglang_fast.glue.verl09.trainer import engine as offload
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.offload import pinned
 from verl_sglang_fast.offload.offloader import Offloader
@@ -63,16 +61,12 @@ class OffloadRank:
 
     def start(self, mode, plan, roles, settings):
         """`settings` may have `engine`, `optimizer`, `checkpoint` and `frozen`."""
-        os.environ["VERL_SGLANG_FAST_OFFLOAD"] = mode
         self.log.buffer.clear()
         self.pinned.clear()
         self.trainers = {role: self._build(role, mode, settings) for role in roles}
-        actor = self.trainers["actor"]
-        gather_when_training_ends(actor)
         for role, trainer in self.trainers.items():
-            offload.measure_moves(trainer, role)
+            trainer.metered_as = role
         self.offloader = Offloader(offload.stores_of(self.trainers), plan, offload.meter())
-        trainer_of(actor)  # which makes it export from its host copy
         return self.sync()
 
     def _build(self, role, mode, settings):
@@ -87,8 +81,7 @@ class OffloadRank:
         optimizer = configs.McoreOptimizerConfig(lr=1e-2, total_training_steps=10, **settings.get("optimizer", {}))
         contents = ["model", "optimizer", "extra"]
         saved = CheckpointConfig(save_contents=contents, load_contents=contents, **settings.get("checkpoint", {}))
-        kind = "MegatronEngineWithValueHead" if role == "critic" else "MegatronEngineWithLMHead"
-        trainer = getattr(transformer_impl, kind)(model, engine, optimizer, saved)
+        trainer = new_engine("megatron", mode, model, engine, optimizer, saved)
         if "frozen" in settings:
             configure = trainer._build_tf_config
 
@@ -150,7 +143,6 @@ class OffloadRank:
                 getattr(trainer, f"{action}_checkpoint")(str(folder / role))
 
     def save_as(self, role, folder):
-        os.environ["VERL_SGLANG_FAST_OFFLOAD"] = "flags"
         self._build(role, "flags", {}).save_checkpoint(str(folder))
 
     def resume_without_learning(self, folder, contents):
@@ -182,7 +174,7 @@ class OffloadRank:
         return SimpleNamespace(
             on_device=self.on_device(),
             beside_the_sync=self.beside_the_sync,
-            movable=offload.movable_parts(self.trainers),
+            offloadable=offload.offloadable_parts(self.trainers),
             pinned=list(self.pinned),
             offloaded=offloaded,
             frozen=sum(not parameter.requires_grad for parameter in parameters(self.trainers["actor"])),

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from harness.jobs import ACTOR, ROLLOUT
 from verl_sglang_fast.cli.demo import job, task
+from verl_sglang_fast.cli.supervisor import scratch_folder, supervised, tail
 from verl_sglang_fast.portable.environment import portable_environment
-from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
 
 
 def command(entry_point, *overrides):

@@ -14,8 +14,8 @@ RECORD = "TEST_THREADS"
 NEEDED_KIB = 1024
 """NCCL's start takes 513 on a host of eight B200s."""
 WATCHED = {
-    "integrations.verl.v09.workers": ["own_gpu", "trainers_by_role"],
-    "integrations.verl.v09.adapter": ["FastServerAdapter.last_switch"],
+    "glue.verl09.rollout.workers": ["own_gpu", "trainers_by_role"],
+    "glue.verl09.rollout.adapter": ["FastServerAdapter.last_switch"],
     "offload.offloader": ["Offloader.after_sleep"],
     "sender.sender": ["Sender.prepare", "Sender.sync"],
     "transport.exchange_group": ["ExchangeGroup.connect"],

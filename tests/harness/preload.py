@@ -6,6 +6,6 @@ import sglang.srt.models.registry  # noqa: F401
 import verl.workers.engine.fsdp.transformer_impl
 import verl.workers.engine.megatron.transformer_impl  # noqa: F401
 
-from verl_sglang_fast.integrations.sglang import seams
+from verl_sglang_fast.glue.sglang import seams
 
 seams.BEFORE_SLEEP.get()

@@ -12,7 +12,8 @@ from unittest import mock
 
 import psutil
 
-from verl_sglang_fast.portable.environment import AUTHKEY, REAL_TE, portable_environment
+from harness.portable import REAL_TE, VARIABLES
+from verl_sglang_fast.portable.environment import AUTHKEY, portable_environment
 
 multiprocessing.set_forkserver_preload(["harness.preload"])
 
@@ -31,7 +32,7 @@ class Remote:
     """The kinds in `harness.real_te` get Transformer Engine's own layers, and all others the stand-ins."""
 
     def __init__(self, device, kind, *args, env=None):
-        environment = portable_environment(device)
+        environment = portable_environment(device) | VARIABLES
         environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
         environment.pop("TRITON_INTERPRET", None)
         if device == "cpu":

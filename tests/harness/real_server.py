@@ -13,8 +13,8 @@ from harness.standalone_ranks import Worker
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.cli.bench.contenders import ServerAdapter, connect, verl_adapter
 from verl_sglang_fast.cli.bench.server import HOST
-from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter
-from verl_sglang_fast.integrations.verl.v09.checkpoint_engine import Replica
+from verl_sglang_fast.glue.verl09.rollout.adapter import FastServerAdapter
+from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import Replica
 from verl_sglang_fast.kernels.checksum import differing
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.sender.trainer import Trainer
@@ -61,7 +61,7 @@ class RealServer(BareServer, Worker):
         self.checkpoint_engine.receive_into(self.server.client, Replica(1, Options("direct", 1)), None)
 
     def receive(self):
-        return self.checkpoint_engine.receive_weights()()
+        return self.checkpoint_engine.sync(())
 
     def generate(self, tokens, count, meanwhile=lambda: None):
         """`meanwhile` runs once the first token has come."""

@@ -7,7 +7,7 @@ import sglang
 from sglang.srt.managers.io_struct import GenerateReqInput
 from verl.workers.rollout.replica import RolloutMode
 
-from verl_sglang_fast.integrations.verl.v09.server import FastHttpServer
+from verl_sglang_fast.glue.verl09.rollout.server import FastHttpServer
 from verl_sglang_fast.portable.environment import sglang_arguments
 
 PROMPT = list(range(10, 40))

@@ -15,10 +15,10 @@ from harness.footprints import OTHERS
 from harness.jobs import ROLLOUT, verl_job
 from verl_sglang_fast.cli.bench.model_config import write_config
 from verl_sglang_fast.cli.bench.server import HOST, PROBE, Server
-from verl_sglang_fast.integrations.sglang.meta_model import measure_engine
-from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-from verl_sglang_fast.integrations.verl.config import parse_job
-from verl_sglang_fast.integrations.verl.v09.server import FastHttpServer
+from verl_sglang_fast.glue.sglang.meta_model import measure_engine
+from verl_sglang_fast.glue.verl.autotune.tuner import Tuner
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl09.rollout.server import FastHttpServer
 from verl_sglang_fast.memory.inputs import GpuSnapshot
 from verl_sglang_fast.memory.job import GIB
 from verl_sglang_fast.portable.published_models import PUBLISHED

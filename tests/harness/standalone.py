@@ -86,7 +86,7 @@ def standalone(folders, ranks, train, replicas, serve, device="cpu", hosts=None)
             pipes = [multiprocessing.Pipe() for _ in range(serve.tp)]
             for inside, (_, door) in enumerate(pipes):
                 env, doors = next_gpu(), [] if inside else [ours for ours, _ in pipes]
-                workers.append(start("standalone_ranks.Rollout", env, folders[0], train.quantises, doors))
+                workers.append(start("standalone_ranks.Rollout", env, folders[0], train.quantizes, doors))
                 store = f"{scratch}/engine{replica}"
                 engines.append(start(serve.kind, env | serve.env, device, folders[0], serve, inside, store, door))
         for remote in trainers + workers + engines:

@@ -15,9 +15,9 @@ from harness import trainer_rank
 from harness.faults import signal_at_second_call
 from harness.network import cable_counters
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.integrations.verl.v09.checkpoint_engine import Replica
-from verl_sglang_fast.integrations.verl.v09.fp8 import VerlsQuantiser
-from verl_sglang_fast.integrations.verl.v09.trainer import trainer_of
+from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import Replica
+from verl_sglang_fast.glue.verl09.rollout.fp8 import VerlsQuantizer
+from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 
 
@@ -37,9 +37,9 @@ class Worker:
         """These three pass pickles, so that the test's own process need not import verl's engine."""
         return pickle.dumps(self.checkpoint_engine.prepare())
 
-    def topology(self, senders, metadata):
+    def topology(self, trainer_ranks, metadata):
         sides = self.checkpoint_engine.build_topology(
-            senders, len(metadata) - senders, list(map(pickle.loads, metadata))
+            trainer_ranks, len(metadata) - trainer_ranks, list(map(pickle.loads, metadata))
         )
         return [
             pickle.dumps(dict(zip(side, each, strict=True)))
@@ -77,7 +77,7 @@ class Worker:
 class _Sending(Worker):
     def attach(self):
         trainer = trainer_of(self.engine) if self.traced else NotDirect("the test says so")
-        self.checkpoint_engine.send_from(lambda: trainer, self.quantiser)
+        self.checkpoint_engine.send_from(lambda: trainer, self.quantizer)
 
     def sync(self):
         """As `ActorRolloutRefWorker.update_weights` does it."""
@@ -93,15 +93,15 @@ class FsdpRank(_Sending, trainer_rank.FsdpRank):
 
 
 class RolloutRank(Worker):
-    def __init__(self, folder, quantises, doors):
+    def __init__(self, folder, quantizes, doors):
         self.doors = trainer_rank.Doors(doors)
-        self.quantiser = VerlsQuantiser(torch.bfloat16, folder) if quantises else None
+        self.quantizer = VerlsQuantizer(torch.bfloat16, folder) if quantizes else None
 
     def attach(self, engine_size, options):
-        self.checkpoint_engine.receive_into(self.doors, Replica(engine_size, options), self.quantiser)
+        self.checkpoint_engine.receive_into(self.doors, Replica(engine_size, options), self.quantizer)
 
     def sync(self):
-        return self.checkpoint_engine.receive_weights()()
+        return self.checkpoint_engine.sync(())
 
     def receive_from_verl(self):
         """The transfer alone. A job would go on to load each tensor."""

@@ -60,8 +60,8 @@ class ThreadRequest:
 class Pair:
     post_processes = False
 
-    def __init__(self, source, engine, export=None, trainer=None, receiver=None, quantiser=None, **options):
-        self.quantiser = quantiser
+    def __init__(self, source, engine, export=None, trainer=None, receiver=None, quantizer=None, **options):
+        self.quantizer = quantizer
         self.source, self.engine = source, engine
         self.export = (lambda: export(source)) if export else source.named_parameters
         self.receiver = receiver or Receiver(engine)
@@ -70,7 +70,7 @@ class Pair:
         self.sender = self.connect(**options)
 
     def connect(self, **options):
-        sender = Sender(self.trainer, self, 1, Options(**options), torch.device("cpu"), quantiser=self.quantiser)
+        sender = Sender(self.trainer, self, 1, Options(**options), torch.device("cpu"), quantizer=self.quantizer)
         sender.prepare()
         return sender
 

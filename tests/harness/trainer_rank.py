@@ -3,7 +3,6 @@
 import itertools
 import logging
 import logging.handlers
-import os
 import resource
 import signal
 import sys
@@ -16,21 +15,19 @@ from verl.trainer.config import CheckpointConfig
 from verl.utils.device import get_device_id, get_device_name, get_torch_device, set_expandable_segments
 from verl.utils.model import get_hf_auto_model_class
 from verl.workers import config as configs
-from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
-from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
+from harness.engines import new_engine
 from harness.faults import signal_at_second_call, usage
 from verl_sglang_fast import weight_files
 from verl_sglang_fast.cli.bench.meter import gpu_bytes_in_use, peak
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.integrations.verl.v09.offload import store_of
-from verl_sglang_fast.integrations.verl.v09.trainer import gather_when_training_ends, trainer_of
+from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
 from verl_sglang_fast.kernels import table
 from verl_sglang_fast.kernels.copier import Copier
-from verl_sglang_fast.layout import forwarding
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory.job import PARAMETERS
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
+from verl_sglang_fast.schedule import forwarding
 from verl_sglang_fast.sender.sender import Sender
 from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport.async_copies import AsyncCopies
@@ -71,14 +68,13 @@ class TrainerRank:
         settings = {"override_config": {"attn_implementation": "sdpa"}, **layout.model}
         model_config = configs.HFModelConfig(path=str(folder), use_remove_padding=False, **settings)
         model_config.model_type = "language_model"
-        os.environ["VERL_SGLANG_FAST_OFFLOAD"] = layout.moves  # as the driver tells it to verl's workers
         self.engine = self.build(model_config, layout)
         self.engine.initialize()
-        self.doors, self.traced, self.quantiser = Doors(doors), layout.traced, None
-        if layout.quantises:
-            from verl_sglang_fast.integrations.verl.v09.fp8 import VerlsQuantiser
+        self.doors, self.traced, self.quantizer = Doors(doors), layout.traced, None
+        if layout.quantizes:
+            from verl_sglang_fast.glue.verl09.rollout.fp8 import VerlsQuantizer
 
-            self.quantiser = VerlsQuantiser(torch.bfloat16, folder)
+            self.quantizer = VerlsQuantizer(torch.bfloat16, folder)
         self.device = torch.device(get_device_id())
         self.log = logging.handlers.BufferingHandler(1000)
         logger.addHandler(self.log)
@@ -89,17 +85,17 @@ class TrainerRank:
 
     def connect(self, engine_size, options):
         trainer = trainer_of(self.engine) if self.traced else NotDirect("the test says so")
-        self.sender = Sender(trainer, self.doors, engine_size, options, self.device, quantiser=self.quantiser)
+        self.sender = Sender(trainer, self.doors, engine_size, options, self.device, quantizer=self.quantizer)
         self.sender.prepare()
 
     def forward_as_in_a_large_job(self):
         forwarding._MOST_PIECES = 0
 
     def forwards(self):
-        return bool(self.sender._path.schedule._forwarding.rounds)
+        return bool(self.sender._direct.schedule._forwarding.rounds)
 
     def keep_parameters(self, keeps):
-        store = store_of(self.engine)
+        store = self.engine.store
         store.keep([PARAMETERS]) if keeps else store.stop_keeping(PARAMETERS)
 
     def train(self, folder):
@@ -107,10 +103,10 @@ class TrainerRank:
         self.load(folder)
         self.offload()
 
-    def sync(self):
+    def sync(self, slept=False):
         """As `ActorRolloutRefWorker.update_weights` does it."""
         self.allocated.clear()
-        report = self.sender.sync(self.engine.get_per_tensor_param(base_sync_done=True)[0])
+        report = self.sender.sync(self.engine.get_per_tensor_param(base_sync_done=True)[0], slept)
         self.offload()
         return report
 
@@ -209,9 +205,7 @@ class MegatronRank(TrainerRank):
         )
         optimizer_config = configs.McoreOptimizerConfig(lr=1e-3, total_training_steps=10, **layout.optimizer)
         contents = CheckpointConfig(save_contents=["model"], load_contents=["model"])
-        engine = MegatronEngineWithLMHead(model_config, engine_config, optimizer_config, contents)
-        gather_when_training_ends(engine)  # as verl's worker does under our name
-        return engine
+        return new_engine("megatron", layout.offload_mode, model_config, engine_config, optimizer_config, contents)
 
     def load(self, folder):
         bridge = self.engine.bridge
@@ -238,8 +232,8 @@ class MegatronRank(TrainerRank):
         weight_files.SHARD_BYTES = 200_000
 
     def make_an_fp8_rollout(self):
-        """verl gives it the trainer's own model config. Returns whether that is then marked as quantised."""
-        from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter
+        """verl gives it the trainer's own model config. Returns whether that is then marked as quantized."""
+        from verl_sglang_fast.glue.verl09.rollout.adapter import FastServerAdapter
 
         rollout = configs.RolloutConfig(name="sglang_fast", quantization="fp8", tensor_model_parallel_size=1)
         FastServerAdapter(config=rollout, model_config=self.engine.model_config, device_mesh=None)
@@ -294,7 +288,7 @@ class FsdpRank(TrainerRank):
             strategy="fsdp2", param_offload=layout.offload, use_torch_compile=False, **layout.extra
         )
         optimizer_config = configs.FSDPOptimizerConfig(lr=1e-3, total_training_steps=10)
-        return FSDPEngineWithLMHead(model_config, engine_config, optimizer_config, self.checkpoint_config)
+        return new_engine("fsdp2", "stock", model_config, engine_config, optimizer_config, self.checkpoint_config)
 
     def load(self, folder):
         auto_class = get_hf_auto_model_class(self.engine.model_config.hf_config)

@@ -21,20 +21,20 @@ from verl.experimental.teacher_loop import teacher_manager
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.tokenizer import continuous_token_wiring, hf_tokenizer
+from verl.workers.rollout import llm_server
 from verl.workers.rollout.llm_server import LLMServerClient
-from verl.workers.rollout.replica import get_rollout_replica_class
 
 from harness.jobs import verl_job
 from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.cli.plan.run import question_for
 from verl_sglang_fast.cli.plan.work import make_plan
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-from verl_sglang_fast.integrations.verl.config import parse_job
-from verl_sglang_fast.integrations.verl.names import ROLLOUT
-from verl_sglang_fast.integrations.verl.server_arguments import unquantised_arguments
-from verl_sglang_fast.integrations.verl.v09 import patches
-from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+from verl_sglang_fast.glue.verl.autotune.tuner import Tuner
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl.names import ROLLOUT
+from verl_sglang_fast.glue.verl.server_arguments import unquantized_arguments
+from verl_sglang_fast.glue.verl09.fixes.tokenizer import use_the_models_own_tokenizer
+from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.options import Options
@@ -71,7 +71,7 @@ class VerlConfig:
         validate_config(job, need_reference_policy(job), need_critic(job))
         rollout = omega_conf_to_dataclass(job.actor_rollout_ref.rollout)
         omega_conf_to_dataclass(job.distillation)
-        replica = get_rollout_replica_class(rollout.name, rollout.disaggregation.enabled)
+        replica = llm_server.get_rollout_replica_class(rollout.name, rollout.disaggregation.enabled)
         return replica.__name__, *(
             OmegaConf.select(job, f"{key}.{name}") for name in ("name", "gpu_memory_utilization")
         )
@@ -110,7 +110,7 @@ class VerlConfig:
 
     def prompt_tokens(self, folder, patched):
         if patched:
-            patches._use_the_models_own_tokenizer()
+            use_the_models_own_tokenizer()
         tokenizer = hf_tokenizer(str(folder), trust_remote_code=True)
         builder = continuous_token_wiring.create_continuous_token_builder(tokenizer, hf_model_type="deepseek_v3")
         return type(tokenizer).__name__, type(builder).__name__, tokenizer.encode("<|im_user|>a")
@@ -135,27 +135,28 @@ class VerlConfig:
         """For one replica that has synced once."""
         from verl.workers.rollout.replica import RolloutMode
 
-        from verl_sglang_fast.integrations.verl.v09.adapter import Switch
-        from verl_sglang_fast.integrations.verl.v09.metrics import step_metrics
-        from verl_sglang_fast.integrations.verl.v09.replica import FastReplica
-        from verl_sglang_fast.offload.offloader import Moves
+        from verl_sglang_fast.glue.verl09.rollout.adapter import Switch
+        from verl_sglang_fast.glue.verl09.rollout.metrics import step_metrics
+        from verl_sglang_fast.glue.verl09.rollout.replica import FastReplica
+        from verl_sglang_fast.offload.offloader import OffloadTimes
         from verl_sglang_fast.sender.sync import SyncReport
         from verl_sglang_fast.transport.exchange_group import Speed
 
         replica = object.__new__(FastReplica)
-        replica.sleep_s, replica.workers = 0.1, [SimpleNamespace(execute_with_func_generator=mock.Mock())]
+        replica.sleep_s = replica.pause_s = 0.1
+        replica.workers = [SimpleNamespace(execute_with_func_generator=mock.Mock())]
         replica.rollout_mode = RolloutMode.HYBRID
         report = SyncReport("direct", 8, True, speeds={"local": Speed(300, 7, 32), "remote": Speed(40, 8, 8)})
-        with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, report, Moves(2, 1, 2**30))]):
+        with mock.patch("ray.get", lambda _: [Switch(0.2, 0.3, report, OffloadTimes(2, 1, 2**30))]):
             return step_metrics([replica], update_s=1.5)
 
     def quantization_on_blackwell(self, folder):
         from sglang.srt import server_args
 
-        from verl_sglang_fast.integrations.sglang.meta_model import meta_engine
+        from verl_sglang_fast.glue.sglang.meta_model import meta_engine
 
         job = parse_job(verl_job())
-        arguments = {**sglang_arguments("cpu"), **unquantised_arguments(job, read_config(folder))}
+        arguments = {**sglang_arguments("cpu"), **unquantized_arguments(job, read_config(folder))}
         with mock.patch.object(server_args, "is_sm100_supported", lambda: True):
             return meta_engine(folder, 0, **arguments).server_args.quantization
 

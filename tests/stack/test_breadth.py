@@ -59,7 +59,7 @@ def test_a_family_in_fp8(tmp_path, family):
     kind = "fp8_ranks.Unloadable" if family in NOT_IN_FP8 else "fp8_ranks.Fp8Engine"
     serve = replace(serve, tp=2, kind=kind, extra=serve.extra | FP8_ENGINE)
     with pytest.raises(RemoteError, match=NOT_IN_FP8[family]) if family in NOT_IN_FP8 else nullcontext():
-        check_family(tmp_path, family, replace(train, pp=1, quantises=True), serve, "cpu")
+        check_family(tmp_path, family, replace(train, pp=1, quantizes=True), serve, "cpu")
 
 
 @pytest.mark.parametrize("trainer", [GRPO, [f"{ACTOR}.strategy=fsdp2"]], ids=["megatron", "fsdp2"])
@@ -76,15 +76,15 @@ def test_a_family_plans(tmp_path, family, trainer):
 
 
 def check_family(tmp_path, family, train, serve, device):
-    a, b = (make_family(tmp_path / name, family, seed, train.quantises) for seed, name in enumerate("AB"))
+    a, b = (make_family(tmp_path / name, family, seed, train.quantizes) for seed, name in enumerate("AB"))
     with cluster([a, b], serve.tp, train, serve, device) as ranks:
         if family == "gemma4_text":  # Megatron-Bridge does not export what it trains
             with pytest.raises(RemoteError, match=r"no sync writes the engine's .*router.scale"):
                 ranks.connect()
             return
-        ranks.connect(bucket_mb=1 if train.quantises else SMALL_BUCKET_MB)
+        ranks.connect(bucket_mb=1 if train.quantizes else SMALL_BUCKET_MB)
         reports = ranks.sync_a_b_a()
         warnings = ranks.trainers[0].call("warnings")
-    path, *expected = (WARNINGS_IN_FP8 if train.quantises else {}).get(family, ["direct"])
+    path, *expected = (WARNINGS_IN_FP8 if train.quantizes else {}).get(family, ["direct"])
     assert {report.path for report in reports} == {path}, warnings
     assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected)), warnings

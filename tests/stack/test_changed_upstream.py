@@ -15,7 +15,7 @@ pytestmark = pytest.mark.stack
 CHECK = """
 import sys
 from harness.jobs import verl_job
-from verl_sglang_fast.integrations.verl.v09.checks import check_config
+from verl_sglang_fast.glue.verl09.preflight.checks import check_config
 check_config(verl_job(*sys.argv[1:]))
 assert "verl" not in sys.modules and "sglang" not in sys.modules
 """
@@ -72,7 +72,7 @@ def test_a_request_with_a_field_that_sglang_would_ignore_is_not_sent(tmp_path):
     checkouts.edited(tmp_path, "sglang", [(REQUESTS, "    tags:", "    kinds:")])
     code = """
 import socket
-from verl_sglang_fast.integrations.sglang.client import SGLangClient
+from verl_sglang_fast.glue.sglang.client import SGLangClient
 with socket.create_server(("127.0.0.1", 0)) as server:
     SGLangClient(*server.getsockname(), timeout_s=1).resume(["kv_cache"])
 """

@@ -13,7 +13,7 @@ from harness.trainers import trainer_ranks
 from transformers import AutoModelForCausalLM
 
 from verl_sglang_fast.errors import CheckpointError
-from verl_sglang_fast.integrations.verl.v09.checkpoints import check_saved
+from verl_sglang_fast.glue.verl09.fixes.checkpoints import check_saved
 from verl_sglang_fast.portable.tiny_models import make_checkpoint
 from verl_sglang_fast.weight_files import read_headers, write_weights
 

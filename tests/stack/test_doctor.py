@@ -18,8 +18,8 @@ from verl_sglang_fast.cli.doctor import checks, exchange, run
 from verl_sglang_fast.cli.doctor.cluster import with_odd_versions
 from verl_sglang_fast.cli.doctor.ipc import share_and_read
 from verl_sglang_fast.cli.doctor.run import report
+from verl_sglang_fast.cli.supervisor import scratch_folder, supervised
 from verl_sglang_fast.portable.environment import portable_environment
-from verl_sglang_fast.portable.supervisor import scratch_folder, supervised
 
 DOCTOR = [sys.executable, "-m", "verl_sglang_fast", "doctor"]
 

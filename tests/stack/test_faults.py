@@ -102,12 +102,12 @@ def test_a_back_end_that_permutes_experts_after_loading_is_refused(checkpoints):
 
 def test_an_error_while_the_receiver_is_set_up_reaches_the_trainer_and_spares_the_scheduler(checkpoints):
     with cluster(checkpoints("qwen3"), 1, Train(), Serve()) as ranks:
-        ranks.engines[0].call("hide_the_sleep_hook", True)
+        ranks.engines[0].call("hide_the_plugins_work", True)
         for _ in range(2):  # a half-made receiver must not serve the second request
-            with pytest.raises(RemoteError, match=r"could not set up its receiver: AttributeError: .*_export_static"):
+            with pytest.raises(RemoteError, match=r"could not set up its receiver: .*SGLang has not run our plugin"):
                 ranks.connect(timeout_s=TIMEOUT_S)
             ranks.trainers[0].call("hear_the_last_answer")
-        ranks.engines[0].call("hide_the_sleep_hook", False)
+        ranks.engines[0].call("hide_the_plugins_work", False)
         ranks.connect()
         ranks.sync_a_b_a()
 

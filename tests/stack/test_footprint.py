@@ -3,7 +3,7 @@
 import pytest
 from harness.processes import started
 
-from verl_sglang_fast.integrations.sglang import seams
+from verl_sglang_fast.glue.sglang import seams
 
 pytestmark = pytest.mark.stack
 

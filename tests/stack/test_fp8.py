@@ -46,15 +46,15 @@ LAYOUTS = {
 def test_both_paths_give_verls_codes_and_scales(checkpoints, layout, device):
     (architecture, changes), count, train, serve, _ = LAYOUTS[layout]
     folders = checkpoints(architecture, **changes)
-    with cluster(folders, count, replace(train, quantises=True), replace(FP8, **serve), device) as ranks:
+    with cluster(folders, count, replace(train, quantizes=True), replace(FP8, **serve), device) as ranks:
         ranks.check_both_paths(BUCKET_MB)
         assert ranks.engines[0].call("count_in_fp8") > 20
         assert max(call_all(ranks.engines, "kept_bytes")) < 2**16
 
 
 @long
-def test_an_export_that_cannot_be_traced_is_quantised_as_the_checkpoint_would_be(checkpoints):
-    train = Train(ep=2, quantises=True, traced=False)
+def test_an_export_that_cannot_be_traced_is_quantized_as_the_checkpoint_would_be(checkpoints):
+    train = Train(ep=2, quantizes=True, traced=False)
     with cluster(checkpoints(DEEPSEEK[0], **DEEPSEEK[1]), 2, train, replace(FP8, tp=2)) as ranks:
         ranks.connect(bucket_mb=BUCKET_MB)
         assert [report.path for report in ranks.sync_a_b_a()] == ["stream"] * 3
@@ -70,6 +70,6 @@ def test_experts_that_are_rearranged_for_blackwell_end_up_as_after_a_fresh_load(
 @long
 def test_matrices_that_are_packed_for_marlin_end_up_as_after_a_fresh_load(tmp_path):
     folders = feature_models.fp8_pair(tmp_path, dense=True)
-    with cluster(folders, 1, Train(quantises=True), replace(FP8, kind="fp8_ranks.MarlinEngine")) as ranks:
+    with cluster(folders, 1, Train(quantizes=True), replace(FP8, kind="fp8_ranks.MarlinEngine")) as ranks:
         assert ranks.engines[0].call("dtype_of_a_matrix") == torch.int32
         ranks.check_both_paths(BUCKET_MB)

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 from harness.jobs import verl_job
 
-from verl_sglang_fast.integrations.verl.autotune.peers import peers_of
-from verl_sglang_fast.integrations.verl.config import parse_job
+from verl_sglang_fast.glue.verl.autotune.peers import peers_of
+from verl_sglang_fast.glue.verl.config import parse_job
 from verl_sglang_fast.portable.environment import portable_environment
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]

@@ -11,7 +11,7 @@ QUICK = ["-m", "not long and not gpu"]
 RECIPES = "../end_to_end/test_recipes_train.py"
 PARTS = {
     "the oracle": ["test_oracle.py", *QUICK],
-    # That test expects no warning, and these releases get the one for those that CI does not run.
+    # That test expects no warning, and these releases get the one for those that `versions.py` lacks.
     "plan": ["test_plan.py", "test_footprint.py", *QUICK, "-k", "not byte_order_mark"],
     "offload": ["test_offload.py", *QUICK],
     "moonlight with a checkpoint and a resume": [RECIPES, "-k", "moonlight_saves"],

@@ -120,7 +120,7 @@ def test_auto_offloads_more_on_all_ranks_if_one_comes_too_close(ranks):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_direct_is_proved_again_when_kept_parameters_have_to_leave(checkpoints, device):
-    with cluster(checkpoints("qwen3"), 2, Train(moves="auto"), Serve(tp=2), device) as ranks:
+    with cluster(checkpoints("qwen3"), 2, Train(offload_mode="auto"), Serve(tp=2), device) as ranks:
         call_all(ranks.trainers, "keep_parameters", True)
         ranks.connect(path="direct")
         assert [report.proved for report in ranks.sync_a_b_a()] == [True, False, False]
@@ -146,7 +146,7 @@ def test_what_we_cannot_move_is_left_to_verl_with_a_reason(ranks, settings, ours
     stock = history(ranks, "stock", resident, ["actor"], steps)
     assert history(ranks, "auto, some kept", resident, ["actor"], steps) == stock
     facts = ranks[0].call("facts")
-    assert facts.movable == {("actor", kind) for kind in ours}
+    assert facts.offloadable == {("actor", kind) for kind in ours}
     (warning,) = facts.warnings
     assert warning.endswith(f"itself, as its offload flags say, because {said}")
 

@@ -119,10 +119,10 @@ def test_the_rollouts_own_gpus_have_their_own_budget_and_remedy(plan):
 def test_fp8_parameters_stream_from_a_reloaded_actor_after_one_backup(plan):
     job = [*GRPO, *OFFLOADED, f"{OURS}.sleep=drop", f"{OURS}.offload=stock"]  # so that verl moves both trainers
     fp8 = [f"+{MEGATRON}.override_transformer_config.{setting}" for setting in ("fp8=e4m3", "fp8_param=True")]
-    plain, quantised = plan(*job, fp8[0], **SHORT), plan(*job, *fp8, **SHORT)
-    assert (plain["path"], quantised["path"]) == ("direct", "stream") and "fp8_param" in quantised["path_reason"]
-    assert plain["phases_gib"]["sync"]["trainer tensors"] == 0 < quantised["phases_gib"]["sync"]["trainer tensors"]
-    backup = quantised["host_gib_per_node"] - plain["host_gib_per_node"]
+    plain, quantized = plan(*job, fp8[0], **SHORT), plan(*job, *fp8, **SHORT)
+    assert (plain["path"], quantized["path"]) == ("direct", "stream") and "fp8_param" in quantized["path_reason"]
+    assert plain["phases_gib"]["sync"]["trainer tensors"] == 0 < quantized["phases_gib"]["sync"]["trainer tensors"]
+    backup = quantized["host_gib_per_node"] - plain["host_gib_per_node"]
     assert backup == pytest.approx(8 * plain["engine_weights_gib"], rel=0.001)
 
 

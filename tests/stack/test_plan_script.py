@@ -14,10 +14,10 @@ from harness.jobs import ACTOR, GRPO, MEGATRON, OURS, ROLLOUT
 
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
+from verl_sglang_fast.cli.supervisor import Progress, scratch_folder, supervised
 from verl_sglang_fast.cli.users_script import run_script
 from verl_sglang_fast.intercept.hydra_job import ORDER
 from verl_sglang_fast.portable.environment import portable_environment
-from verl_sglang_fast.portable.supervisor import Progress, scratch_folder, supervised
 
 PYTHON = shlex.quote(sys.executable)
 JOB = shlex.join([*GRPO, f"{ROLLOUT}.name=vllm", "trainer.nnodes='${oc.decode:${oc.env:NODES}}'"])

@@ -43,14 +43,15 @@ def test_our_name_is_registered_and_other_names_are_untouched():
     python(
         """
         import sys
-        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+        from hydra._internal.hydra import Hydra
+        from verl.trainer.ppo.v1 import get_trainer_cls
         from verl.workers.rollout.base import get_rollout_class
         from verl.workers.rollout.replica import get_rollout_replica_class
 
-        metrics = PPOTrainer._consume_sync_metrics
         replica, adapter = get_rollout_replica_class("sglang"), get_rollout_class("sglang")
         assert (replica.__name__, adapter.__name__) == ("SGLangReplica", "ServerAdapter")
-        assert PPOTrainer._consume_sync_metrics is metrics and "verl_sglang_fast.sender" not in sys.modules
+        assert get_trainer_cls("sync").__name__ == "PPOTrainerSync" and "verl_sglang_fast.sender" not in sys.modules
+        assert not hasattr(Hydra.compose_config, "__wrapped__")
 
         assert get_rollout_replica_class("sglang_fast").__base__ is replica
         assert get_rollout_class("sglang_fast").__base__ is adapter
@@ -65,17 +66,23 @@ def test_under_our_name_a_batch_is_balanced_as_verl_does_it_but_on_plain_numbers
         import random
         from unittest import mock
         from transfer_queue import KVBatchMeta
-        from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+        from verl.trainer.ppo.v1 import get_trainer_cls
         from verl.utils import seqlen_balancing
+        from verl_sglang_fast.glue.verl09.trainer.driver import register_drivers
+
+        classes = {"sglang": get_trainer_cls("sync")}
+        register_drivers()
+        classes["sglang_fast"] = get_trainer_cls("sync")
 
         def balanced(name, seed):
-            trainer = mock.Mock(**{"_get_required_batch_multiple.return_value": 4})
-            trainer.config.actor_rollout_ref.rollout.name = name
+            trainer = object.__new__(classes[name])
+            vars(trainer).update(config=mock.Mock(), actor_rollout_wg=mock.Mock(), tokenizer=mock.Mock())
+            trainer._get_required_batch_multiple = lambda *args: 4
             trainer.actor_rollout_wg._dispatch_info = {"actor": [0, 1, 2, 3]}
             lengths = random.Random(seed).choices(range(1, 4 ** seed + 2), k=64)
             batch = KVBatchMeta(keys=list(map(str, range(64))), tags=[{"seq_len": n} for n in lengths])
             with mock.patch.object(seqlen_balancing, "karmarkar_karp", wraps=seqlen_balancing.karmarkar_karp) as spy:
-                keys = PPOTrainer._balance_batch(trainer, batch, {}).keys
+                keys = trainer._balance_batch(batch, {}).keys
             return keys, type(spy.call_args.kwargs["seqlen_list"]).__name__
 
         for seed in range(10):

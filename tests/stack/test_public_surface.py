@@ -148,10 +148,11 @@ def test_the_recipes_and_their_variables():
     assert set(RECIPE_VARIABLES) <= set(re.findall(r"\$\{?(\w+)", text))
 
 
-def test_the_sharding_managers_module_exists():
+def test_the_sharding_manager_is_defined_at_its_path():
     """Only verl 0.5 can import it, which tests/verl05/test_settings.py does."""
-    spec = util.find_spec("verl_sglang_fast.glue.verl05.manager")
-    assert ast.parse(Path(spec.origin).read_text()).body
+    source = Path(util.find_spec("verl_sglang_fast.glue.verl05.manager").origin).read_text()
+    bases = {node.name: list(map(ast.unparse, node.bases)) for node in ast.parse(source).body if hasattr(node, "bases")}
+    assert bases["FastMegatronSGLangShardingManager"] == ["MegatronSGLangShardingManager"]
 
 
 def test_the_manual_lists_all_of_it():

@@ -1,7 +1,7 @@
 """A whole SGLang server: its HTTP door, its sleep, its prefix cache and, on a GPU, its CUDA graphs."""
 
 import pytest
-from harness.cluster import Train
+from harness.cluster import Serve, Train, cluster
 from harness.processes import RemoteError, started
 from harness.standalone import join
 
@@ -114,10 +114,10 @@ def test_a_sync_that_takes_over_a_minute_is_applied_once(checkpoints, tmp_path):
         assert slow.call("inside", "delayed_syncs") == [1]
 
 
-def test_a_sleep_that_bypasses_our_hooks_is_an_error(server):
-    """Last, since it leaves the server unusable."""
-    server.call("use", "direct", 1)
-    server.call("sync", True)
-    server.call("inside", "bypass_sleep_hooks")
-    with pytest.raises(RemoteError, match="slept without sglang_fast's save and restore"):
-        server.call("sync", True)
+def test_a_sleep_that_bypasses_our_hooks_is_an_error(checkpoints):
+    with cluster(checkpoints("qwen3"), 1, Train(), Serve()) as ranks:
+        ranks.connect()
+        ranks.sync(ranks.folders[0])
+        with pytest.raises(RemoteError, match="slept without sglang_fast's save and restore"):
+            ranks.trainers[0].call("sync", True)  # the engine has not heard of any sleep
+        assert ranks.engines[0].call("refuses_to_run")

@@ -17,9 +17,9 @@ from omegaconf import OmegaConf
 
 from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.config import parse_job
-from verl_sglang_fast.integrations.verl.v09.checks import review
-from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl09.preflight.checks import review
+from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
 from verl_sglang_fast.model_folder import read_config
 
 MODELS = {"deepseek_v3": "DeepSeek-V3", "moonlight": "Moonlight-16B", "qwen3_30b_a3b": "Qwen3-30B-A3B"}

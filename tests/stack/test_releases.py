@@ -6,7 +6,7 @@ import sys
 import pytest
 from harness.releases import environment_with, run_tests
 
-pytestmark = [pytest.mark.stack, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.stack, pytest.mark.long, pytest.mark.timeout(2400)]
 
 ORACLE = [
     "test_oracle.py::test_both_paths_are_exact[deepseek tp2 pp2 ep2 to two tp2]",
@@ -33,7 +33,6 @@ def test_the_oracle_a_real_server_and_plan(release, tmp_path):
     run_on(release, tmp_path, *ORACLE, *PLAN, *footprint, *SERVER)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("release", ["sglang-0.5.23", "sglang-1.0.1"])
 def test_the_oracle_the_footprint_and_a_real_server_with_update_sessions(release, tmp_path):
     run_on(
@@ -41,13 +40,11 @@ def test_the_oracle_the_footprint_and_a_real_server_with_update_sessions(release
     )
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("release", ["verl-0.9.0", "sglang-0.5.19", "sglang-0.5.23"])
 def test_the_server_actor(release, tmp_path):
     run_on(release, tmp_path, "test_server_actor.py")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("release", ["verl-0.9.0", "sglang-0.5.19"])
 def test_the_demo(release):
     command = [sys.executable, "-m", "verl_sglang_fast", "demo", "--steps", "2"]
@@ -55,7 +52,6 @@ def test_the_demo(release):
     assert done.returncode == 0 and done.stdout.count("direct") == 2, done.stderr
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("release", "overrides", "reason"),
     [

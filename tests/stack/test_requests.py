@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from verl_sglang_fast.integrations.sglang.arguments import LOADER, LOADER_WITH_DRAFT, with_our_server_args
-from verl_sglang_fast.integrations.sglang.lora import adapter_config, pickle_by_value
-from verl_sglang_fast.integrations.verl.v09.routes import with_decoded_routes
+from verl_sglang_fast.glue.sglang.arguments import LOADER, LOADER_WITH_DRAFT, with_our_server_args
+from verl_sglang_fast.glue.sglang.lora import adapter_config, pickle_by_value
+from verl_sglang_fast.glue.verl09.fixes.routes import with_decoded_routes
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 
 
@@ -56,7 +56,7 @@ def test_sglang_reads_an_adapter_twice_after_a_trainer_with_megatron_has_gone(tm
     """Nothing shared outlives the sender, so this is also what a rank on another host can do."""
     torch.save(adapter(), tmp_path / "sent")
     send = (
-        "import megatron.core, torch; from verl_sglang_fast.integrations.sglang.lora import pickle_by_value;"
+        "import megatron.core, torch; from verl_sglang_fast.glue.sglang.lora import pickle_by_value;"
         "open('payload', 'wb').write(pickle_by_value(torch.load('sent')))"
     )
     receive = (

@@ -22,10 +22,10 @@ LAYOUTS = {
     "four to one tp2": (("deepseek-v3", {}), 4, Train(tp=2, pp=2, ep=2), 1, Serve(tp=2), []),
     "two offloaded to two tp2": (("deepseek-v3", {}), 2, Train(ep=2, offload=True), 2, Serve(tp=2), []),
     "one to tp4": (("moonlight", {}), 1, Train(), 1, Serve(tp=4), []),
-    "fp8, two to two tp1": (feature_models.ODD_EXPERTS, 2, Train(tp=2, etp=2, quantises=True), 2, FP8, []),
+    "fp8, two to two tp1": (feature_models.ODD_EXPERTS, 2, Train(tp=2, etp=2, quantizes=True), 2, FP8, []),
     "fp8, offloaded to two tp2": (
         feature_models.ODD_EXPERTS,
-        *(2, Train(ep=2, offload=True, quantises=True), 2, replace(FP8, tp=2, ep=2), long),
+        *(2, Train(ep=2, offload=True, quantizes=True), 2, replace(FP8, tp=2, ep=2), long),
     ),
     "fsdp2, three to three padded": (("qwen3", {"vocab_size": 501}), 3, FSDP, 3, Serve(), long),
 }

@@ -52,7 +52,7 @@ def test_the_stand_ins_have_the_real_layers_parameters(tmp_path, family, size, t
 
 
 def exact_in_fp8(folders, scratch):
-    """Copies whose matrices survive being quantised, so that the checkpoint is still the oracle."""
+    """Copies whose matrices survive being quantized, so that the checkpoint is still the oracle."""
     copies = [shutil.copytree(folder, scratch / folder.name) for folder in folders]
     for copy in copies:
         weights = load_file(copy / "model.safetensors")

@@ -3,7 +3,7 @@
 import pytest
 from harness.processes import RemoteError, started
 
-from verl_sglang_fast.integrations.sglang import seams
+from verl_sglang_fast.glue.sglang import seams
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
 

@@ -9,8 +9,8 @@ import pytest
 from harness.own_thread import NEEDED_KIB, RECORD
 
 import verl_sglang_fast
+from verl_sglang_fast.cli.supervisor import scratch_folder, supervised, tail
 from verl_sglang_fast.portable.environment import portable_environment
-from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
 
 TWO_WORKERS = """
 import json, pathlib, ray
@@ -18,7 +18,7 @@ from verl.single_controller.base import Worker
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from harness.own_thread import whereabouts
 from verl_sglang_fast.cli.demo.job import ray_arguments
-from verl_sglang_fast.integrations.verl.remote import run_in_worker
+from verl_sglang_fast.glue.verl.remote import run_in_worker
 
 @ray.remote
 class LikeVerls(Worker):

@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from omegaconf import OmegaConf
 from tensordict import NonTensorStack, TensorDict
+from verl.workers.engine.base import BaseEngine
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.integrations.verl.v09.agreement import compare_in_first_step
+from verl_sglang_fast.glue.verl09.trainer.agreement import check_first_step
+from verl_sglang_fast.glue.verl09.trainer.registry import subclass_of
 from verl_sglang_fast.log import logger
 
 LENGTHS, PROMPT = (4, 2), 3
@@ -19,7 +21,7 @@ LENGTHS, PROMPT = (4, 2), 3
 
 @pytest.fixture(autouse=True)
 def one_rank(monkeypatch, caplog):
-    monkeypatch.setattr("verl_sglang_fast.integrations.verl.v09.agreement.get_device_id", lambda: "cpu")
+    monkeypatch.setattr("verl_sglang_fast.glue.verl09.trainer.agreement.get_device_id", lambda: "cpu")
     caplog.set_level(logging.INFO, logger.name)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
@@ -32,18 +34,20 @@ def nested(value, extra=0):
     return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
 
 
+class Engine(BaseEngine):
+    def forward_backward_batch(self, data, loss_function, forward_only):
+        return loss_function(model_output={"log_probs": nested(-2.0, PROMPT)}, data=data)
+
+
 class Worker:
     def __init__(self, **settings):
         rollout = {"calculate_log_probs": True, "temperature": 1.0, "top_p": 1.0, **settings}
         self.config = SimpleNamespace(rollout=OmegaConf.create(rollout))
-        self.actor = SimpleNamespace(engine=SimpleNamespace(forward_backward_batch=self._pass))
-        compare_in_first_step(self)
+        self.engine = subclass_of(Engine, "stock")()
+        self.engine.first_step = check_first_step(self)
 
     def update_weights(self, global_steps=None):
         pass
-
-    def _pass(self, data, loss_function, forward_only):
-        return loss_function(model_output={"log_probs": nested(-2.0, PROMPT)}, data=data)
 
     def train(self, engines, versions=(None, None)):
         """The trainer's log-probability is -2 for every token."""
@@ -51,7 +55,7 @@ class Worker:
         fields = {"prompts": prompts, "responses": nested(1), "response_mask": nested(1)}
         versions = NonTensorStack.from_list([{"min_global_steps": version} for version in versions])
         data = TensorDict({**fields, "rollout_log_probs": nested(engines), "extra_fields": versions}, batch_size=2)
-        return self.actor.engine.forward_backward_batch(data, lambda **_: "the loss", forward_only=False)
+        return self.engine.forward_backward_batch(data, lambda **_: "the loss", forward_only=False)
 
 
 def test_a_small_difference_is_logged_once_and_changes_nothing(caplog):

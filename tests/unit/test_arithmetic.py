@@ -13,8 +13,8 @@ from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
 from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_named
 from verl_sglang_fast.layout.elementwise import Arithmetic, apply_steps, split_steps
 from verl_sglang_fast.layout.moves import Move
-from verl_sglang_fast.layout.planner import PostOp
 from verl_sglang_fast.receiver.direct import CopyTables
+from verl_sglang_fast.schedule.planner import PostOp
 from verl_sglang_fast.transport.ipc import shared_memory
 from verl_sglang_fast.transport.messages import Install
 

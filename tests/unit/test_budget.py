@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import ConfigError, SyncError
-from verl_sglang_fast.integrations.verl.autotune.launch import decide_launch
+from verl_sglang_fast.glue.verl.autotune.launch import decide_launch
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import decide
 from verl_sglang_fast.memory.host import measure_host

@@ -7,8 +7,8 @@ from test_sync import BOTH_PATHS, matrices, oracle
 from torch import nn
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.layout import watch
-from verl_sglang_fast.receiver.direct import CopyTables
+from verl_sglang_fast.transport.ipc import shared_memory
+from verl_sglang_fast.transport.ring import slots_of
 
 TABLES = {}
 
@@ -122,13 +122,23 @@ def test_a_cache_in_a_new_dict_that_replaces_an_empty_one_is_synced():
     assert torch.equal(engine.caches["transposed"], pair.source.second.a.t())
 
 
-def test_the_early_copies_start_before_the_search_for_new_tensors(monkeypatch):
-    pair, order = Pair(build(), build(), export, path="direct"), []
+def test_a_slow_search_for_new_tensors_does_not_delay_the_copies():
+    class Slow(list):
+        def __len__(self):
+            had_the_weights.append(engine.first.a.equal(source.first.a))
+            return 1
+
+    source, engine, had_the_weights = build(), build(), []
+    engine.notes = Slow([0])
+    cpu, weight = torch.device("cpu"), source.first.a
+    (shared,) = slots_of(shared_memory(cpu).allocate(weight.nbytes), weight.nbytes, cpu)  # as a GPU's memory is
+    weight.data = shared.view(weight.dtype).view(weight.shape).normal_()
+    pair = Pair(source, engine, export, path="direct")
     oracle(pair)
-    monkeypatch.setattr(CopyTables, "copy_in_place", lambda *args: order.append("copy"))
-    monkeypatch.setattr(watch._Additions, "found", lambda self: order.append("search"))
+    source.first.a.data.normal_()
+    had_the_weights.clear()
     pair.sync()
-    assert order == ["copy", "search"]
+    assert had_the_weights and all(had_the_weights)
 
 
 def test_a_tensor_that_sleep_has_dropped_and_that_no_sync_now_writes_is_an_error():

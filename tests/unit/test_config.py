@@ -9,9 +9,9 @@ from omegaconf import OmegaConf
 
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.sglang.arguments import LOADER, LOADER_WITH_DRAFT, with_our_server_args
-from verl_sglang_fast.integrations.verl.config import parse_job
-from verl_sglang_fast.integrations.verl.v09.checks import check_config
+from verl_sglang_fast.glue.sglang.arguments import LOADER, LOADER_WITH_DRAFT, with_our_server_args
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl09.preflight.checks import check_config
 from verl_sglang_fast.options import Options
 
 OURS = "rollout.custom.sglang_fast"
@@ -71,7 +71,7 @@ def test_a_bad_fraction_does_not_hide_a_choice_that_is_ruled_out():
         check_config(job)
 
 
-def test_quantising_after_the_load_is_refused(tmp_path):
+def test_quantizing_after_the_load_is_refused(tmp_path):
     job = verl_config(f"model.path={tmp_path}", "rollout.engine_kwargs.sglang.quantization=fp8")
     (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
     with pytest.raises(ConfigError, match=r"Set actor_rollout_ref\.rollout\.quantization=fp8 instead"):

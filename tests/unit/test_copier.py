@@ -15,7 +15,7 @@ from verl_sglang_fast.kernels.table import load_table, make_table
 from verl_sglang_fast.kernels.triton_copy import prepare_launches
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.moves import make_move
-from verl_sglang_fast.layout.planner import Copy
+from verl_sglang_fast.schedule.planner import Copy
 
 CPU = torch.device("cpu")
 PLAIN = [(name,) * 3 for name in ("uint8", "bfloat16", "float32", "int64")]

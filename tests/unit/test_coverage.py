@@ -6,7 +6,7 @@ from harness.toy import Holder, Pair, raw_copy
 from safetensors.torch import save_file
 
 from verl_sglang_fast.errors import NotDirect, SyncError
-from verl_sglang_fast.integrations.sglang.start import randomise_only_parameters
+from verl_sglang_fast.glue.sglang.start import randomise_only_parameters
 from verl_sglang_fast.receiver.coverage import Start, set_start
 from verl_sglang_fast.receiver.passes import PassWatch
 

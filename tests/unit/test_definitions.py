@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from verl_sglang_fast.integrations.definitions import Location, is_defined, required_imports
+from verl_sglang_fast.glue.definitions import Location, is_defined, required_imports
 
 FILES = {
     "__init__.py": "raise ImportError('it needs a GPU')",

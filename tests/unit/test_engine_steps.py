@@ -129,7 +129,7 @@ def test_a_back_end_that_cannot_be_repeated_is_refused(process, reason):
         Pair(Holder({"w": torch.zeros(4, 6)}), launched(process, torch.zeros(4, 6))).sync()
 
 
-def quantise(matrix):
+def quantize(matrix):
     codes, scales = _scaled_fp8_blockwise_pytorch(matrix, [128, 128])
     return codes, scales.reshape(scales.shape[:2])
 
@@ -138,7 +138,7 @@ def in_fp8(loader, rows=256):
     source = Holder({"w": torch.zeros(256, 128, dtype=torch.bfloat16), "plain": torch.zeros(4, 4)})
     codes, scales = torch.zeros(rows, 128, dtype=torch.float8_e4m3fn), torch.zeros(rows // 128, 1)
     engine = Holder({"w": codes, "w_scale_inv": scales, "plain": torch.zeros(4, 4)}, loader)
-    return Pair(source, engine, quantiser=SimpleNamespace(dtype=torch.bfloat16, quantise=quantise), path="direct")
+    return Pair(source, engine, quantizer=SimpleNamespace(dtype=torch.bfloat16, quantize=quantize), path="direct")
 
 
 def asking_for_everything(model, weights):
@@ -148,10 +148,10 @@ def asking_for_everything(model, weights):
 
 
 @pytest.mark.parametrize("loader", [copy_by_name, asking_for_everything])
-def test_only_what_the_engine_holds_in_fp8_is_quantised(loader):
+def test_only_what_the_engine_holds_in_fp8_is_quantized(loader):
     pair = in_fp8(loader)
     for _ in syncs_of(pair):
-        codes, scales = quantise(pair.source.w)
+        codes, scales = quantize(pair.source.w)
         assert torch.equal(pair.engine.w.view(torch.uint8), codes.view(torch.uint8))
         assert torch.equal(pair.engine.w_scale_inv, scales) and torch.equal(pair.engine.plain, pair.source.plain)
 

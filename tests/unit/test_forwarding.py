@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from verl_sglang_fast.cli.bench import lone_rank
 from verl_sglang_fast.layout.blocks import scale_name
-from verl_sglang_fast.layout.forwarding import Outline, forwarded_copies, forwarding_groups, share_out
 from verl_sglang_fast.layout.moves import make_move
-from verl_sglang_fast.layout.planner import Need
 from verl_sglang_fast.layout.provenance import Piece, Ref
 from verl_sglang_fast.layout.shard_index import Shard
-from verl_sglang_fast.layout.topology import Topology
+from verl_sglang_fast.schedule.forwarding import Outline, forwarded_copies, forwarding_groups, share_out
+from verl_sglang_fast.schedule.planner import Need
+from verl_sglang_fast.schedule.topology import Topology
 
 
 def need(target, name, here, count, dtype="bfloat16"):
@@ -57,12 +57,12 @@ def test_codes_and_their_scales_stay_whole_in_one_share():
 
 
 @pytest.mark.parametrize(
-    ("senders", "receivers", "apart", "sizes"),
+    ("trainer_ranks", "rollout_ranks", "apart", "sizes"),
     [(256, 256, False, {1: 256}), (256, 128, True, {1: 128}), (32, 256, True, {16: 256}), (8, 560, True, {35: 560})],
 )
-def test_replicas_forward_only_where_the_trainers_links_would_be_the_limit(senders, receivers, apart, sizes):
-    ranks = range(senders * apart + receivers)
-    topology = Topology(["host"] * len(ranks), range(senders), ranks[-receivers:])
+def test_replicas_forward_only_where_the_trainers_links_would_be_the_limit(trainer_ranks, rollout_ranks, apart, sizes):
+    ranks = range(trainer_ranks * apart + rollout_ranks)
+    topology = Topology(["host"] * len(ranks), range(trainer_ranks), ranks[-rollout_ranks:])
     outlines = [Outline(b"%d" % rank, 200, b"%d" % (rank % 16), 80 << 30, 320 << 20) for rank in ranks]
     groups = forwarding_groups(topology, outlines)
     assert Counter(map(len, groups.values())) == sizes

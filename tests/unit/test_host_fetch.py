@@ -13,7 +13,7 @@ from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.table import make_table
 from verl_sglang_fast.layout.moves import make_move, row_major
-from verl_sglang_fast.layout.planner import Copy
+from verl_sglang_fast.schedule.planner import Copy
 from verl_sglang_fast.transport.host_fetch import STAGING_BUFFERS, HostFetch, HostLayout, Run, split_table
 
 CPU = torch.device("cpu")

@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 
 import verl_sglang_fast
-from verl_sglang_fast.integrations.definitions import Location
-from verl_sglang_fast.integrations.seam import Seam
-from verl_sglang_fast.integrations.sglang import seams as sglang
-from verl_sglang_fast.integrations.verl.stack import V05, V09
+from verl_sglang_fast.glue.definitions import Location
+from verl_sglang_fast.glue.seam import Seam
+from verl_sglang_fast.glue.sglang import seams as sglang
+from verl_sglang_fast.glue.verl.stack import V05, V09
 
 PACKAGE = Path(verl_sglang_fast.__file__).parent
 FOLDERS = [
     "layout",
+    "trace",
+    "schedule",
     "kernels",
     "transport",
     "memory",
@@ -22,7 +24,6 @@ FOLDERS = [
     "receiver",
     "sender",
     "intercept",
-    "integrations",
     "glue",
     "portable",
     "cli",
@@ -55,14 +56,14 @@ def test_every_folder_has_a_place():
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_imports_only_those_before_it(folder):
     banned = [f"{PACKAGE.name}.{later}." for later in [*FOLDERS[FOLDERS.index(folder) + 1 :], "plugin"]]
-    if FOLDERS.index(folder) < FOLDERS.index("integrations"):
+    if FOLDERS.index(folder) < FOLDERS.index("glue"):
         banned += [f"{package}." for package in (*UPSTREAM, "ray")]
     assert [(file, name) for file, name in imports_under(folder) if f"{name}.".startswith(tuple(banned))] == []
 
 
-@pytest.mark.parametrize("folder", ["integrations/sglang", "integrations/megatron"])
-def test_only_verls_integration_knows_of_verl(folder):
-    banned = ("verl.", f"{PACKAGE.name}.integrations.verl.")
+@pytest.mark.parametrize("folder", ["glue/sglang", "glue/megatron"])
+def test_only_verls_glue_knows_of_verl(folder):
+    banned = ("verl.", f"{PACKAGE.name}.glue.verl")
     assert [(file, name) for file, name in imports_under(folder) if name.startswith(banned)] == []
 
 
@@ -74,11 +75,11 @@ def test_no_modules_import_each_other():
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES) > 100
 
 
-def test_all_that_an_integration_imports_from_upstream_is_a_declared_seam():
+def test_all_that_the_glue_imports_from_upstream_is_a_declared_seam():
     seams: list[Seam] = [*V05.seams(), *V09.seams(), *sglang.SESSION_SEAMS]
     locations = [Location.parse(text) for seam in seams for text in seam.locations]
     declared = [".".join([location.module, *location.names, ""]) for location in locations]
-    used = [*imports_under("integrations"), *imports_under("cli/plan")]
+    used = [*imports_under("glue"), *imports_under("cli/plan")]
     undeclared = [
         (file, name)
         for file, name in used

@@ -145,8 +145,8 @@ def test_tensors_that_a_loader_rebinds_keep_their_addresses(trainer):
 @pytest.mark.parametrize(
     ("sent", "held", "message"),
     [
-        (torch.bfloat16, torch.float8_e4m3fn, "holds w in FP8, but the sync sends them unquantised"),
-        (torch.float8_e4m3fn, torch.bfloat16, "holds w unquantised, but the sync sends them in FP8"),
+        (torch.bfloat16, torch.float8_e4m3fn, "holds w in FP8, but the sync sends them unquantized"),
+        (torch.float8_e4m3fn, torch.bfloat16, "holds w unquantized, but the sync sends them in FP8"),
     ],
 )
 def test_a_cast_into_or_out_of_fp8_is_refused(sent, held, message):

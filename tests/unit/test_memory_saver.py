@@ -11,7 +11,8 @@ import contextlib, sys
 from unittest import mock
 import torch
 from torch_memory_saver import entrypoint, torch_memory_saver as saver
-from verl_sglang_fast.integrations.sglang.memory_saver import use_a_pool_for_each_tag
+from verl_sglang_fast.glue.sglang.memory_saver import use_a_pool_for_each_tag
+from verl_sglang_fast.glue.sglang.seams import MAKE_MEMORY_SAVER
 from verl_sglang_fast.versions import imported_version
 
 used = []
@@ -21,7 +22,7 @@ torch.cuda.current_device = lambda: 0
 torch.get_device_module = lambda: torch.cuda
 entrypoint.HookUtilBase = entrypoint.BinaryWrapper = mock.MagicMock()
 entrypoint._TorchMemorySaverImpl._with_region_config = lambda *args, **kwargs: contextlib.nullcontext()
-use_a_pool_for_each_tag()
+MAKE_MEMORY_SAVER.wrap(use_a_pool_for_each_tag)
 for tag, backup in (("weights", False), ("kv_cache", False), ("weights", True), ("kv_cache", False)):
     with saver.region(tag=tag, enable_cpu_backup=backup):
         pass

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from verl_sglang_fast.layout.dtypes import CASTABLE, cast_route, dtype_named
 from verl_sglang_fast.layout.moves import join, make_move, overlap, row_major, subtract, take
-from verl_sglang_fast.layout.planner import Copy
 from verl_sglang_fast.layout.provenance import Opaque, Piece, Provenance
-from verl_sglang_fast.layout.rounds import batches_for, count_rounds, cut, fetches, scatters
+from verl_sglang_fast.schedule.planner import Copy
+from verl_sglang_fast.schedule.rounds import batches_for, count_rounds, cut, fetches, scatters
 
 
 @given(moves(), moves())

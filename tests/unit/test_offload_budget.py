@@ -7,8 +7,8 @@ from harness.budgets import FILLS_ANY_CARD, jobs, tuner
 from harness.jobs import ACTOR, MEGATRON, OFFLOADED, OURS, verl_job
 from hypothesis import given
 
-from verl_sglang_fast.integrations.verl.config import parse_job
-from verl_sglang_fast.integrations.verl.v09.offload_mode import choose_offload, expected_movable
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl09.trainer.offload_mode import choose_offload, expected_offloadable
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import decide
 from verl_sglang_fast.memory.host import host_parts
@@ -21,8 +21,10 @@ ALL = {PARAMETERS, GRADIENTS, OPTIMIZER}
 def budget(*overrides, roles=("actor",), **sizes):
     """With each rank's optimizer holding a quarter of the state."""
     job = tuner(DISTRIBUTED, *overrides, **sizes)
-    movable, counts = expected_movable(job.spec, roles), job.snapshots[0].parameters["actor"]
-    job.snapshots = [replace(s, parameters=dict.fromkeys(roles, counts), movable=movable) for s in job.snapshots]
+    offloadable, counts = expected_offloadable(job.spec, roles), job.snapshots[0].parameters["actor"]
+    job.snapshots = [
+        replace(s, parameters=dict.fromkeys(roles, counts), offloadable=offloadable) for s in job.snapshots
+    ]
     return job.budget()
 
 
@@ -82,7 +84,7 @@ def test_the_host_holds_what_leaves_if_only_at_launch_and_only_verl_rounds_it_up
     ],
 )
 def test_the_parts_that_plan_expects_us_to_move(override, kinds):
-    assert len(expected_movable(parse_job(verl_job(override)), ["actor"])) == kinds
+    assert len(expected_offloadable(parse_job(verl_job(override)), ["actor"])) == kinds
 
 
 @pytest.mark.parametrize(

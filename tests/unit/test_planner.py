@@ -5,9 +5,9 @@ import pytest
 from verl_sglang_fast.cli.bench.pulls_check import PullsChecker
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.layout.moves import make_move
-from verl_sglang_fast.layout.planner import find_pulls
 from verl_sglang_fast.layout.provenance import Piece, Ref
 from verl_sglang_fast.layout.shard_index import Holders, ShardIndex
+from verl_sglang_fast.schedule.planner import find_pulls
 
 
 def run(name, here, there, count):

@@ -11,8 +11,8 @@ from harness.toy import Holder, Pair, copy_by_name, raw_copy
 from test_sync import BOTH_PATHS, matrices, oracle
 
 from verl_sglang_fast.errors import NotDirect, SyncError
-from verl_sglang_fast.layout import trace
 from verl_sglang_fast.layout.provenance import Piece, Ref
+from verl_sglang_fast.trace import dry_runs as trace
 
 
 def warnings(caplog):

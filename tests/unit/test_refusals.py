@@ -5,8 +5,8 @@ from harness.budgets import tuner
 from harness.jobs import MEGATRON, OURS, ROLLOUT, verl_job
 
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.autotune.launch import decide_launch
-from verl_sglang_fast.integrations.verl.v09.checks import check_config
+from verl_sglang_fast.glue.verl.autotune.launch import decide_launch
+from verl_sglang_fast.glue.verl09.preflight.checks import check_config
 
 ENGINE = f"+{ROLLOUT}.engine_kwargs.sglang"
 LORA = "actor_rollout_ref.model.lora"

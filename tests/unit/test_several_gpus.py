@@ -21,11 +21,11 @@ from hypothesis import strategies as st
 from verl_sglang_fast.cli.doctor import checks, links
 from verl_sglang_fast.cli.doctor.exchange_rank import even_traffic
 from verl_sglang_fast.errors import ConfigError, SyncError
-from verl_sglang_fast.integrations.verl.autotune.launch import decide_launch
-from verl_sglang_fast.integrations.verl.autotune.peers import peers_of
-from verl_sglang_fast.integrations.verl.config import parse_job
-from verl_sglang_fast.integrations.verl.v09.checks import check_config
-from verl_sglang_fast.integrations.verl.v09.offload_mode import expected_movable
+from verl_sglang_fast.glue.verl.autotune.launch import decide_launch
+from verl_sglang_fast.glue.verl.autotune.peers import peers_of
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl09.preflight.checks import check_config
+from verl_sglang_fast.glue.verl09.trainer.offload_mode import expected_offloadable
 from verl_sglang_fast.kernels.pointers import bytes_at
 from verl_sglang_fast.layout.shard_index import ShardIndex
 from verl_sglang_fast.memory.budget import decide
@@ -93,7 +93,7 @@ def test_a_copy_from_another_gpu_is_never_taken_for_a_view(monkeypatch):
 
 @pytest.mark.parametrize(("visible", "own"), [("4,5, 6,7", "7"), (None, "3")])
 def test_a_worker_that_sees_many_gpus_names_its_own(monkeypatch, visible, own):
-    from verl_sglang_fast.integrations.verl.v09 import workers
+    from verl_sglang_fast.glue.verl09.rollout import workers
 
     monkeypatch.setattr(workers.os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
     monkeypatch.setattr(workers, "get_device_id", lambda: "cuda:3")
@@ -102,7 +102,7 @@ def test_a_worker_that_sees_many_gpus_names_its_own(monkeypatch, visible, own):
 
 
 def test_an_engine_gets_its_workers_gpus_in_order(monkeypatch):
-    from verl_sglang_fast.integrations.verl.v09 import workers
+    from verl_sglang_fast.glue.verl09.rollout import workers
 
     monkeypatch.setattr(workers, "run_in_worker", lambda worker, function: asyncio.sleep(0, worker))
     assert asyncio.run(workers.gpus_of(["10", "9"])) == "9,10"
@@ -159,7 +159,7 @@ def test_the_host_counts_each_remote_peer():
 
 @pytest.mark.parametrize("seed", range(60))
 def test_no_rank_has_more_peers_than_the_budget_expects(seed):
-    """Against the planner's own choice of senders, where every receiver wants a part of every shard."""
+    """Against the planner's own choice of trainer ranks, where every receiver wants a part of every shard."""
     draw = random.Random(seed)
     tp, pp, ep, etp = (draw.choice(sizes) for sizes in ([1, 2, 4, 8], [1, 1, 2, 4], [1, 2, 8, 16], [1, 2]))
     ranks, domain = pp * max(8, tp, ep * etp) * draw.choice([1, 2, 3]), 8
@@ -203,4 +203,4 @@ def test_rocm_is_refused_before_ray_starts(tmp_path, monkeypatch):
 
 def test_plan_leaves_buffers_that_nccl_has_registered_to_verl():
     registered = parse_job(verl_job(f"{OURS}.offload=auto", f"+{MEGATRON}.override_ddp_config.nccl_ub=True"))
-    assert expected_movable(parse_job(verl_job()), ["actor"]) and not expected_movable(registered, ["actor"])
+    assert expected_offloadable(parse_job(verl_job()), ["actor"]) and not expected_offloadable(registered, ["actor"])

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.two_tensor import TwoTensor
 
-from verl_sglang_fast.integrations.megatron.subclasses import as_plain_tensors, why_not_plain
+from verl_sglang_fast.glue.megatron.subclasses import as_plain_tensors, why_not_plain
 
 
 @pytest.fixture

@@ -12,12 +12,12 @@ import psutil
 import pytest
 
 from verl_sglang_fast.cli.demo import run
+from verl_sglang_fast.cli.supervisor import Failed, scratch_folder
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.portable.supervisor import Failed, scratch_folder
 
 COMMAND = """
 import os, pathlib
-from verl_sglang_fast.portable.supervisor import scratch_folder, supervised
+from verl_sglang_fast.cli.supervisor import scratch_folder, supervised
 work = ["sh", "-c", "(setsid sleep 60 & echo $! >orphan); sleep 60"]
 with scratch_folder() as name, supervised(work, os.environ, pathlib.Path(name, "log"), name) as process:
     print(name, flush=True)

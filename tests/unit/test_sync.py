@@ -283,15 +283,19 @@ def test_errors_at_either_end_reach_the_caller_and_the_next_sync_works():
 
 @BOTH_PATHS
 def test_no_descriptor_or_staging_memory_is_left(path):
+    def mappings():
+        return {found.addr for found in process.memory_maps(grouped=False) if "memfd:sglang_fast" in found.path}
+
+    process = psutil.Process()
+    of_other_tests = mappings()
     pair = Pair(Holder(matrices(*"abc")), Holder(matrices(*"abc")), path=path, bucket_mb=TINY_MB)
     pair.sync()
     gc.collect()
-    process = psutil.Process()
     descriptors = process.num_fds()
     for _ in range(20):
         pair.sync()
     assert process.num_fds() == descriptors
-    assert not [mapping for mapping in process.memory_maps() if "memfd:sglang_fast" in mapping.path]
+    assert mappings() <= of_other_tests
 
 
 def test_a_nan_weight_on_an_untraced_stream_is_named_and_not_blamed_on_the_dry_run(caplog):

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from verl_sglang_fast.layout.provenance import Fill, Opaque
-from verl_sglang_fast.layout.trace import trace_export
+from verl_sglang_fast.trace.dry_runs import trace_export
 
 STEPS = {
     "flatten": lambda t: t.reshape(-1),

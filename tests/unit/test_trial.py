@@ -6,7 +6,7 @@ import pytest
 from harness.jobs import ACTOR, OURS, ROLLOUT, verl_job
 from omegaconf import OmegaConf
 
-from verl_sglang_fast.cli.engine_crash import find_crash
+from verl_sglang_fast.cli.log_follower import LogFollower
 from verl_sglang_fast.cli.trial.results import Trial, read_steps, summarise
 from verl_sglang_fast.intercept.hydra_job import change_for_trial
 
@@ -95,5 +95,10 @@ def test_a_stock_run_that_fails_is_a_row():
         ("Error in a reward: Traceback (most recent call last):", False),
     ],
 )
-def test_a_crash_of_the_engine_is_found_in_the_log(line, crashed):
-    assert find_crash(f"{log_of((9, 1))}\n(SGLangHttpServer pid=7) {line}\n") == (3 if crashed else None)
+def test_a_crash_of_the_engine_is_found_in_the_log(tmp_path, line, crashed):
+    follower, text = LogFollower(log := tmp_path / "log"), f"{log_of((9, 1))}\n(SGLangHttpServer pid=7) {line}\n"
+    lines = []
+    for length in (10, len(text) - 30, len(text)):  # a look may fall in the middle of a line
+        log.write_text(text[:length])
+        lines += follower.new_lines()
+    assert lines == text.splitlines() and follower.crash_line == (3 if crashed else None)

@@ -10,7 +10,7 @@ from harness import checkouts
 from packaging.version import Version
 
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.stack import V09, check_stack
+from verl_sglang_fast.glue.verl.stack import V09, check_stack
 from verl_sglang_fast.packages import find_package
 from verl_sglang_fast.versions import TESTED_09, imported_version, sglang_refusal, untested, verl_refusal
 
@@ -21,7 +21,7 @@ VERLS_LOCK = dict(zip(STACK, ("0.9.1", "0.5.12", "2.11.0+cu130", "0.18.0", "0.5.
 def test_the_pinned_stack_is_read_without_importing_it_and_starts_with_no_warning():
     code = (
         "import json, sys; from verl_sglang_fast.versions import *; "
-        "from verl_sglang_fast.integrations.verl.stack import *; assert check_stack(V09) == []; "
+        "from verl_sglang_fast.glue.verl.stack import *; assert check_stack(V09) == []; "
         f"print(json.dumps([[imported_version(name) for name in {STACK}], list(sys.modules)]))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

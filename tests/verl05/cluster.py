@@ -10,9 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 import psutil
+from harness.portable.verl05 import verl05_environment
 from harness.processes import Remote, call_all, started
-
-from verl_sglang_fast.portable.environment import portable_environment
 
 multiprocessing.set_forkserver_preload(["verl05.preload"])
 
@@ -42,8 +41,7 @@ class Cluster:
 
 
 def fork_server():
-    environment = portable_environment("cpu")
-    environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
+    environment = verl05_environment()
     with mock.patch.dict(os.environ, environment, clear=True):
         forkserver.ensure_running()
     return forkserver._forkserver

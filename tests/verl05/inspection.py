@@ -46,7 +46,7 @@ def inspect(scheduler, parameters):
     now = tensors_of(runner.model)
     for name, tensor in now.items():
         addresses.setdefault(name, (tensor, tensor.data_ptr()))
-    ours = sys.modules.get("verl_sglang_fast.integrations.sglang.scheduler")
+    ours = sys.modules.get("verl_sglang_fast.glue.sglang.scheduler")
     receiver = getattr(ours, "_receivers", {}).get(runner.model)
     found = {
         "progress_bars": list(progress_bars),

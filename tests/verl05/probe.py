@@ -35,9 +35,9 @@ class Probe:
 
     def _deepseek_v3(self, folder, nodes, parameters):
         """With one engine over all GPUs. Each rank trains that many `parameters`."""
-        from verl_sglang_fast.integrations.sglang.v04.meta_model import measure
-        from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-        from verl_sglang_fast.integrations.verl.v05.config import parse_workers_config
+        from verl_sglang_fast.glue.sglang.v04.meta_model import measure
+        from verl_sglang_fast.glue.verl.autotune.tuner import Tuner
+        from verl_sglang_fast.glue.verl05.config import parse_workers_config
         from verl_sglang_fast.memory.inputs import GpuSnapshot, ParameterCounts
         from verl_sglang_fast.portable.published_models import PUBLISHED
 

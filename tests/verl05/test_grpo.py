@@ -1,20 +1,18 @@
 """Whole runs of verl 0.5.0's `main_ppo`, in which only `external_lib` imports this package."""
 
 import ipaddress
-import os
 import re
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
+from harness.portable.verl05 import verl05_environment
 
 from verl05.jobs import ACTOR, FAST, MEGATRON, OURS, ROLLOUT, tiny_job
 from verl_sglang_fast.cli.demo import task
-from verl_sglang_fast.portable.environment import portable_environment
-from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
+from verl_sglang_fast.cli.supervisor import scratch_folder, supervised, tail
 from verl_sglang_fast.portable.tiny_models import make_checkpoint
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
@@ -53,8 +51,7 @@ def train(folder, ranks, overrides):
     command = [sys.executable, "-m", "verl05.main_ppo", str(ranks), "--config-name=ppo_megatron_trainer"]
     log, addresses = folder / "log", set()
     with scratch_folder() as short:
-        env = {**portable_environment("cpu"), "RAY_TMPDIR": short, "TMPDIR": short}
-        env["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[1])
+        env = {**verl05_environment(), "RAY_TMPDIR": short, "TMPDIR": short}
         with supervised([*command, *overrides, f"trainer.n_gpus_per_node={ranks}"], env, log, folder) as process:
             while process.poll() is None:
                 addresses.update(addresses_in_use())

@@ -179,7 +179,7 @@ def test_a_job_that_cannot_fit_stops_before_sglang_starts(checkpoints):
 
 
 @pytest.mark.long
-def test_a_model_that_sglang_would_quantise_is_refused(checkpoints, tmp_path):
+def test_a_model_that_sglang_would_quantize_is_refused(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints("qwen3")[0], tmp_path / "fp8")
     fields = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**fields, "quantization_config": {"quant_method": "fp8"}}))

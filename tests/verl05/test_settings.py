@@ -90,7 +90,7 @@ def test_an_unsupported_verl_gets_one_message(tmp_path, version):
 
 
 def test_every_seam_is_there():
-    from verl_sglang_fast.integrations.verl.stack import V05, check_stack
+    from verl_sglang_fast.glue.verl.stack import V05, check_stack
 
     assert not any("Turned off" in warning for warning in check_stack(V05))
 
@@ -98,7 +98,7 @@ def test_every_seam_is_there():
 def test_other_sglangs_and_the_commands_that_need_verl_09(tmp_path, monkeypatch, capsys):
     from verl_sglang_fast.cli import main
     from verl_sglang_fast.errors import ConfigError
-    from verl_sglang_fast.integrations.verl.stack import V05, check_stack
+    from verl_sglang_fast.glue.verl.stack import V05, check_stack
 
     assert (
         main(["plan"]) == 2 and "needs verl 0.9.0 or later, and Python imports verl 0.5.0 at" in capsys.readouterr().err

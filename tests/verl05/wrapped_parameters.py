@@ -1,9 +1,9 @@
-"""As an `external_lib`, this hides the actor's projections in a tensor subclass, as quantising them would."""
+"""As an `external_lib`, this hides the actor's projections in a tensor subclass, as quantizing them would."""
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from verl_sglang_fast.integrations.verl.v05.manager import FastMegatronSGLangShardingManager
+from verl_sglang_fast.glue.verl05.manager import FastMegatronSGLangShardingManager
 
 
 class Wrapped(torch.Tensor):

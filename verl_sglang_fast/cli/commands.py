@@ -53,12 +53,12 @@ def _run(args: argparse.Namespace) -> int:
 
     # `plan` has the warnings in its answer.
     _check_stack(warn=args.command != "plan", needs_megatron=args.command != "try")
-    from verl_sglang_fast.portable.supervisor import Failed
+    from verl_sglang_fast.cli.supervisor import Failed
 
     try:
         if args.command == "plan":
             from verl_sglang_fast.cli.plan.run import run_plan
-            from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+            from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
 
             job = args.script or CommandLine(args.config_name, args.overrides)
             return 0 if run_plan(job, args.config_path, args.gpu_memory_gb, args.nvlink_gpus, args.json) else 1
@@ -82,7 +82,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _check_stack(warn: bool, needs_megatron: bool) -> None:
-    from verl_sglang_fast.integrations.verl.stack import V09, check_stack
+    from verl_sglang_fast.glue.verl.stack import V09, check_stack
 
     warnings = check_stack(V09)
     absent = [name for name in ("megatron-core", "megatron-bridge") if not find_package(name)]

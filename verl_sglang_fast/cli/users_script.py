@@ -18,15 +18,16 @@ from unittest import mock
 import psutil
 from omegaconf import DictConfig, OmegaConf
 
+from verl_sglang_fast.cli.log_follower import LogFollower
+from verl_sglang_fast.cli.supervisor import scratch_folder, supervised, tail
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
 from verl_sglang_fast.intercept import hydra_job
-from verl_sglang_fast.portable.supervisor import scratch_folder, supervised, tail
 
-_STARTING_RAY = b"ray init kwargs:"
+_STARTING_RAY = "ray init kwargs:"
 _POLL_S = 0.2
 _TRIAL_POLL_S = 2
-"""Each look reads the whole log, on the machine of the driver whose steps are being timed."""
+"""Each look takes time on the machine of the driver whose steps are being timed."""
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,15 @@ def run_script(
             hydra_job.ORDER: json.dumps({"folder": name, **(trial or {})}),
         }
         failure = None
+        follower = LogFollower(log)
         with supervised(command, env, log, Path.cwd()) as process:
 
             def is_running() -> bool:
                 return process.poll() is None and not outcome.exists()
 
             while is_running() and not description.exists():
-                unseen = _STARTING_RAY in log.read_bytes() or _starts_ray_unguarded(process.pid, Path(name))
+                said_so = any(_STARTING_RAY in line for line in follower.new_lines())
+                unseen = said_so or _starts_ray_unguarded(process.pid, Path(name))
                 if unseen and not _wait_for(description, outcome):
                     raise ConfigError(
                         "verl started without our hook, so we ended it. The script clears its environment, or it "

@@ -1,1 +1,1 @@
-"""Keeps the documented import path of verl 0.5's sharding manager. The code is in `integrations`."""
+"""All that knows of verl, SGLang or Megatron."""

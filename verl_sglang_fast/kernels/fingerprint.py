@@ -24,7 +24,7 @@ def fingerprint(storage: torch.UntypedStorage) -> Tensor:
         if words.is_cuda:
             from verl_sglang_fast.kernels.triton_fingerprint import add_mixed
 
-            add_mixed(words, total)
+            add_mixed(words, total, STEP, FACTOR)
         else:
             _add_mixed(words, total)
     return total

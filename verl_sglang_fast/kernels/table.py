@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.moves import Move, take
-from verl_sglang_fast.layout.planner import Copy
+from verl_sglang_fast.schedule.planner import Copy
 
 Table = NDArray[np.int64]
 

@@ -6,13 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from verl_sglang_fast.kernels.fingerprint import FACTOR, STEP
-
 _BLOCK = 8192
 
 
-def add_mixed(words: Tensor, total: Tensor) -> None:
-    _fingerprint_kernel[(triton.cdiv(len(words), _BLOCK),)](words, total, len(words), STEP, FACTOR, _BLOCK, num_warps=8)
+def add_mixed(words: Tensor, total: Tensor, step: int, factor: int) -> None:
+    _fingerprint_kernel[(triton.cdiv(len(words), _BLOCK),)](words, total, len(words), step, factor, _BLOCK, num_warps=8)
 
 
 @triton.jit

@@ -1,1 +1,1 @@
-"""Where every byte goes: moves, the tracer and the planner. Knows nothing of verl, Ray, SGLang or Megatron."""
+"""Moves, and where each element of a tensor comes from."""

@@ -7,8 +7,8 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from verl_sglang_fast.layout.manifest import Spec
 from verl_sglang_fast.layout.moves import Move, join, make_move
-from verl_sglang_fast.layout.trace import Spec
 
 BLOCK = 128
 CODE_DTYPE, SCALE_DTYPE = "float8_e4m3fn", "float32"
@@ -49,11 +49,11 @@ def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-2], count_blocks(shape[-2]), count_blocks(shape[-1]))
 
 
-def quantised_manifest(manifest: Iterable[Spec], quantised: Collection[str]) -> list[Spec]:
+def quantized_manifest(manifest: Iterable[Spec], quantized: Collection[str]) -> list[Spec]:
     """What the engine's loader gets in place of the export."""
     sent = []
     for spec in manifest:
-        if spec.name in quantised:
+        if spec.name in quantized:
             sent.append(spec._replace(dtype=CODE_DTYPE))
             sent.append(Spec(scale_name(spec.name), scale_shape(spec.shape), SCALE_DTYPE))
         else:

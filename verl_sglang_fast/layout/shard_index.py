@@ -1,4 +1,4 @@
-"""Who holds which shard of each exported tensor, and whom a receiver should ask for it."""
+"""Who holds which shard of each exported tensor, and whom a rollout rank should ask for it."""
 
 from __future__ import annotations
 
@@ -70,26 +70,26 @@ class ShardIndex:
                 shards[name].append(shard)
         return cls(shards, [group.ranks for group in groups], hosts)
 
-    def lookup(self, receiver: int, name: str, region: Move) -> Iterator[tuple[int, int, Piece]]:
+    def lookup(self, rollout_rank: int, name: str, region: Move) -> Iterator[tuple[int, int, Piece]]:
         """(rank to ask, number of its source tensor, what it holds) for each shard that may meet `region`."""
         if name not in self._places:
             self._places[name] = _disjoint_places(name, self._shards.get(name, []))
         region_end = region.end
         for start, end, shards in self._places[name]:
             if start < region_end and region.here < end:
-                key = (receiver, *shards)
+                key = (rollout_rank, *shards)
                 if key not in self._choices:
-                    self._choices[key] = self._choose(receiver, list(shards))
+                    self._choices[key] = self._choose(rollout_rank, list(shards))
                 rank, group = self._choices[key]
                 yield rank, shards[group].source, shards[group].piece
 
-    def _choose(self, receiver: int, groups: list[int]) -> tuple[int, int]:
-        """The same GPU, else the same host, else anyone. Consecutive receivers take equals in turn."""
+    def _choose(self, rollout_rank: int, groups: list[int]) -> tuple[int, int]:
+        """The same GPU, else the same host, else anyone. Consecutive rollout ranks take equals in turn."""
         group_of = {rank: group for group in groups for rank in self._holders[group]}
-        if receiver in group_of:
-            return receiver, group_of[receiver]
-        near = sorted([rank for rank in group_of if self._hosts[rank] == self._hosts[receiver]] or group_of)
-        rank = near[receiver % len(near)]
+        if rollout_rank in group_of:
+            return rollout_rank, group_of[rollout_rank]
+        near = sorted([rank for rank in group_of if self._hosts[rank] == self._hosts[rollout_rank]] or group_of)
+        rank = near[rollout_rank % len(near)]
         return rank, group_of[rank]
 
 

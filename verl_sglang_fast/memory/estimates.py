@@ -1,6 +1,6 @@
 """Every estimate in the budget: what can be neither measured nor computed before the engine starts.
 
-docs/memory.md says which of them have been checked against a run.
+docs/status.md says which of them have been checked against a run.
 """
 
 from __future__ import annotations

@@ -70,7 +70,7 @@ class GpuSnapshot:
     parameters: Mapping[str, ParameterCounts] = field(default_factory=dict)
     """By role."""
     host_memory: Host | None = None
-    movable: frozenset[TrainerPart] = frozenset()
-    """The parts that we move, and not verl."""
+    offloadable: frozenset[TrainerPart] = frozenset()
+    """The parts that we offload, and not verl."""
     nvlink_domain: str | None = None
     """Equal for the GPUs that NVLink joins. None stands for the host."""

@@ -74,7 +74,7 @@ class Model:
     gradients_stay: bool = True
     optimizer_stays: bool = True
     ours: frozenset[str] = frozenset()
-    """The kinds of tensors that we move. verl moves the others."""
+    """The kinds of tensors that we offload. verl offloads the others."""
 
     def under(self, plan: OffloadPlan) -> Model:
         return replace(
@@ -187,7 +187,7 @@ class Job:
     training_is_known: bool = True
     """Otherwise the models' sizes are a rough guide, on which no job is refused and no weights are kept."""
     chooses_offload: bool = False
-    """The parts that we move are off the GPU at launch, and the budget says which come back to stay."""
+    """The parts that we offload are off the GPU at launch, and the budget says which come back to stay."""
     steps_in_order: bool = False
     """Each step has its passes in `SCORING_ORDER`, and nothing else touches the models between them."""
     hosts: Mapping[str, Host] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What stays on the GPU, and which of the trainer's moves overlap. Both get only what the KV cache has left."""
+"""What stays on the GPU, and which of the trainer's transfers overlap. Both get only what the KV cache has left."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from verl_sglang_fast.memory.phases import Choices, distinct_gpus, phases
 
 def plan_offload(job: Job, replicas: Mapping[range, Choices]) -> OffloadPlan:
     """`replicas` has each one's ranks, and its other settings."""
-    plan, movable = OffloadPlan(), moved_by_us(job)
-    if not movable or not job.training_is_known:
+    plan, offloadable = OffloadPlan(), offloaded_by_us(job)
+    if not offloadable or not job.training_is_known:
         return plan
     cases = {(gpu, choices) for ranks, choices in replicas.items() for gpu in distinct_gpus(job, ranks)}
 
@@ -28,9 +28,9 @@ def plan_offload(job: Job, replicas: Mapping[range, Choices]) -> OffloadPlan:
         return trial if fits else plan
 
     for part in KEEPING_ORDER:
-        if job.chooses_offload and part in movable:
+        if job.chooses_offload and part in offloadable:
             plan = if_it_fits(replace(plan, kept=plan.kept | {part}))
-    leaving = movable - plan.kept
+    leaving = offloadable - plan.kept
     if job.steps_in_order:
         if any(part.kind == PARAMETERS for part in leaving):
             plan = if_it_fits(replace(plan, prefetch=True))
@@ -40,8 +40,8 @@ def plan_offload(job: Job, replicas: Mapping[range, Choices]) -> OffloadPlan:
     return plan
 
 
-def moved_by_us(job: Job) -> set[TrainerPart]:
-    """The parts that would leave the GPU, if every rank that has them can move them itself."""
+def offloaded_by_us(job: Job) -> set[TrainerPart]:
+    """The parts that would leave the GPU, if every rank that has them can offload them itself."""
     ours, verls = set(), set()
     for model in {model for gpu in job.gpus for model in gpu.models}:
         for kind, nbytes in model.leaving().items():

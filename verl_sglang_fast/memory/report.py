@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from verl_sglang_fast.log import aligned_lines
 from verl_sglang_fast.memory.budget import Budget, Decision
 from verl_sglang_fast.memory.job import GIB, KEEPING_ORDER, MIB, OPTIMIZER, Basis, Part, TrainerPart
-from verl_sglang_fast.memory.offload import moved_by_us
+from verl_sglang_fast.memory.offload import offloaded_by_us
 from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Usage
 
 EVEN_ENOUGH = 0.9
@@ -75,10 +75,10 @@ def _exchange(budget: Budget) -> str:
 
 
 def _offload(budget: Budget) -> dict[str, str]:
-    plan, ours = budget.offload, moved_by_us(budget.job)
+    plan, ours = budget.offload, offloaded_by_us(budget.job)
     if not ours:
         return {}
-    lines = {"offload": f"we move {name_parts(ours - plan.kept)}"}
+    lines = {"offload": f"we offload {name_parts(ours - plan.kept)}"}
     if budget.job.chooses_offload:
         lines["offload"] = f"auto keeps {name_parts(plan.kept)} on the GPU; {lines['offload']}"
     overlaps = ["parameters come in behind scoring"] if plan.prefetch else []

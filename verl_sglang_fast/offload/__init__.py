@@ -1,1 +1,1 @@
-"""Moves the trainer's tensors between the GPU and pinned host memory."""
+"""Carries the trainer's tensors between the GPU and pinned host memory."""

@@ -1,4 +1,4 @@
-"""How long the trainer's moves keep the GPU waiting, and how full the GPU gets."""
+"""How long offloading keeps the GPU waiting, and how full the GPU gets."""
 
 from __future__ import annotations
 

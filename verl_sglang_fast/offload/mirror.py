@@ -16,8 +16,8 @@ _CHUNK = 32 << 20
 """A pass makes small copies of its own, which should not queue behind one of many gigabytes."""
 
 
-class Movable(Protocol):
-    """Tensors that move together. A move is started, and takes effect once `finish` has returned."""
+class Offloadable(Protocol):
+    """Tensors that leave and return together. A transfer is started, and takes effect once `finish` has returned."""
 
     @property
     def device_bytes(self) -> int: ...
@@ -33,7 +33,7 @@ class Movable(Protocol):
         """The next offload must copy, and so need not look for writes."""
 
     def notice_writes(self) -> None:
-        """During a move: the current stream's later work may write the tensors, and that will not be lost."""
+        """During a transfer: the current stream's later work may write the tensors, and that will not be lost."""
 
     def release_host(self) -> None:
         """For tensors that are on the device, and will stay."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,14 +15,14 @@ from verl_sglang_fast.memory.estimates import MARGIN
 from verl_sglang_fast.memory.job import KEEPING_ORDER, SCORING_ORDER, OffloadPlan, TrainerPart
 from verl_sglang_fast.memory.report import gib, name_parts
 from verl_sglang_fast.offload.meter import Meter, Peak
-from verl_sglang_fast.offload.store import ModelStore
+from verl_sglang_fast.offload.store import ModelStore, Overlaps
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 CHECKED_STEPS = 3
 
 
-class Moves(NamedTuple):
-    """The seconds for which the trainer's moves kept the GPU waiting in one step."""
+class OffloadTimes(NamedTuple):
+    """The seconds for which offloading kept the GPU waiting in one step."""
 
     before_update_s: float
     in_update_s: float
@@ -34,23 +35,23 @@ class Offloader:
     """Every trainer rank makes one, and calls its methods in the same order."""
 
     def __init__(self, stores: Mapping[str, ModelStore], plan: OffloadPlan, meter: Meter) -> None:
-        """`stores` has the models that we move, by role. The engine's KV cache must already have its size."""
+        """`stores` has the models that we offload, by role. The engine's KV cache must already have its size."""
         self._stores = stores
         self._meter = meter
         self._kept = [part for part in KEEPING_ORDER if part in plan.kept]
         self._margin = int(MARGIN * meter.total)
         self._syncs = 0
         self._step_began = self._update_began = meter.waited_s
-        self.last_step: Moves | None = None
+        self.last_step: OffloadTimes | None = None
+        self._prefetches = plan.prefetch
+        following = dict(pairwise(role for role in SCORING_ORDER if role in stores))
         for role, store in stores.items():
             store.keep(part.kind for part in self._kept if part.role == role)
             store.reserve_host()
-            store.leaves_late = role in plan.late
-        if plan.prefetch:
-            for role, store in stores.items():
-                store.lingers = role != "ref"
-            for store, following in pairwise(stores[role] for role in SCORING_ORDER if role in stores):
-                store.next_to_score = following
+            overlaps = Overlaps(leaves_late=role in plan.late)
+            if plan.prefetch:
+                overlaps = replace(overlaps, lingers=role != "ref", next_to_score=stores.get(following.get(role, "")))
+            store.set_overlaps(overlaps)
 
     @property
     def is_leaving(self) -> bool:
@@ -60,7 +61,7 @@ class Offloader:
     def after_sleep(self) -> None:
         """The actor's parameters come in while verl hands out the batch."""
         actor = self._stores.get("actor")
-        if actor and actor.lingers:
+        if actor and self._prefetches:
             with suppress(torch.OutOfMemoryError):  # SGLang answers for rank 0, and this rank may not be asleep yet
                 actor.prefetch()
             actor.notice_writes()
@@ -88,7 +89,9 @@ class Offloader:
         """Once the engine is awake."""
         self._meter.free()
         now = self._meter.waited_s
-        self.last_step = Moves(self._update_began - self._step_began, now - self._update_began, self._meter.least_free)
+        self.last_step = OffloadTimes(
+            self._update_began - self._step_began, now - self._update_began, self._meter.least_free
+        )
         self._step_began = now
 
     def _check_peaks(self, group: RankGroup, to_generate: int) -> None:
@@ -103,8 +106,9 @@ class Offloader:
             self._kept.remove(part)
             if part.role in self._stores:
                 self._stores[part.role].stop_keeping(part.kind)
-        for store in self._stores.values():  # the budget had counted on memory that is not there
-            store.lingers, store.next_to_score, store.leaves_late = False, None, False
+        self._prefetches = False  # the budget had counted on memory that is not there
+        for store in self._stores.values():
+            store.set_overlaps(Overlaps())
         if group.rank == 0:
             least, rank = min((free, rank) for rank, (_, free) in enumerate(found))
             logger.warning(

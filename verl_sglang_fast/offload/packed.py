@@ -1,4 +1,4 @@
-"""Separate tensors, packed into one buffer so that they move as one."""
+"""Separate tensors, packed into one buffer so that they travel as one."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.kernels.pointers import set_data
-from verl_sglang_fast.layout.rounds import aligned
 from verl_sglang_fast.offload.mirror import Mirror
 from verl_sglang_fast.offload.pinned import PinnedMemory
+from verl_sglang_fast.schedule.rounds import aligned
 from verl_sglang_fast.transport.async_copies import AsyncCopies
 
 _ALIGNMENT = 512
@@ -63,9 +63,9 @@ class _Pack:
 
 
 class PackedTensors:
-    """A `Movable`. Offloaded, each tensor is a host tensor, as under verl's own moves, which checkpoints rely on.
+    """A `Offloadable`. Offloaded, each tensor is a host tensor, as under verl's own offload, which checkpoints rely on.
 
-    An optimizer makes its state at its first step, and replaces it when it loads a checkpoint. So each move finds
+    An optimizer makes its state at its first step, and replaces it when it loads a checkpoint. So each transfer finds
     the tensors anew, and packs any that are not in their places.
     """
 

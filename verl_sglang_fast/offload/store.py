@@ -1,4 +1,4 @@
-"""Where one model's parameters, gradients and optimizer state are, and when they move."""
+"""Where one model's parameters, gradients and optimizer state are, and when they leave and return."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from verl_sglang_fast.memory.job import GRADIENTS, OPTIMIZER, PARAMETERS
 from verl_sglang_fast.offload.allocation import allocate
-from verl_sglang_fast.offload.mirror import Movable
+from verl_sglang_fast.offload.mirror import Offloadable
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize_all_streams
 
 
@@ -32,7 +32,7 @@ def _nothing() -> None:
 
 @dataclass
 class OptimizerState:
-    parts: Sequence[Movable]
+    parts: Sequence[Offloadable]
     reserve: Callable[[], None] = _nothing
     """Start to pin the memory for the state that its first step will make."""
     free_workspaces: Callable[[], None] = _nothing
@@ -40,17 +40,27 @@ class OptimizerState:
 
 @dataclass
 class ModelTensors:
-    trained: Sequence[Movable]
-    frozen: Movable
+    trained: Sequence[Offloadable]
+    frozen: Offloadable
     gradients: Sequence[Tensor] = ()
     """Whole buffers. They are freed, and never copied."""
     optimizer: OptimizerState | None = None
-    """None if there is none, or if it is not ours to move."""
+    """None if there is none, or if it is not ours to offload."""
     free_workspaces: Callable[[], None] = _nothing
 
 
+@dataclass(frozen=True)
+class Overlaps:
+    lingers: bool = False
+    """After scoring, the parameters stay for training."""
+    next_to_score: ModelStore | None = None
+    """Its parameters are fetched behind this model's scoring."""
+    leaves_late: bool = False
+    """The optimizer's state leaves behind whatever follows its training."""
+
+
 class ModelStore:
-    """The trainer says when a part is needed and when it may go. The public attributes make exceptions to that."""
+    """The trainer says when a part is needed and when it may go. `keep` and `set_overlaps` make exceptions to that."""
 
     def __init__(self, tensors: ModelTensors, device: torch.device) -> None:
         self._tensors = tensors
@@ -59,19 +69,24 @@ class ModelStore:
         self._device = device
         self._gradients = [(buffer, buffer.untyped_storage().nbytes()) for buffer in tensors.gradients]
         self._scoring = self._overdue = False
-        self.kept: set[str] = set()
-        """The kinds of tensors that never leave."""
-        self.lingers = False
-        """After scoring, the parameters stay for training."""
-        self.next_to_score: ModelStore | None = None
-        """Its parameters are fetched behind this model's scoring."""
-        self.leaves_late = False
-        """The optimizer's state leaves behind whatever follows its training."""
-        self.is_leaving = False
+        self._kept: set[str] = set()
+        self._overlaps = Overlaps()
+        self._is_leaving = False
+
+    @property
+    def is_leaving(self) -> bool:
+        """Its optimizer's state is on its way to the host."""
+        return self._is_leaving
+
+    def keeps(self, kind: str) -> bool:
+        return kind in self._kept
+
+    def set_overlaps(self, overlaps: Overlaps) -> None:
+        self._overlaps = overlaps
 
     @property
     def kinds(self) -> set[str]:
-        """Those that this store moves."""
+        """Those that this store offloads."""
         present = {PARAMETERS: True, GRADIENTS: self._gradients, OPTIMIZER: self._tensors.optimizer}
         return {kind for kind, there in present.items() if there}
 
@@ -88,9 +103,10 @@ class ModelStore:
             if not buffer.untyped_storage().nbytes():
                 allocate(buffer.untyped_storage(), nbytes)
                 buffer.zero_()
-        self._scoring, self._overdue = use is Use.SCORING, False
-        if self._scoring and self.next_to_score:
-            self.next_to_score.prefetch()
+        self._scoring = use is Use.SCORING
+        self._overdue = False
+        if self._scoring and self._overlaps.next_to_score:
+            self._overlaps.next_to_score.prefetch()
 
     def prefetch(self) -> None:
         if not self.device_bytes(PARAMETERS):
@@ -104,15 +120,16 @@ class ModelStore:
             part.notice_writes()
 
     def offload_model(self) -> None:
-        if self._scoring and self.next_to_score:
-            self.next_to_score.notice_writes()
-        self._overdue, self._scoring = self._scoring and self.lingers, False
+        if self._scoring and self._overlaps.next_to_score:
+            self._overlaps.next_to_score.notice_writes()
+        self._overdue = self._scoring and self._overlaps.lingers
+        self._scoring = False
         if not self._overdue:
-            self._offload([kind for kind in (GRADIENTS, PARAMETERS) if kind not in self.kept])
+            self._offload([kind for kind in (GRADIENTS, PARAMETERS) if kind not in self._kept])
 
     def fetch_optimizer(self, use: Use) -> None:
         """For training it arrives behind the forward and backward passes, so call `finish` before the step."""
-        self.is_leaving = False
+        self._is_leaving = False
         for part in self._optimizer.parts:
             if self._may_be_away(OPTIMIZER, use):
                 part.start_fetch()
@@ -122,16 +139,16 @@ class ModelStore:
             self.finish()
 
     def offload_optimizer(self) -> None:
-        if OPTIMIZER in self.kept:
+        if OPTIMIZER in self._kept:
             return
         self._optimizer.free_workspaces()
         synchronize_all_streams(self._device)
-        if self.leaves_late:
+        if self._overlaps.leaves_late:
             release_cached_memory(self._device)  # first, since freeing memory would wait for the copies
         for part in self._optimizer.parts:
             part.start_offload()
-        self.is_leaving = True
-        if self.leaves_late:
+        self._is_leaving = True
+        if self._overlaps.leaves_late:
             for part in self._optimizer.parts:
                 part.notice_writes()
         else:
@@ -141,8 +158,8 @@ class ModelStore:
         """Wait for the optimizer's state to arrive, or to leave."""
         for part in self._optimizer.parts:
             part.finish()
-        if self.is_leaving:
-            self.is_leaving = False
+        if self._is_leaving:
+            self._is_leaving = False
             release_cached_memory(self._device)
 
     def offload_overdue(self) -> None:
@@ -153,25 +170,25 @@ class ModelStore:
     def keep(self, kinds: Iterable[str]) -> None:
         """From now on these stay on the device. Gradients come at the next training."""
         for kind in kinds:
-            self.kept.add(kind)
+            self._kept.add(kind)
             _fetch(self._parts(kind), will_change=self._parts(kind))
             for part in self._parts(kind):
                 part.release_host()
 
     def stop_keeping(self, kind: str) -> None:
         """Between steps."""
-        self.kept.discard(kind)
+        self._kept.discard(kind)
         self._offload([kind])
 
     def reserve_host(self) -> None:
-        if OPTIMIZER not in self.kept:
+        if OPTIMIZER not in self._kept:
             self._optimizer.reserve()
 
     def _may_be_away(self, kind: str, use: Use) -> bool:
         """A fetch takes milliseconds even if it finds nothing to do."""
-        return kind not in self.kept or use is Use.ANY
+        return kind not in self._kept or use is Use.ANY
 
-    def _parts(self, kind: str) -> Sequence[Movable]:
+    def _parts(self, kind: str) -> Sequence[Offloadable]:
         return {PARAMETERS: self._parameters, GRADIENTS: [], OPTIMIZER: self._optimizer.parts}[kind]
 
     def _offload(self, kinds: list[str]) -> None:
@@ -192,7 +209,7 @@ class ModelStore:
         release_cached_memory(self._device)
 
 
-def _fetch(parts: Sequence[Movable], will_change: Sequence[Movable] = ()) -> None:
+def _fetch(parts: Sequence[Offloadable], will_change: Sequence[Offloadable] = ()) -> None:
     for part in parts:
         part.start_fetch()
     for part in will_change:

@@ -61,8 +61,8 @@ def _load_mixers_as_on_a_gpu(module: Any) -> None:
 
 
 @after_import("sglang.srt.models.deepseek_common.deepseek_weight_loader")
-def _dequantise_as_on_a_gpu(module: Any) -> None:
-    """Elsewhere, MLA's `w_kc` is quantised again, with one scale."""
+def _dequantize_as_on_a_gpu(module: Any) -> None:
+    """Elsewhere, MLA's `w_kc` is quantized again, with one scale."""
     module._is_cuda = True
 
 

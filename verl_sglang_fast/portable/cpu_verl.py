@@ -29,22 +29,28 @@ def _one_backend(module: Any) -> None:
 @after_import("verl.workers.engine.megatron.transformer_impl")
 def _offload_frees_memory(module: Any) -> None:
     """With "cpu" as the device too, verl takes every request to offload for one to load."""
-    from verl_sglang_fast.integrations.verl.v09.offload import store_of
     from verl_sglang_fast.portable.cpu_platform import ComputeDevice
 
-    move = module.MegatronEngine.to
+    verls_to = module.MegatronEngine.to
 
     def to(engine: Any, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
         if isinstance(device, ComputeDevice):
-            move(engine, device, model, optimizer, grad)
+            verls_to(engine, device, model, optimizer, grad)
             return
         # Without Megatron's own buffers, verl's offload would free the only copy.
-        if model and (store_of(engine) or not engine.engine_config.forward_only):
+        if model and not engine.engine_config.forward_only:
             module.offload_megatron_model_to_cpu(engine.module)
         if optimizer and engine.optimizer is not None:
             module.offload_megatron_optimizer(engine.optimizer)
 
     module.MegatronEngine.to = to
+
+
+@after_import("verl_sglang_fast.glue.verl09.trainer.megatron_engine")
+def _tell_the_two_apart(module: Any) -> None:
+    from verl_sglang_fast.portable.cpu_platform import ComputeDevice
+
+    module.is_accelerator = lambda device: isinstance(device, ComputeDevice)
 
 
 @after_import("verl.workers.engine.megatron.utils")

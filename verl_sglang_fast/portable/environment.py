@@ -6,17 +6,15 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from verl_sglang_fast.errors import ConfigError
 
 _DEVICE = "VERL_SGLANG_FAST_PORTABLE"
-_LINE = "VERL_SGLANG_FAST_PORTABLE_LINE"
 AUTHKEY = "VERL_SGLANG_FAST_AUTHKEY"
 RUN_ID = "VERL_SGLANG_FAST_RUN"
-REAL_TE = "VERL_SGLANG_FAST_REAL_TE"
-"""If it is set, a run on the CPU builds Transformer Engine's own layers, and so cannot train."""
+SETUP = "VERL_SGLANG_FAST_PORTABLE_SETUP"
+"""It may name a module whose `activate` runs in place of `set_up`."""
 
 _ABSENT_GPUS = ",".join(str(number) for number in range(100, 108))
 """Ray hands out no more logical GPUs than are listed, and these numbers still hide every real one."""
@@ -32,8 +30,6 @@ def portable_environment(device: str) -> dict[str, str]:
     """This process's environment, changed for a run on "cpu" or "cuda" that stays on this machine."""
     import secrets
 
-    from verl_sglang_fast.packages import verl_has_sharding_managers
-
     if device == "cuda" and " " in sys.prefix:
         raise ConfigError(
             f"SGLang loads its memory saver through LD_PRELOAD, which cannot hold the space in {sys.prefix}. "
@@ -46,7 +42,6 @@ def portable_environment(device: str) -> dict[str, str]:
     env.update(
         {
             _DEVICE: device,
-            _LINE: "verl05." if verl_has_sharding_managers() else "",
             RUN_ID: secrets.token_hex(8),
             "PYTHONPATH": os.pathsep.join(filter(None, [site, env.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
@@ -100,27 +95,30 @@ def activate() -> None:
     device = os.environ.get(_DEVICE)
     if device is None:
         return
-    line = os.environ.get(_LINE, "")
-    modules = ["loopback", "ray_paths"] if line else ["loopback", "old_mbridge", "ray_paths", "torch_adam"]
+    if SETUP in os.environ:
+        importlib.import_module(os.environ[SETUP]).activate(device)
+    else:
+        set_up(device)
+
+
+def set_up(device: str, hides_te: bool = True) -> None:
+    modules = ["loopback", "ray_paths", "torch_adam"]
     if device == "cpu":
-        _hide(_GPU_LIBRARIES)
-        if not os.environ.get(REAL_TE):
-            _hide(["transformer_engine"])
+        hide_gpu_libraries(hides_te)
     has_te = importlib.util.find_spec("transformer_engine") is not None
     if not has_te:
-        modules.append(f"{line}without_te")
-    elif device == "cpu":
-        modules.append("cpu_te")
-    if not line and (device == "cpu" or not has_te):
+        modules.append("without_te")
+    if device == "cpu" or not has_te:
         modules.append("without_extras")
     if device == "cpu":
-        modules += ["cpu_megatron", "cpu_pickling", f"{line}cpu_sglang", f"{line}cpu_verl"]
+        modules += ["cpu_megatron", "cpu_pickling", "cpu_sglang", "cpu_verl"]
     for name in modules:
         importlib.import_module(f"{__package__}.{name}")
 
 
-def _hide(packages: Iterable[str]) -> None:
+def hide_gpu_libraries(hides_te: bool) -> None:
     """Python takes None in `sys.modules` to mean that a package is not installed."""
+    packages = [*_GPU_LIBRARIES, "transformer_engine"] if hides_te else _GPU_LIBRARIES
     sys.modules.update(dict.fromkeys(packages))  # type: ignore[arg-type]
 
 

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
-from verl_sglang_fast.integrations.megatron.query_norm import leave_out_query_norm
+from verl_sglang_fast.glue.megatron.query_norm import leave_out_query_norm
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.trainer import Trainer
 

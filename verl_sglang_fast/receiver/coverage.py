@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.layout.dtypes import CASTABLE
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.layout.moves import make_move, overlap
 from verl_sglang_fast.layout.provenance import Opaque, Provenance, Ref
-from verl_sglang_fast.layout.trace import LoadTrace, Spec, Weights
 from verl_sglang_fast.receiver.inspection import has_poison, poison, shows_poison
 from verl_sglang_fast.receiver.loading import Loader
 from verl_sglang_fast.receiver.passes import PassWatch
+from verl_sglang_fast.trace.dry_runs import LoadTrace
 from verl_sglang_fast.transport.messages import Uncovered
 from verl_sglang_fast.weight_files import read_headers, read_weights
 
@@ -38,9 +39,13 @@ def set_start(model: nn.Module, start: Start) -> None:
     vars(model)[_START] = start
 
 
+def has_start(model: nn.Module) -> bool:
+    return _START in vars(model)
+
+
 def start_of(model: nn.Module) -> Start:
     """If nothing has noted one, the model counts as loaded from files that we do not know."""
-    if _START not in vars(model):
+    if not has_start(model):
         set_start(model, Start(PassWatch(model)))
     start: Start = vars(model)[_START]
     return start

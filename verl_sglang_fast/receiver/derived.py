@@ -15,8 +15,8 @@ from torch import nn
 
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.layout.provenance import Opaque, Piece
-from verl_sglang_fast.layout.rebinding import bindings_of
-from verl_sglang_fast.layout.trace import LoadTrace, trace_load
+from verl_sglang_fast.trace.dry_runs import LoadTrace, trace_load
+from verl_sglang_fast.trace.rebinding import bindings_of
 
 _HOOK = "post_load_weights"
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.kernels import quantise_table
+from verl_sglang_fast.kernels import quantize_table
 from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
-from verl_sglang_fast.kernels.quantiser import BlockNotes, QuantisingCopier
+from verl_sglang_fast.kernels.quantizer import BlockNotes, QuantizingCopier
 from verl_sglang_fast.kernels.table import load_table
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.elementwise import apply_steps
-from verl_sglang_fast.layout.planner import PostOp
+from verl_sglang_fast.schedule.planner import PostOp
 from verl_sglang_fast.transport.device import synchronize
 from verl_sglang_fast.transport.ipc import Block
 from verl_sglang_fast.transport.messages import CopyInPlace, Install
@@ -25,7 +25,7 @@ class CopyTables:
         self._targets = targets
         self._device = device
         self._in_place = Copier(load_table(tables.in_place), device)
-        self._quantising = _Quantising(tables, device) if tables.quantising else None
+        self._quantizing = _Quantizing(tables, device) if tables.quantizing else None
         self._rounds = [Copier(load_table(data), device) for data in tables.rounds]
         self._packs = [Copier(load_table(data), device) for data in tables.packs]
         self._fills = Copier(load_table(tables.fills), device)
@@ -40,8 +40,8 @@ class CopyTables:
     def copy_in_place(self, command: CopyInPlace, blocks: list[Block]) -> None:
         if self._shared is None or self._shared[:2] != (command, blocks):
             self._shared = command, blocks, _pointers_into(blocks, command, self._device)
-        if self._quantising is not None:
-            self._quantising.run(self._shared[2], self._targets)
+        if self._quantizing is not None:
+            self._quantizing.run(self._shared[2], self._targets)
         self._in_place.run(self._shared[2], self._targets)
 
     def scatter(self, number: int, slot: PointerTable) -> None:
@@ -65,11 +65,11 @@ class CopyTables:
             apply_steps(steps, elements)
 
 
-class _Quantising:
+class _Quantizing:
     def __init__(self, tables: Install, device: torch.device) -> None:
-        table = quantise_table.load_table(tables.quantising)
-        self._notes = BlockNotes(quantise_table.scales_needed(table), device)
-        self._codes = QuantisingCopier(table, device, self._notes)
+        table = quantize_table.load_table(tables.quantizing)
+        self._notes = BlockNotes(quantize_table.scales_needed(table), device)
+        self._codes = QuantizingCopier(table, device, self._notes)
         self._scales = Copier(load_table(tables.scales), device)
 
     def run(self, sources: PointerTable, targets: PointerTable) -> None:

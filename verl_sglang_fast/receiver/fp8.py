@@ -1,4 +1,4 @@
-"""The engine's side of FP8: say which exported tensors it holds quantised, and check that each code meets its scale."""
+"""The engine's side of FP8: say which exported tensors it holds quantized, and check that each code meets its scale."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from torch import Tensor, nn
 from verl_sglang_fast.errors import SyncError, name_some
 from verl_sglang_fast.layout.blocks import BLOCK, CODE_DTYPE, scale_name, scale_shape
 from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_name
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.layout.moves import Move
 from verl_sglang_fast.layout.provenance import Piece, Provenance, Ref
-from verl_sglang_fast.layout.trace import LoadTrace, Spec, Unsure, Weights, trace_load
+from verl_sglang_fast.trace.dry_runs import LoadTrace, Unsure, trace_load
 
 Shape = tuple[int, ...]
 
 
 def held_in_fp8(model: nn.Module, manifest: list[Spec], load: Callable[[Weights], object]) -> list[bool]:
-    """For each tensor of an export that is not quantised, whether `load` puts some of it into an FP8 tensor."""
+    """For each tensor of an export that is not quantized, whether `load` puts some of it into an FP8 tensor."""
     # Every matrix goes in FP8: SGLang's loaders widen such a tensor without a word, and some refuse to narrow one.
-    narrowed = [spec._replace(dtype=CODE_DTYPE) if _may_be_quantised(spec) else spec for spec in manifest]
+    narrowed = [spec._replace(dtype=CODE_DTYPE) if _may_be_quantized(spec) else spec for spec in manifest]
     try:
         probe = trace_load(model, narrowed, partial(_load_without_scales, load))
     except Unsure as unsure:
@@ -30,7 +31,7 @@ def held_in_fp8(model: nn.Module, manifest: list[Spec], load: Callable[[Weights]
     for target, pieces in probe.wanted.items():
         if _is_fp8(probe.targets[target]):
             names |= {origin.tensor for origin, _ in pieces if isinstance(origin, Ref)}
-    return [spec.name in names and _may_be_quantised(spec) for spec in manifest]
+    return [spec.name in names and _may_be_quantized(spec) for spec in manifest]
 
 
 def check_precision(trace: LoadTrace) -> None:
@@ -43,7 +44,7 @@ def check_precision(trace: LoadTrace) -> None:
             if isinstance(origin, Ref) and origin.dtypes[0].startswith("float8") != held_narrow:
                 (narrowed if held_narrow else widened).add(origin.tensor)
     if narrowed or widened:
-        held, sent = ("in FP8", "unquantised") if narrowed else ("unquantised", "in FP8")
+        held, sent = ("in FP8", "unquantized") if narrowed else ("unquantized", "in FP8")
         raise SyncError(
             f"the engine holds {name_some(sorted(narrowed or widened))} {held}, but the sync sends them {sent}. "
             "Set actor_rollout_ref.rollout.quantization=fp8 if it is not set, and otherwise name these layers in "
@@ -128,7 +129,7 @@ def _locate(element: int, shape: Shape) -> tuple[int, set[int]]:
     return (matrix * down + row // BLOCK) * across + column // BLOCK, {row % BLOCK, column % BLOCK}
 
 
-def _may_be_quantised(spec: Spec) -> bool:
+def _may_be_quantized(spec: Spec) -> bool:
     return len(spec.shape) >= 2 and spec.dtype in CASTABLE
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from verl_sglang_fast.kernels.checksum import checksums
-from verl_sglang_fast.layout.object_graph import ObjectGraph
-from verl_sglang_fast.layout.state import flat_storages, is_plain, storages_in
+from verl_sglang_fast.trace.object_graph import ObjectGraph
+from verl_sglang_fast.trace.state import flat_storages, is_plain, storages_in
 from verl_sglang_fast.transport.device import release_cached_memory
 from verl_sglang_fast.transport.ipc import shared_memory
 from verl_sglang_fast.transport.messages import Inspected

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.layout.provenance import Opaque
-from verl_sglang_fast.layout.trace import LoadTrace, Spec, Unsure, Weights, trace_load
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.receiver.derived import DerivedTensors
 from verl_sglang_fast.receiver.fp8 import held_in_fp8
 from verl_sglang_fast.receiver.rearranging import RearrangedLayers
+from verl_sglang_fast.trace.dry_runs import LoadTrace, Unsure, trace_load
 
 Load = Callable[[Weights], object]
 
@@ -69,8 +70,8 @@ class Loader:
             self.derived.compute()
         self.rearranged.rearrange()
 
-    def find_quantised(self, manifest: list[Spec]) -> list[bool]:
-        """For each tensor of an export that is not quantised, whether this rank holds some of it in FP8."""
+    def find_quantized(self, manifest: list[Spec]) -> list[bool]:
+        """For each tensor of an export that is not quantized, whether this rank holds some of it in FP8."""
         try:
             with self.rearranged.as_built():
                 return held_in_fp8(self.model, manifest, self._load_in_turn)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from verl_sglang_fast.errors import SyncError, name_some
-from verl_sglang_fast.layout.caches import Cache, CacheRecorder
-from verl_sglang_fast.layout.operations import tensors_in
-from verl_sglang_fast.layout.state import flat_storages
+from verl_sglang_fast.trace.caches import Cache, CacheRecorder
+from verl_sglang_fast.trace.operations import tensors_in
+from verl_sglang_fast.trace.state import flat_storages
 
 Forward = Callable[..., Any]
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, name_some
-from verl_sglang_fast.layout.state import is_plain, same_memory
-from verl_sglang_fast.layout.trace import trace_load
+from verl_sglang_fast.trace.dry_runs import trace_load
+from verl_sglang_fast.trace.state import is_plain, same_memory
 
 _MOST_EXTRA = 1 / 16
 """Of a layer's bytes, the share that may need memory in both forms, as scales do that are packed after loading."""
@@ -208,5 +208,5 @@ def _refuse(what: str) -> NoReturn:
     raise SyncError(
         f"the engine {what}, so any sync would leave it wrong. Choose another back end, as with "
         "+actor_rollout_ref.rollout.engine_kwargs.sglang.moe_runner_backend=triton, and a model folder that "
-        "is not quantised."
+        "is not quantized."
     )

@@ -12,10 +12,7 @@ from torch import Tensor, nn
 
 from verl_sglang_fast.errors import NotDirect, SyncError, describe, name_some
 from verl_sglang_fast.kernels.pointers import PointerTable
-from verl_sglang_fast.layout.rebinding import bindings_of
-from verl_sglang_fast.layout.state import flat_storages
-from verl_sglang_fast.layout.trace import Spec, Unsure, Weights
-from verl_sglang_fast.layout.watch import EngineWatch
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.receiver.coverage import Coverage, start_of
 from verl_sglang_fast.receiver.direct import CopyTables
@@ -26,6 +23,10 @@ from verl_sglang_fast.receiver.loading import Loader
 from verl_sglang_fast.receiver.post_processing import PostProcessingCheck
 from verl_sglang_fast.receiver.sleep import SleepBackup
 from verl_sglang_fast.receiver.stream import load_stream
+from verl_sglang_fast.trace.dry_runs import Unsure
+from verl_sglang_fast.trace.rebinding import bindings_of
+from verl_sglang_fast.trace.state import flat_storages
+from verl_sglang_fast.trace.watch import EngineWatch
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Channel
 from verl_sglang_fast.transport.device import device_id, host_id
@@ -113,8 +114,8 @@ class Receiver:
     def _carry_out(self, command: say.Message, channel: Channel) -> say.Message | None:
         loader = self._loader
         match command:
-            case say.FindQuantised(manifest):
-                return say.FoundQuantised(loader.find_quantised(manifest))
+            case say.FindQuantized(manifest):
+                return say.FoundQuantized(loader.find_quantized(manifest))
             case say.TraceLoader(manifest):
                 return self._trace_loader(manifest)
             case say.Check(slept):

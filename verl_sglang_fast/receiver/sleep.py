@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.kernels.pointers import bytes_at
-from verl_sglang_fast.layout.state import flat_storages
+from verl_sglang_fast.trace.state import flat_storages
 
 
 class SleepBackup:

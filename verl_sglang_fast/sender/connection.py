@@ -56,7 +56,7 @@ class EngineConnector:
         self._tickets: list[str] = []
         if engine is None:
             return
-        first = group.world.receivers[0]
+        first = group.world.rollout_ranks[0]
         while first < group.rank:  # the engines for prefill and for decode may differ in size
             first += sizes[first]
         if first == group.rank:  # one rank makes the request for its whole engine

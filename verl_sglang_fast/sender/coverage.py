@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from verl_sglang_fast.errors import SyncError, name_some
+from verl_sglang_fast.layout.manifest import Spec
 from verl_sglang_fast.layout.provenance import Piece, Ref
-from verl_sglang_fast.layout.trace import Spec
 from verl_sglang_fast.transport.messages import LoaderTraced
 from verl_sglang_fast.transport.rank_group import RankGroup
 
@@ -26,9 +26,10 @@ def check_coverage(group: RankGroup, traced: LoaderTraced, manifest: list[Spec],
         with group.raise_on_all_ranks():
             if lost:
                 raise SyncError(
-                    f"no sync writes the engine's {name_some(from_files)}, and no copy of the trainer's {name_some(lost)} "
-                    "reaches an engine. So with the files' values, the engine may not follow the training. The export "
-                    "and SGLang's loader disagree on this model: use other releases of them, or another trainer."
+                    f"no sync writes the engine's {name_some(from_files)}, and no copy of the trainer's "
+                    f"{name_some(lost)} reaches an engine. So with the files' values, the engine may not follow the "
+                    "training. The export and SGLang's loader disagree on this model: use other releases of them, or "
+                    "another trainer."
                 )
     findings = []
     if from_files:

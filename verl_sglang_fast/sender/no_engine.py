@@ -25,8 +25,8 @@ class NoEngine:
 
 def _reply_to(command: say.Message) -> say.Message:
     match command:
-        case say.FindQuantised(manifest):
-            return say.FoundQuantised([False] * len(manifest))
+        case say.FindQuantized(manifest):
+            return say.FoundQuantized([False] * len(manifest))
         case say.TraceLoader():
             return say.LoaderTraced(wanted={}, obstacle=None, uncovered=say.Uncovered(), droppable=[], kept_bytes=0)
         case say.Check():

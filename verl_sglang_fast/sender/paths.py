@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 from verl_sglang_fast.errors import NotDirect, SyncError
-from verl_sglang_fast.layout.trace import Spec, Weights
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.options import PREFIX, Options
-from verl_sglang_fast.sender.direct import CopySchedule
+from verl_sglang_fast.sender.direct.copy_schedule import CopySchedule
+from verl_sglang_fast.sender.direct.sources import IpcExport
 from verl_sglang_fast.sender.proof import Digests
-from verl_sglang_fast.sender.sources import IpcExport
 from verl_sglang_fast.sender.sync import Sync, SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport.messages import Poison
 
 _STREAMS_PROVED = 2
 """A loader that remembers what it has loaded goes wrong at its second call."""
-
-
-class SyncPath(Protocol):
-    def last_ipc_export(self) -> IpcExport | None:
-        """The trainer's memory from which the engine may start to copy at once."""
-
-    def begin(self, sync: Sync, ipc_export: IpcExport | None, slept: bool) -> str | None:
-        """Check both models. Returns the one that has changed, if any, in which case it must be traced again."""
-
-    def write(self, sync: Sync, weights: Weights) -> SyncReport:
-        """`weights` is this step's export, which need not be read."""
 
 
 class ProofFailed(Exception):
@@ -39,36 +26,30 @@ class ProofFailed(Exception):
         """Set if tracing again may help."""
 
 
-class StreamPath:
-    """Sends the whole export through the engine's own loader."""
+def write_by_stream(sync: Sync, weights: Weights) -> SyncReport:
+    """Send the whole export through the engine's own loader, and trace that loader if the export is new to it."""
+    manifest, report = load_by_stream(sync, weights)
+    if sync.group.all_reduce_max(manifest != sync.loader.manifest):
+        loaded = sync.proof.digests()
+        quantized = sync.loader.quantized
+        sync.trace_loader(manifest)  # so that the next sleep knows what it may drop
+        sync.check_was_quantized(quantized)
+        sync.proof.check_dry_run_was_harmless(loaded)
+    return report
 
-    def last_ipc_export(self) -> None:
-        return None
 
-    def begin(self, sync: Sync, ipc_export: IpcExport | None, slept: bool) -> str | None:
-        return sync.changed_model(lambda: True, slept)  # it assumes nothing of the trainer
-
-    def write(self, sync: Sync, weights: Weights) -> SyncReport:
-        manifest, report = self.load(sync, weights)
-        if sync.group.all_reduce_max(manifest != sync.loader.manifest):
-            loaded, quantised = sync.proof.digests(), sync.loader.quantised
-            sync.trace_loader(manifest)  # so that the next sleep knows what it may drop
-            sync.check_was_quantised(quantised)
-            sync.proof.check_dry_run_was_harmless(loaded)
-        return report
-
-    def load(self, sync: Sync, weights: Weights) -> tuple[list[Spec], SyncReport]:
-        """When it is due, also prove that the load writes all that sleep drops."""
-        drops = sync.options.sleep_drops
-        due = drops and bool(sync.loader.manifest) and _is_due(sync.options, sync.loader.streams, _STREAMS_PROVED)
-        proving = bool(sync.group.all_reduce_max(due))  # replicas may sleep in different ways
-        if proving and drops:
-            sync.link.post(Poison(sleep_drops=True))
-        manifest, nbytes = sync.stream(weights)
-        sync.loader.streams += 1
-        if proving:
-            sync.proof.check_no_poison_is_left(with_digests=False)
-        return manifest, SyncReport("stream", nbytes, proving)
+def load_by_stream(sync: Sync, weights: Weights) -> tuple[list[Spec], SyncReport]:
+    """When it is due, also prove that the load writes all that sleep drops."""
+    drops = sync.options.sleep_drops
+    due = drops and bool(sync.loader.manifest) and _is_due(sync.options, sync.loader.streams, _STREAMS_PROVED)
+    proving = bool(sync.group.all_reduce_max(due))  # replicas may sleep in different ways
+    if proving and drops:
+        sync.link.post(Poison(sleep_drops=True))
+    manifest, nbytes = sync.stream(weights)
+    sync.loader.streams += 1
+    if proving:
+        sync.proof.check_no_poison_is_left(with_digests=False)
+    return manifest, SyncReport("stream", nbytes, proving)
 
 
 class DirectPath:
@@ -80,35 +61,39 @@ class DirectPath:
         self._offloads = trainer.store.offloads
         self._nbytes = sum(schedule.received_bytes)
         self._syncs = 0
-        self._proves_again = False
 
-    def last_ipc_export(self) -> IpcExport | None:
-        return self.schedule.last_ipc_export()
+    @property
+    def is_proved(self) -> bool:
+        return self._syncs > 0
 
-    def begin(self, sync: Sync, ipc_export: IpcExport | None, slept: bool) -> str | None:
-        if self._trainer.store.offloads != self._offloads:  # the rounds were cut for the other case
-            return sync.changed_model(lambda: False, slept)
-        # Checking every tensor takes half as long as the in-place copies, so they start first.
-        # If a tensor turns out to have moved, `write` does all of them again.
-        if ipc_export is not None:
-            self.schedule.start_in_place(sync.link, ipc_export)
-            sync.started = ipc_export
-        return sync.changed_model(self.schedule.refresh, slept)
+    def proof_is_due_again(self, options: Options) -> bool:
+        """After a sync that had no proof."""
+        return _is_due(options, self._syncs - 1, first=1)
 
-    def write(self, sync: Sync, weights: Weights) -> SyncReport:
-        proving, repeats = self._syncs == 0 or self._proves_again, self._proves_again
-        self._proves_again = False
-        if proving:
-            self._prove(sync, weights)
-        else:
-            self.schedule.replay(sync.link, sync.started)
-        self._syncs += not repeats
-        return SyncReport("direct", self._nbytes, proving, speeds=self.schedule.speeds)
+    def start_early(self, sync: Sync, ipc_export: IpcExport | None) -> IpcExport | None:
+        """Checking every tensor takes half as long as the in-place copies, so those start first, if they can.
 
-    def prove_again_if_due(self, options: Options) -> bool:
-        """After a sync that had no proof. If one is due, the next `write` is that proof of the same weights."""
-        self._proves_again = _is_due(options, self._syncs - 1, first=1)
-        return self._proves_again
+        Returns the memory that they read. If a tensor turns out to lie elsewhere now, `replay` does them again.
+        """
+        if ipc_export is None or self._trainer.store.offloads != self._offloads:
+            return None
+        self.schedule.start_in_place(sync.link, ipc_export)
+        return ipc_export
+
+    def trainer_is_unchanged(self) -> bool:
+        """The rounds are cut either for a trainer that is offloaded, or for one that is not."""
+        return self._trainer.store.offloads == self._offloads and self.schedule.refresh()
+
+    def replay(self, sync: Sync, started: IpcExport | None) -> SyncReport:
+        self.schedule.replay(sync.link, started)
+        self._syncs += 1
+        return SyncReport("direct", self._nbytes, proved=False, speeds=self.schedule.speeds)
+
+    def prove(self, sync: Sync, weights: Weights) -> SyncReport:
+        """It leaves the trainer's weights in the engine, also if it raises `ProofFailed`."""
+        self._prove(sync, weights)
+        self._syncs = max(self._syncs, 1)  # a repeated proof follows a sync that has been counted
+        return SyncReport("direct", self._nbytes, proved=True, speeds=self.schedule.speeds)
 
     def _prove(self, sync: Sync, weights: Weights) -> None:
         nbytes, loaded = _stream_over_poison(sync, weights)

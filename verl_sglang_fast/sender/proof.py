@@ -69,7 +69,7 @@ class Proof:
         """Two runs of one engine layout log the same fingerprint exactly if their engines hold the same weights."""
         each = self._group.all_gather(hashlib.blake2b(b"".join(digests.get(name, b"") for name in written)).digest())
         if self._group.rank == 0:
-            each = each[self._group.world.receivers[0] :]
+            each = each[self._group.world.rollout_ranks[0] :]
             said = "sglang_fast: direct gives the same bits as SGLang's own loader, on every rank (weights %s)"
             logger.info(said, hashlib.blake2b(b"".join(each), digest_size=8).hexdigest())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -11,27 +11,26 @@ import torch
 
 from verl_sglang_fast.errors import NotDirect, SyncError
 from verl_sglang_fast.layout.dtypes import dtype_name
-from verl_sglang_fast.layout.patches import find_patches
-from verl_sglang_fast.layout.topology import Topology
-from verl_sglang_fast.layout.trace import ExportTrace, Weights, trace_export
+from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import PREFIX, Options
+from verl_sglang_fast.schedule.tiles import find_tiles
+from verl_sglang_fast.schedule.topology import Topology
 from verl_sglang_fast.sender.connection import Engine, EngineConnector
-from verl_sglang_fast.sender.direct import CopySchedule
-from verl_sglang_fast.sender.fp8 import Quantiser
-from verl_sglang_fast.sender.paths import DirectPath, ProofFailed, StreamPath, SyncPath
-from verl_sglang_fast.sender.sources import IpcExport
+from verl_sglang_fast.sender.direct.copy_schedule import CopySchedule
+from verl_sglang_fast.sender.direct.sources import IpcExport
+from verl_sglang_fast.sender.fp8 import Quantizer
+from verl_sglang_fast.sender.paths import DirectPath, ProofFailed, load_by_stream, write_by_stream
 from verl_sglang_fast.sender.stream import send_stream
 from verl_sglang_fast.sender.stream_apart import StreamApart
 from verl_sglang_fast.sender.sync import LoaderTrace, Setup, Sync, SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
+from verl_sglang_fast.trace.dry_runs import ExportTrace, trace_export
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.device import host_id, synchronize, synchronize_all_streams
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup, describe_speeds
 from verl_sglang_fast.transport.nccl_memory import USUAL_ROOM
 from verl_sglang_fast.transport.rank_group import RankGroup
-
-_STREAM = StreamPath()
 
 
 class Sender:
@@ -45,15 +44,15 @@ class Sender:
         options: Options,
         device: torch.device,
         group: RankGroup | None = None,
-        quantiser: Quantiser | None = None,
+        quantizer: Quantizer | None = None,
         exchange_room: int = USUAL_ROOM,
     ) -> None:
-        """In place of a trainer that cannot be traced, pass the reason. An engine in FP8 needs a `quantiser`.
+        """In place of a trainer that cannot be traced, pass the reason. An engine in FP8 needs a `quantizer`.
 
         A rank that only sends has no `engine`, and one that only receives has `NO_TRAINER`.
         `exchange_room` is the GPU memory that the budget has set aside for the channels to local peers.
         """
-        self._quantiser = quantiser
+        self._quantizer = quantizer
         self._trainer = trainer
         self._readable = trainer.store.readable if isinstance(trainer, Trainer) else nullcontext
         self._options = options
@@ -61,14 +60,15 @@ class Sender:
         self._group = group = group or RankGroup(options.timeout_s)
         with group.raise_on_all_ranks() as post_processes:
             post_processes.value = engine is not None and engine.post_processes
-            self._topology = Topology(group.all_gather(host_id()), group.world.senders, group.world.receivers)
+            self._topology = Topology(group.all_gather(host_id()), group.world.trainer_ranks, group.world.rollout_ranks)
             self._connector = EngineConnector(group, engine, engine_size, options.timeout_s, device)
         self._stream_apart = StreamApart(group, device) if self._topology.apart else None
-        self._setup = Setup(group, self._topology, options, device, quantiser, self._stream_apart or send_stream)
+        self._setup = Setup(group, self._topology, options, device, quantizer, self._stream_apart or send_stream)
         self._peers = ExchangeGroup(group, device, exchange_room)
         self._post_processes = bool(post_processes.value)
         self._post_processing_checked = False
-        self._path: SyncPath = _STREAM
+        self._direct: DirectPath | None = None
+        """None while the path is `stream`."""
         self._why_stream = ""
         self._loader = LoaderTrace()
 
@@ -84,7 +84,7 @@ class Sender:
         Returns its lines of the start-up block.
         """
         started = time.perf_counter()
-        with self._open(False, _STREAM.last_ipc_export) as (sync, _):
+        with self._open() as (sync, _):
             with self._group.raise_on_all_ranks():
                 sync.link.ask(say.Check(), say.Checked)  # an engine that cannot be reloaded refuses its first command
             self._trace(sync)
@@ -96,31 +96,41 @@ class Sender:
         The engine's weights must be awake. `slept` says that they have been woken since the last sync.
         `only_copies` says that other streams have no work but copies to the host, for which we need not wait.
         """
-        report = self._request(self._path, self._write, weights, slept, only_copies)
+        report = self._request(weights, slept, only_copies)
         # A repeated proof follows the ordinary sync, so that a job which proves every sync can still time one.
-        if not report.proved and isinstance(self._path, DirectPath) and self._path.prove_again_if_due(self._options):
+        if not report.proved and self._direct is not None and self._direct.proof_is_due_again(self._options):
             started = time.perf_counter()
-            report = self._request(self._path, self._write, weights, False, only_copies)
-            return replace(report, proof_s=time.perf_counter() - started)
+            report = self._request(weights, slept=False, only_copies=only_copies, proves=True)
+            report = replace(report, proof_s=time.perf_counter() - started)
         return report
 
     def stream(self, weights: Weights, slept: bool = False) -> SyncReport:
         """Like `sync`, for weights that need not be the trainer's own."""
-        return self._request(_STREAM, self._stream, weights, slept)
+        return self._request(weights, slept, only_copies=False, are_foreign=True)
 
     def _request(
-        self,
-        path: SyncPath,
-        write: Callable[[Sync, Weights], SyncReport],
-        weights: Weights,
-        slept: bool,
-        only_copies: bool = False,
+        self, weights: Weights, slept: bool, only_copies: bool, proves: bool = False, are_foreign: bool = False
     ) -> SyncReport:
-        with self._open(True, path.last_ipc_export, only_copies) as (sync, ipc_export):
-            changed = self._path.begin(sync, ipc_export, slept)
+        """One update request of the engine's: check both models, write, and check the engine's own last step."""
+        may_copy = self._direct is not None and not are_foreign
+        with self._open(flush_cache=True, only_copies=only_copies, may_copy=may_copy) as (sync, ipc_export):
+            if self._direct is None:
+                started = None
+                changed = sync.changed_model(lambda: True, slept)  # `stream` assumes nothing of the trainer
+            else:
+                started = self._direct.start_early(sync, ipc_export)
+                changed = sync.changed_model(self._direct.trainer_is_unchanged, slept)
             if changed:
                 self._trace_again(sync, changed)
-            report = write(sync, weights)
+
+            if self._direct is None:
+                report = write_by_stream(sync, weights)
+            elif are_foreign:
+                _, report = load_by_stream(sync, weights)  # the schedule depends on the loader's trace, so that stays
+            elif proves or not self._direct.is_proved:
+                report = self._prove(sync, weights)
+            else:
+                report = self._direct.replay(sync, started)
             watching = self._watch_post_processing(sync, report)
         if watching:
             self._confirm_post_processing()
@@ -128,14 +138,18 @@ class Sender:
 
     @contextmanager
     def _open(
-        self, flush_cache: bool, last_ipc_export: Callable[[], IpcExport | None], only_copies: bool = False
+        self, flush_cache: bool = False, only_copies: bool = False, may_copy: bool = False
     ) -> Iterator[tuple[Sync, IpcExport | None]]:
+        """With `may_copy`, it also gives the trainer's memory from which the engine may start to copy at once."""
+
         def meanwhile() -> IpcExport | None:
             if only_copies:
                 synchronize(self._device)
             else:
                 synchronize_all_streams(self._device)  # an optimizer's writes may still be queued
-            return last_ipc_export()
+            if may_copy and self._direct is not None:
+                return self._direct.schedule.last_ipc_export()
+            return None
 
         with self._readable(), self._connector.open(flush_cache, meanwhile) as (link, ipc_export):
             sync = Sync(self._setup, link, self._loader)
@@ -144,14 +158,11 @@ class Sender:
             finally:
                 self._loader = sync.loader
 
-    def _stream(self, sync: Sync, weights: Weights) -> SyncReport:
-        if self._path is _STREAM:
-            return _STREAM.write(sync, weights)
-        return _STREAM.load(sync, weights)[1]  # the schedule depends on the loader's trace, so that stays
-
-    def _write(self, sync: Sync, weights: Weights, may_trace_again: bool = True) -> SyncReport:
+    def _prove(self, sync: Sync, weights: Weights, may_trace_again: bool = True) -> SyncReport:
+        if self._direct is None:  # the second trace has ruled it out
+            return replace(write_by_stream(sync, weights), proved=True)
         try:
-            return self._path.write(sync, weights)
+            return self._direct.prove(sync, weights)
         except ProofFailed as failure:
             changed = failure.changed_model
             if not (changed and may_trace_again):
@@ -160,7 +171,7 @@ class Sender:
         # Outside the handler, whose traceback would keep the old schedule's memory alive.
         assert isinstance(self._trainer, Trainer)
         self._trace_again(sync, changed)
-        return replace(self._write(sync, self._trainer.export(), may_trace_again=False), proved=True)
+        return self._prove(sync, self._trainer.export(), may_trace_again=False)
 
     def _watch_post_processing(self, sync: Sync, report: SyncReport) -> bool:
         """A proof ends before the engine's own last step, so that step is checked with each proof, and at first."""
@@ -170,21 +181,21 @@ class Sender:
         return True
 
     def _confirm_post_processing(self) -> None:
-        with self._open(False, _STREAM.last_ipc_export) as (sync, _):
+        with self._open() as (sync, _):
             sync.link.post(say.ConfirmPostProcessing())
         self._post_processing_checked = True
 
     def _trace_again(self, sync: Sync, changed: str) -> None:
         if self._group.rank == 0:
             logger.info("sglang_fast: the %s's tensors or modules have changed, so we trace again", changed)
-        if self._path is not _STREAM:
+        if self._direct is not None:
             self._trace(sync)
         elif sync.loader.manifest:
             sync.trace_loader(sync.loader.manifest)
 
     def _trace(self, sync: Sync) -> None:
         """Trace both models, and choose the path."""
-        self._path = _STREAM
+        self._direct = None
         try:
             trainer, export = self._trace_export()
         except NotDirect as reason:
@@ -192,7 +203,7 @@ class Sender:
                 sync.trace_loader(sync.loader.manifest)  # the engine may have changed too
             self._fall_back(reason)
             return
-        manifest = self._setup.from_senders(export.manifest)
+        manifest = self._setup.from_trainer(export.manifest)
         sync.check_complete(manifest)
         wanted = sync.trace_loader(manifest, export.unexported)
         if self._options.path == "stream":
@@ -202,10 +213,10 @@ class Sender:
                 obstacle = export.obstacle or sync.loader.obstacle
                 if obstacle:
                     raise NotDirect(obstacle)
-                patches = None
-                if self._quantiser is not None:
-                    dtype = dtype_name(self._quantiser.dtype)
-                    patches = find_patches(export.held, manifest, sync.loader.quantised, dtype)
+                tiles = None
+                if self._quantizer is not None:
+                    dtype = dtype_name(self._quantizer.dtype)
+                    tiles = find_tiles(export.held, manifest, sync.loader.quantized, dtype)
             schedule = CopySchedule(
                 self._group,
                 self._peers,
@@ -215,9 +226,9 @@ class Sender:
                 trainer.store.offloads,
                 self._options.bucket_bytes,
                 self._device,
-                patches,
+                tiles,
             )
-            self._path = DirectPath(schedule, trainer)
+            self._direct = DirectPath(schedule, trainer)
         except NotDirect as reason:
             self._fall_back(reason)
 
@@ -229,7 +240,8 @@ class Sender:
             return trainer, trace_export(trainer.models, trainer.export, progress.of)
 
     def _fall_back(self, reason: NotDirect) -> None:
-        self._path, self._why_stream = _STREAM, str(reason)
+        self._direct = None
+        self._why_stream = str(reason)
         self._peers.close()
         if self._options.path == "direct":
             raise SyncError(f"direct cannot be used ({reason}). Set {PREFIX}.path=auto to allow stream.") from reason
@@ -237,9 +249,9 @@ class Sender:
             logger.warning("sglang_fast: falling back from direct to stream (%s)", reason)
 
     def _summary(self, seconds: float) -> dict[str, str]:
-        if isinstance(self._path, DirectPath):
-            first = self._topology.receivers[0]
-            mib = self._path.schedule.received_bytes[first] / 2**20
+        if self._direct is not None:
+            first = self._topology.rollout_ranks[0]
+            mib = self._direct.schedule.received_bytes[first] / 2**20
             path = f"direct, {mib:,.1f} MiB into {self._group.world.name_of(first)}; the first sync proves it"
         elif self._options.path == "stream":
             path = "stream, as configured"

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.layout.moves import row_major
-from verl_sglang_fast.layout.trace import Spec, Weights
 from verl_sglang_fast.transport.device import synchronize
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import Bucket, Chunk, EndStream, Run, StartStream

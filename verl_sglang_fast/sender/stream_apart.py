@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError, describe
-from verl_sglang_fast.layout.trace import Spec, Weights
-from verl_sglang_fast.sender.exchange import scratch
+from verl_sglang_fast.layout.manifest import Spec, Weights
+from verl_sglang_fast.sender.direct.exchange import scratch
 from verl_sglang_fast.sender.stream import pack_export
 from verl_sglang_fast.transport.broadcast import Broadcast, open_broadcast
 from verl_sglang_fast.transport.link import Link
@@ -24,7 +24,7 @@ class StreamApart:
     """Making one and calling it are collectives. It stands for `send_stream`."""
 
     def __init__(self, group: RankGroup, device: torch.device) -> None:
-        self._receives = group.rank in group.world.receivers
+        self._receives = group.rank in group.world.rollout_ranks
         self._broadcast = open_broadcast(group, device)
 
     def close(self) -> None:
@@ -32,7 +32,7 @@ class StreamApart:
             self._broadcast.close()
 
     def __call__(self, link: Link, weights: Weights, bucket_bytes: int, device: torch.device) -> tuple[list[Spec], int]:
-        """Only the senders know what was sent."""
+        """Only the trainer ranks know what was sent."""
         if self._broadcast is None:
             return pack_export(weights, None, device)
         if self._receives:
@@ -43,7 +43,7 @@ class StreamApart:
 
 
 class _Outbox:
-    """`Slots` of which there is one, and whose contents go to all receivers."""
+    """`Slots` of which there is one, and whose contents go to all rollout ranks."""
 
     broken = False
 
@@ -57,7 +57,7 @@ class _Outbox:
         try:
             yield self
         except Exception as error:
-            if self._between_buckets:  # the receivers are listening, and need not wait for their deadline
+            if self._between_buckets:  # the rollout ranks are listening, and need not wait for their deadline
                 with suppress(RuntimeError):
                     self._broadcast.announce(Failure(describe(error)))
             raise
@@ -74,7 +74,7 @@ class _Outbox:
 
 
 def _pass_to_engine(broadcast: Broadcast, link: Link, bucket_bytes: int, device: torch.device) -> None:
-    """It listens to the end even if the engine has failed, because the broadcast needs every receiver."""
+    """It listens to the end even if the engine has failed, because the broadcast needs every rollout rank."""
     with open_ring(link, bucket_bytes, device) as ring:
         link.post(StartStream())
         while isinstance(command := broadcast.listen(), Bucket | Chunk):

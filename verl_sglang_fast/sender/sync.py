@@ -10,16 +10,15 @@ import numpy as np
 import torch
 
 from verl_sglang_fast.errors import SyncError, name_some
-from verl_sglang_fast.layout.blocks import quantised_manifest
+from verl_sglang_fast.layout.blocks import quantized_manifest
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.layout.provenance import Piece
-from verl_sglang_fast.layout.topology import Topology
-from verl_sglang_fast.layout.trace import Spec, Weights
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.options import Options
+from verl_sglang_fast.schedule.topology import Topology
 from verl_sglang_fast.sender.coverage import check_coverage
-from verl_sglang_fast.sender.fp8 import Quantiser, quantise_export
+from verl_sglang_fast.sender.fp8 import Quantizer, quantize_export
 from verl_sglang_fast.sender.proof import Proof
-from verl_sglang_fast.sender.sources import IpcExport
 from verl_sglang_fast.sender.stream import SendStream
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.exchange_group import Speed
@@ -50,8 +49,8 @@ class LoaderTrace:
     """What the last dry run of the engine's loader showed. Its `manifest` is empty before the first."""
 
     manifest: list[Spec] = field(default_factory=list)
-    """Of the export, before it is quantised."""
-    quantised: frozenset[str] = frozenset()
+    """Of the export, before it is quantized."""
+    quantized: frozenset[str] = frozenset()
     """The exported tensors that some engine rank holds in FP8."""
     targets: list[str] = field(default_factory=list)
     droppable: list[str] = field(default_factory=list)
@@ -70,11 +69,11 @@ class Setup:
     topology: Topology
     options: Options
     device: torch.device
-    quantiser: Quantiser | None
+    quantizer: Quantizer | None
     send_stream: SendStream
 
-    def from_senders(self, value: T) -> T:
-        """A collective, for a value that only the senders know."""
+    def from_trainer(self, value: T) -> T:
+        """A collective, for a value that only the trainer ranks know."""
         return self.group.broadcast(value) if self.topology.apart else value
 
 
@@ -87,10 +86,8 @@ class Sync:
         self.loader = loader
         self.options = setup.options
         self.proof = Proof(setup.group, link)
-        self.started: IpcExport | None = None
-        """The memory from which the engine began to copy before the models were checked."""
         self._setup = setup
-        self._quantiser = setup.quantiser
+        self._quantizer = setup.quantizer
 
     def changed_model(self, trainer_is_unchanged: Callable[[], bool], slept: bool = False) -> str | None:
         """The model that is no longer as it was traced on some rank, if any. Both sides check at the same time."""
@@ -103,8 +100,8 @@ class Sync:
 
     def trace_loader(self, manifest: list[Spec], unexported: Collection[str] = ()) -> dict[str, list[Piece]]:
         """Have the engine dry-run its loader on these tensors. Returns what each of its own tensors wants."""
-        quantised = self._find_quantised(manifest)
-        sent = quantised_manifest(manifest, quantised)
+        quantized = self._find_quantized(manifest)
+        sent = quantized_manifest(manifest, quantized)
         with self.group.raise_on_all_ranks():
             traced = self.link.ask(say.TraceLoader(sent), say.LoaderTraced)
         coverage = check_coverage(self.group, traced, sent, unexported)
@@ -112,25 +109,25 @@ class Sync:
             logger.info("sglang_fast: %s", coverage)
         targets = sorted(traced.wanted)
         self.loader = LoaderTrace(
-            manifest, quantised, targets, traced.droppable, traced.obstacle, traced.kept_bytes, coverage
+            manifest, quantized, targets, traced.droppable, traced.obstacle, traced.kept_bytes, coverage
         )
         return traced.wanted
 
     def stream(self, weights: Weights) -> tuple[list[Spec], int]:
         """Pass these through the engine's loader. Returns what they were, and the bytes that all engine ranks got."""
         setup, exported = self._setup, list[Spec]()
-        if self._quantiser is not None:
-            if not self.loader.manifest and not self.loader.quantised:
+        if self._quantizer is not None:
+            if not self.loader.manifest and not self.loader.quantized:
                 with self.group.raise_on_all_ranks():
-                    expected = self._quantiser.expected_export()
-                self.loader.quantised = self._find_quantised(expected)
-            weights = quantise_export(weights, self._quantiser, self.loader.quantised, exported)
+                    expected = self._quantizer.expected_export()
+                self.loader.quantized = self._find_quantized(expected)
+            weights = quantize_export(weights, self._quantizer, self.loader.quantized, exported)
         with self.group.raise_on_all_ranks(), self.group.bounding_collectives(setup.device) as progress:
             sent, nbytes = setup.send_stream(self.link, progress.of(weights), self.options.bucket_bytes, setup.device)
             self.link.check()
-        manifest, nbytes = setup.from_senders((exported or sent, nbytes))
+        manifest, nbytes = setup.from_trainer((exported or sent, nbytes))
         self.check_complete(manifest)
-        return manifest, nbytes * len(setup.topology.receivers)
+        return manifest, nbytes * len(setup.topology.rollout_ranks)
 
     def check_complete(self, manifest: list[Spec]) -> None:
         """Sleep has dropped the old values, so a tensor that is left out would be garbage, not merely stale."""
@@ -142,19 +139,19 @@ class Sync:
             if not manifest:
                 raise SyncError("the trainer exported no tensors")
 
-    def check_was_quantised(self, quantised: frozenset[str]) -> None:
+    def check_was_quantized(self, quantized: frozenset[str]) -> None:
         """After a load of an export that was not known in advance, in which these tensors went in FP8."""
         with self.group.raise_on_all_ranks():
-            if missed := sorted(self.loader.quantised - quantised):
+            if missed := sorted(self.loader.quantized - quantized):
                 raise SyncError(
                     f"the engine holds {name_some(missed)} in FP8, but the model's checkpoint has no such tensors, so "
-                    "they went unquantised. Turn off actor_rollout_ref.rollout.quantization for this job."
+                    "they went unquantized. Turn off actor_rollout_ref.rollout.quantization for this job."
                 )
 
-    def _find_quantised(self, manifest: list[Spec]) -> frozenset[str]:
-        if self._quantiser is None:
+    def _find_quantized(self, manifest: list[Spec]) -> frozenset[str]:
+        if self._quantizer is None:
             return frozenset()
         with self.group.raise_on_all_ranks():
-            here = self.link.ask(say.FindQuantised(manifest), say.FoundQuantised).in_fp8
+            here = self.link.ask(say.FindQuantized(manifest), say.FoundQuantized).in_fp8
         anywhere = self.group.any_rank(np.array(here, dtype=bool))
         return frozenset(spec.name for spec, in_fp8 in zip(manifest, anywhere, strict=True) if in_fp8)

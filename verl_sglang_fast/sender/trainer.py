@@ -9,7 +9,7 @@ from typing import Protocol
 
 from torch import nn
 
-from verl_sglang_fast.layout.trace import Weights
+from verl_sglang_fast.layout.manifest import Weights
 
 
 class ParameterStore(Protocol):

@@ -20,7 +20,7 @@ def open_broadcast(group: RankGroup, device: torch.device) -> Broadcast | None:
     world = group.world
     assert isinstance(world, JoinedWorld)
     byte = torch.zeros(1, dtype=torch.uint8, device=device)
-    members = [0, *world.receivers]
+    members = [0, *world.rollout_ranks]
     weights = open_communicator(group, members, device, lambda opened: opened.start_broadcast(byte), _CHANNELS)
     with group.raise_on_all_ranks():
         if weights is None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.layout.rounds import ALIGNMENT, aligned
+from verl_sglang_fast.schedule.rounds import ALIGNMENT, aligned
 from verl_sglang_fast.transport.communicator import Communicator, open_communicator, transfer
 from verl_sglang_fast.transport.device import nvlink_domain, release_cached_memory, synchronize
 from verl_sglang_fast.transport.nccl import Run

@@ -18,7 +18,7 @@ from verl_sglang_fast.kernels import table as columns
 from verl_sglang_fast.kernels.copier import Copier, MakeCopier, Reach, Runnable
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.table import SOURCE, SOURCE_OFFSET, Table
-from verl_sglang_fast.layout.rounds import ALIGNMENT, aligned
+from verl_sglang_fast.schedule.rounds import ALIGNMENT, aligned
 from verl_sglang_fast.transport.async_copies import AsyncCopies
 
 Integers = NDArray[np.int64]

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from verl_sglang_fast.layout.planner import PostOp
+from verl_sglang_fast.layout.manifest import Spec
 from verl_sglang_fast.layout.provenance import Fill, Piece
-from verl_sglang_fast.layout.trace import Spec
+from verl_sglang_fast.schedule.planner import PostOp
 
 
 class Endpoint(Struct, frozen=True):
@@ -47,14 +47,14 @@ class Failure(_Message):
     reason: str
 
 
-class FindQuantised(_Message):
-    """The reply is `FoundQuantised`."""
+class FindQuantized(_Message):
+    """The reply is `FoundQuantized`."""
 
     manifest: list[Spec]
-    """Of the export, before it is quantised."""
+    """Of the export, before it is quantized."""
 
 
-class FoundQuantised(_Message):
+class FoundQuantized(_Message):
     in_fp8: list[bool]
     """For each tensor, whether this rank holds some of it in FP8."""
 
@@ -106,7 +106,7 @@ class Install(_Message):
     constants: list[Fill]
     local_copies: bytes
     post_ops: list[PostOp] = []
-    quantising: bytes = b""
+    quantizing: bytes = b""
     """Rows that go with `in_place`, and make FP8 codes."""
     scales: bytes = b""
     """Copies of the scales that those rows find."""
@@ -238,8 +238,8 @@ Message = (
     Hello
     | Done
     | Failure
-    | FindQuantised
-    | FoundQuantised
+    | FindQuantized
+    | FoundQuantized
     | TraceLoader
     | LoaderTraced
     | Check

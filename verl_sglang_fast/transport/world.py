@@ -18,9 +18,9 @@ class World(Protocol):
 
     rank: int
     size: int
-    senders: range
+    trainer_ranks: range
     """The ranks that hold the trainer's shards."""
-    receivers: range
+    rollout_ranks: range
     """The ranks that share a GPU with an engine rank."""
     address: str | None
     """At which the others reach this rank. None leaves that to gloo."""
@@ -42,7 +42,7 @@ class TrainerWorld:
         self.rank, self.size = 0, 1
         if dist.is_initialized():
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.senders = self.receivers = range(self.size)
+        self.trainer_ranks = self.rollout_ranks = range(self.size)
         self.address: str | None = None  # verl's own group of these ranks has gloo too
 
     def name_of(self, rank: int) -> str:
@@ -58,15 +58,19 @@ class TrainerWorld:
 class JoinedWorld:
     """The trainer's ranks, and then those of a rollout on other GPUs. They share a store and no process group."""
 
-    def __init__(self, store: dist.Store, rank: int, senders: int, receivers: int, address: str | None) -> None:
-        self.rank, self.size = rank, senders + receivers
-        self.senders, self.receivers = range(senders), range(senders, self.size)
+    def __init__(
+        self, store: dist.Store, rank: int, trainer_ranks: int, rollout_ranks: int, address: str | None
+    ) -> None:
+        self.rank, self.size = rank, trainer_ranks + rollout_ranks
+        self.trainer_ranks, self.rollout_ranks = range(trainer_ranks), range(trainer_ranks, self.size)
         self._store = store
         self._serials = itertools.count()
         self.address = address
 
     def name_of(self, rank: int) -> str:
-        return f"trainer rank {rank}" if rank in self.senders else f"rollout rank {self.receivers.index(rank)}"
+        return (
+            f"trainer rank {rank}" if rank in self.trainer_ranks else f"rollout rank {self.rollout_ranks.index(rank)}"
+        )
 
     def store(self) -> dist.Store:
         # A connection serves one call at a time, and the heartbeat must go on while a group waits for its members.
@@ -76,8 +80,8 @@ class JoinedWorld:
         return gloo_group(self._prefixed(str(next(self._serials))), self.rank, self.size, timeout, self.address)
 
     def header_group(self, timeout: timedelta) -> Group:
-        """For the first sender, as its rank 0, and the receivers."""
-        rank, size = [0, *self.receivers].index(self.rank), 1 + len(self.receivers)
+        """For the first trainer rank, as its rank 0, and the rollout ranks."""
+        rank, size = [0, *self.rollout_ranks].index(self.rank), 1 + len(self.rollout_ranks)
         return gloo_group(self._prefixed("headers"), rank, size, timeout, self.address)
 
     def _prefixed(self, name: str) -> dist.Store:

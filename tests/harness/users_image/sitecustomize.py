@@ -4,7 +4,7 @@ import importlib.machinery
 import sys
 from types import ModuleType
 
-import verl_sglang_fast.portable.cpu_te  # noqa: F401
+import harness.portable.cpu_te  # noqa: F401
 
 
 class Kernels(ModuleType):

@@ -18,10 +18,10 @@ from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.cli.bench.server import HOST, Server
-from verl_sglang_fast.integrations.verl.path import choose_path
-from verl_sglang_fast.integrations.verl.spec import JobSpec
-from verl_sglang_fast.integrations.verl.v09.adapter import FastServerAdapter, ReplicaInfo
-from verl_sglang_fast.layout.trace import Weights
+from verl_sglang_fast.glue.verl.path import choose_path
+from verl_sglang_fast.glue.verl.spec import JobSpec
+from verl_sglang_fast.glue.verl09.rollout.adapter import FastServerAdapter, ReplicaInfo
+from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.sender.trainer import Trainer
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from verl_sglang_fast.cli.bench import scale_steps as steps
 from verl_sglang_fast.cli.bench.scale import JOBS, count_job_rounds, trace_job
-from verl_sglang_fast.sender.schedule import ExchangeRound
+from verl_sglang_fast.sender.direct.round_tables import ExchangeRound
 
 _MODELS = ("Moonlight-16B", "Qwen3-30B-A3B")
 

@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.cli.bench.arena import timed
-from verl_sglang_fast.cli.bench.results import FetchResults, FetchSpeed, say
+from verl_sglang_fast.cli.bench.results import FetchResults, FetchSpeed
+from verl_sglang_fast.cli.log_follower import report_progress
 from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.table import SOURCE, reach, source_bytes
 from verl_sglang_fast.options import Options
-from verl_sglang_fast.sender.exchange import Exchange
-from verl_sglang_fast.sender.schedule import ExchangeRound
+from verl_sglang_fast.sender.direct.exchange import Exchange
+from verl_sglang_fast.sender.direct.round_tables import ExchangeRound
 from verl_sglang_fast.transport.exchange_group import Splits
 from verl_sglang_fast.transport.host_fetch import HostLayout
 
@@ -89,6 +90,6 @@ def _sent_right(sent: list[Tensor], rounds: list[ExchangeRound], sources: Pointe
 if __name__ == "__main__":
     found = {}
     for name, job_rounds in pickle.loads(Path("rounds.pickle").read_bytes()).items():
-        say(f"{name}: timing the fetch")
+        report_progress(f"{name}: timing the fetch")
         found[name] = time_rounds(job_rounds, torch.device("cuda:0"))
     Path("results.json").write_bytes(msgspec.json.encode(FetchResults(torch.cuda.get_device_name(), found)))

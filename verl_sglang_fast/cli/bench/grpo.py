@@ -16,9 +16,9 @@ from verl_sglang_fast.cli.bench.grpo_contenders import Contender
 from verl_sglang_fast.cli.bench.grpo_results import GrpoResults, GrpoRun
 from verl_sglang_fast.cli.demo import job
 from verl_sglang_fast.cli.demo.run import AGREEMENT, Metrics, follow
-from verl_sglang_fast.integrations.verl.names import ROLLOUT
+from verl_sglang_fast.cli.supervisor import Progress
+from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.options import PREFIX
-from verl_sglang_fast.portable.supervisor import Progress
 from verl_sglang_fast.transport.device import synchronize
 
 _STEPS, _WARM_STEPS = 7, 2
@@ -84,8 +84,10 @@ def _step(metrics: Metrics, events: list[Event]) -> Step:
     last_response = max(event.ended for event in events if event.what == "response")
     scoring = min(event.started for event in events if event.what == "scoring")
     sleep_s, update_s = sleep.ended - sleep.started, metrics["timing_s/update_weights"]
-    moves_s = sum(event.ended - event.started for event in events if event.what == "move" and event.ended > scoring)
-    switch_s = metrics.get(f"{ROLLOUT_NAME}/switch_s", sleep_s + moves_s + update_s)
+    offload_s = sum(
+        event.ended - event.started for event in events if event.what == "offload" and event.ended > scoring
+    )
+    switch_s = metrics.get(f"{ROLLOUT_NAME}/switch_s", sleep_s + offload_s + update_s)
     complete = min(sleep.started, max(event.ended for event in events if event.what == "marked"))
     parts = {
         "generation": metrics["timing_s/gen"] - (sleep.ended - last_response),

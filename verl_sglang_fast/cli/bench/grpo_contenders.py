@@ -26,7 +26,7 @@ CONTENDERS = {
     "fast-auto": Contender(f"{ROLLOUT_NAME}, offload=auto", ROLLOUT_NAME, False, "auto", "stock-resident"),
     "stock-offloaded": Contender("sglang", "sglang"),
     "fast-offloaded": Contender(ROLLOUT_NAME, ROLLOUT_NAME, False, "flags", "stock-offloaded"),
-    "fast-verl-moves": Contender(f"{ROLLOUT_NAME}, offload=stock", ROLLOUT_NAME, False, "stock", "stock-offloaded"),
+    "fast-verl-offload": Contender(f"{ROLLOUT_NAME}, offload=stock", ROLLOUT_NAME, False, "stock", "stock-offloaded"),
 }
 """By the name that `--contenders` takes."""
 

@@ -11,18 +11,20 @@ import msgspec
 import torch
 import triton.testing
 
-from verl_sglang_fast.cli.bench.results import KernelResults, KernelSpeed, say
-from verl_sglang_fast.integrations.sglang.meta_model import meta_engine
+from verl_sglang_fast.cli.bench.results import KernelResults, KernelSpeed
+from verl_sglang_fast.cli.log_follower import report_progress
+from verl_sglang_fast.glue.sglang.meta_model import meta_engine
 from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.table import SOURCE, TARGET, make_table, reach
 from verl_sglang_fast.layout.dtypes import dtype_named
+from verl_sglang_fast.layout.manifest import Spec
 from verl_sglang_fast.layout.moves import make_move
-from verl_sglang_fast.layout.planner import Copy, find_pulls
 from verl_sglang_fast.layout.provenance import Piece, Ref
 from verl_sglang_fast.layout.shard_index import Holders, ShardIndex
-from verl_sglang_fast.layout.trace import Spec, trace_load
 from verl_sglang_fast.portable.meta_trainer import Layout, meta_trainer
+from verl_sglang_fast.schedule.planner import Copy, find_pulls
+from verl_sglang_fast.trace.dry_runs import trace_load
 
 _RANK, _ENGINE_SIZE = 5, 16
 _LATER_LAYER = re.compile(r"layers\.([5-9]|\d\d)\.")
@@ -30,7 +32,7 @@ _LATER_LAYER = re.compile(r"layers\.([5-9]|\d\d)\.")
 
 
 def main(device: torch.device) -> KernelResults:
-    say("Tracing DeepSeek-V3")
+    report_progress("Tracing DeepSeek-V3")
     with meta_trainer(Path("model"), Layout(), 0, 1) as trainer:
         manifest = [Spec.of(name, tensor) for name, tensor in trainer.export()]
     wanted = trace_load(meta_engine(Path("model"), _RANK, tp_size=_ENGINE_SIZE).model, manifest).wanted
@@ -43,7 +45,7 @@ def main(device: torch.device) -> KernelResults:
         [copy for copy in some if not _LATER_LAYER.search(names[copy.target])]
         for some in (pulls.copies[0], pulls.local_copies)
     )
-    say("Timing the kernel")
+    report_progress("Timing the kernel")
     kinds = {
         "all moves of the first five layers": [copies, local_copies],
         "their down_proj columns": [[copy for copy in copies if re.search("w2_weight|down_proj", names[copy.target])]],

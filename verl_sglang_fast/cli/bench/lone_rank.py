@@ -15,15 +15,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from verl_sglang_fast.layout.forwarding import Outline, forwarded_copies, forwarding_groups, share_out
 from verl_sglang_fast.layout.moves import join, make_move
-from verl_sglang_fast.layout.planner import Need, Planner, Pulls
 from verl_sglang_fast.layout.shard_index import Held, Shard, ShardIndex
-from verl_sglang_fast.layout.topology import Topology
-from verl_sglang_fast.sender.exchange import round_bytes
-from verl_sglang_fast.sender.forwarding import Forwarding
-from verl_sglang_fast.sender.rounds import PlainReader, Rounds
-from verl_sglang_fast.sender.scheduling import home_of, plan_pulls
+from verl_sglang_fast.schedule.forwarding import Outline, forwarded_copies, forwarding_groups, share_out
+from verl_sglang_fast.schedule.planner import Need, Planner, Pulls
+from verl_sglang_fast.schedule.topology import Topology
+from verl_sglang_fast.sender.direct.collectives import home_of, plan_pulls
+from verl_sglang_fast.sender.direct.exchange import round_bytes
+from verl_sglang_fast.sender.direct.forwarding import Forwarding
+from verl_sglang_fast.sender.direct.rounds import PlainReader, Rounds
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 GPUS_PER_HOST = 8
@@ -158,7 +158,7 @@ class _ScriptedWorld:
 
     def __init__(self, rank: int, size: int, replies: list[Reply]) -> None:
         self.rank, self.size = rank, size
-        self.senders = self.receivers = range(size)
+        self.trainer_ranks = self.rollout_ranks = range(size)
         self.address: str | None = None
         self._replies = iter(replies)
         self._reply = Reply()

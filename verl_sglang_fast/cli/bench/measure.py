@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 
 from verl_sglang_fast.cli.bench.arena import SYNCS, Arena, timed
-from verl_sglang_fast.cli.bench.results import Contender, Fp8Results, StockResults, SyncResults, say
+from verl_sglang_fast.cli.bench.results import Contender, Fp8Results, StockResults, SyncResults
 from verl_sglang_fast.cli.bench.server import Server
+from verl_sglang_fast.cli.log_follower import report_progress
 from verl_sglang_fast.options import DEFAULT_BUCKET_MB
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport.device import release_cached_memory
@@ -26,7 +27,7 @@ from verl_sglang_fast.versions import imported_version
 _SLEEPERS = ["kv_cache", "weights"]
 _PACKAGES = ("verl", "sglang", "megatron-core", "torch", "torch-memory-saver")
 _UNKNOWN_TO_VERL = ["kv_a_proj_with_mqa", "kv_b_proj"]
-"""Stock verl does not quantise these, so its engine must hold them in bf16, or its first sync would fail."""
+"""Stock verl does not quantize these, so its engine must hold them in bf16, or its first sync would fail."""
 _ORDER = (
     "per_tensor",
     "stock",
@@ -48,7 +49,7 @@ class Bench:
         self.loads: list[float] = []
         self._device = device
         self._model = Path("model").resolve()
-        say("Starting SGLang")
+        report_progress("Starting SGLang")
         stocks, ours = (_in_fp8(_UNKNOWN_TO_VERL), _in_fp8([])) if fp8 else ({}, {})
         self._backed_up = Server(self._model, device.type, host_backup=True, **stocks)
         self._plain = Server(self._model, device.type, host_backup=False, **ours) if with_ours else None
@@ -65,7 +66,7 @@ class Bench:
         self._backed_up.wait_until_up()
         # The card holds two copies of the model, not three. This is also stock's first sleep, which is never timed.
         self._backed_up.client.release(_SLEEPERS)
-        say("Building the Megatron model")
+        report_progress("Building the Megatron model")
         self.trainer = MegatronModel(self._model, device)
 
     def time_ours(self) -> None:
@@ -75,7 +76,7 @@ class Bench:
         arena = Arena(server, trainer, device)
 
         def time_path(contender: str, path: str, source: Trainer, **options: Any) -> None:
-            say(f"Timing {contender}")
+            report_progress(f"Timing {contender}")
             ours = self._contenders.our_adapter(path, self._model, server, device.type, **self._rollout)
             connect = partial(self._contenders.connect, ours, source, server)
             self._record(contender, arena.measure(ours, connect, **options), DEFAULT_BUCKET_MB)
@@ -91,24 +92,24 @@ class Bench:
             # All three are bound by Python and drift with the host's load, so they take turns, and many.
             time_path("stream", "stream", Trainer(trainer.models, trainer.export), after_each=time_halves, runs=61)
             print(f"exports={self.exports} loads={self.loads}")
-        say("Offloading the Megatron model")
+        report_progress("Offloading the Megatron model")
         with trainer.offloaded() as offloaded:
             time_path("direct_offloaded", "direct", offloaded, offloaded=True)
             trainer.reload()
             self._record("host_to_device_copy", _plain_copy(trainer.flat, vars(trainer.flat)["cpu_data"]))
         for bucket_mb in () if self._rollout else (512, 2048):  # slime's default and verl's; the faster counts
-            say("Timing flattened_bucket")
+            report_progress("Timing flattened_bucket")
             flattened = self._adapter(self._contenders.FlattenedBucket, server)
             flattened.bucket_bytes = bucket_mb << 20
             self._record("flattened_bucket", arena.measure(flattened, runs=5), bucket_mb)
         server.stop()
-        say("Timing a device copy")
+        report_progress("Timing a device copy")
         self._record("device_copy", _plain_copy(torch.zeros_like(trainer.flat), trainer.flat))
         release_cached_memory(device)
 
-    @torch.no_grad()  # verl's quantiser for the CPU raises otherwise
+    @torch.no_grad()  # verl's quantizer for the CPU raises otherwise
     def time_stock(self, per_tensor: bool) -> None:
-        say("Timing stock verl, offloaded")
+        report_progress("Timing stock verl, offloaded")
         server = self._backed_up
         server.client.resume(_SLEEPERS)
         arena = Arena(server, self.trainer, self._device)
@@ -120,11 +121,11 @@ class Bench:
         # to free the chain of ten resident syncs overflows the stack.
         self.trainer.offload(as_stock=True)
         self._record("stock_offloaded", arena.measure(stock, runs=5, stock=True, offloaded=True), bucket_mb)
-        say("Timing stock verl")
+        report_progress("Timing stock verl")
         self.trainer.reload()
         self._record("stock", arena.measure(stock, runs=5, stock=True), bucket_mb)
         if per_tensor:
-            say("Timing one request per tensor")
+            report_progress("Timing one request per tensor")
             self._record("per_tensor", arena.measure_sample(self._adapter(self._contenders.PerTensor, server)))
         server.stop()
 

@@ -11,13 +11,13 @@ import msgspec
 import torch
 
 from verl_sglang_fast.cli.bench.random_weights import random_weight
-from verl_sglang_fast.integrations.sglang.fp8 import restore_cache_scales
+from verl_sglang_fast.glue.sglang.fp8 import restore_cache_scales
 from verl_sglang_fast.kernels.checksum import checksums
 from verl_sglang_fast.layout.dtypes import dtype_named
-from verl_sglang_fast.layout.state import flat_storages
-from verl_sglang_fast.layout.trace import Spec, Weights
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.receiver.fp8 import held_in_fp8
-from verl_sglang_fast.sender.fp8 import quantise_export
+from verl_sglang_fast.sender.fp8 import quantize_export
+from verl_sglang_fast.trace.state import flat_storages
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 
 
@@ -56,14 +56,14 @@ def load(model: Any, named_tensors: list[tuple[str, Any]]) -> None:
 
 
 def _as_the_model_holds_them(weights: Weights, model: Any, manifest: list[Spec]) -> Weights:
-    """If it is in FP8, they go through verl's quantiser, each one whole."""
+    """If it is in FP8, they go through verl's quantizer, each one whole."""
     if not any(parameter.dtype == torch.float8_e4m3fn for parameter in model.parameters()):
         return weights
-    from verl_sglang_fast.integrations.verl.v09.fp8 import VerlsQuantiser
+    from verl_sglang_fast.glue.verl09.rollout.fp8 import VerlsQuantizer
 
     restore_cache_scales(model)  # as our first sync would, which would then look like a wrong weight
     in_fp8 = compress(manifest, held_in_fp8(model, manifest, model.load_weights))
-    return quantise_export(weights, VerlsQuantiser(torch.bfloat16, Path()), {spec.name for spec in in_fp8}, [])
+    return quantize_export(weights, VerlsQuantizer(torch.bfloat16, Path()), {spec.name for spec in in_fp8}, [])
 
 
 def _time_load(model: Any, manifest: list[Spec], device: torch.device) -> float:

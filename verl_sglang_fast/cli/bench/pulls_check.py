@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import cache
 
 from verl_sglang_fast.layout.moves import Move
-from verl_sglang_fast.layout.planner import Copy, Pulls
 from verl_sglang_fast.layout.provenance import Opaque, Piece, Provenance, Ref
 from verl_sglang_fast.layout.shard_index import Held, source_names
+from verl_sglang_fast.schedule.planner import Copy, Pulls
 
 
 class PullsChecker:

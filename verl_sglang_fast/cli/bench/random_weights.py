@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.layout.dtypes import dtype_named
-from verl_sglang_fast.layout.trace import Spec
+from verl_sglang_fast.layout.manifest import Spec
 
 
 def random_weight(spec: Spec, seed: int, tied: bool, device: torch.device) -> Tensor:

@@ -6,16 +6,10 @@ from msgspec import Struct, field
 
 from verl_sglang_fast.cli.text_table import text_table
 
-PROGRESS_MARK = "bench: "
-"""Starts the lines of the log that the user sees as progress."""
 _LOCAL_SPEEDS = {8: 120e9, 32: 370e9}
 """Bytes a second that NCCL reaches between H100s with NVSwitch, by the number of channels."""
 _REMOTE_SPEED = 45e9
 """Nine tenths of a 400 Gb/s link for each GPU."""
-
-
-def say(text: str) -> None:
-    print(f"\n{PROGRESS_MARK}{text}", flush=True)
 
 
 class Contender(Struct):

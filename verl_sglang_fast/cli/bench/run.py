@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +17,6 @@ from verl_sglang_fast.cli.bench.grpo_contenders import choose_contenders
 from verl_sglang_fast.cli.bench.grpo_results import GrpoResults
 from verl_sglang_fast.cli.bench.model_config import write_config
 from verl_sglang_fast.cli.bench.results import (
-    PROGRESS_MARK,
     FetchResults,
     Fp8Results,
     KernelResults,
@@ -26,11 +24,12 @@ from verl_sglang_fast.cli.bench.results import (
     StockResults,
     SyncResults,
 )
+from verl_sglang_fast.cli.log_follower import LogFollower, progress_in
+from verl_sglang_fast.cli.supervisor import Failed, Progress, new_log, scratch_folder, supervised
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.portable.environment import default_device, portable_environment
 from verl_sglang_fast.portable.published_models import PUBLISHED
-from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, scratch_folder, supervised
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, tiny_config
 
 T = TypeVar("T")
@@ -101,26 +100,20 @@ def _results_of(kind: type[T], words: list[str], device: str, folder: Path, log:
 
 
 def _run_module(words: list[str], device: str, folder: Path, log: Path) -> None:
-    progress, shown = Progress(), len(_progress_lines(log))
+    progress = Progress()
     progress.say(f"Log: {log}")
     command = [sys.executable, "-m", f"{__package__}.{words[0]}", *words[1:]]
     env = {**portable_environment(device), "TMPDIR": str(folder)}
     if device == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
+    follower = LogFollower(log)
     with supervised(command, env, log, folder) as process:
-        while process.poll() is None:
-            time.sleep(0.5)
-            marked = _progress_lines(log)
-            for line in marked[shown:]:
-                progress.say(line.removeprefix(PROGRESS_MARK))
-            shown = len(marked)
+        for lines in follower.follow(lambda: process.poll() is None, poll_s=0.5):
+            for stage in progress_in(lines):
+                progress.say(stage)
             progress.keep_alive()
     if process.returncode:
         raise Failed(f"The benchmark failed with status {process.returncode}.", log)
-
-
-def _progress_lines(log: Path) -> list[str]:
-    return [line for line in log.read_text(errors="replace").split("\n") if line.startswith(PROGRESS_MARK)]
 
 
 def _check_room(name: str, model_bytes: int, device: str) -> None:

@@ -18,8 +18,9 @@ from verl_sglang_fast.cli.bench import scale_fsdp
 from verl_sglang_fast.cli.bench import scale_steps as steps
 from verl_sglang_fast.cli.bench.lone_rank import Script, hosts_of
 from verl_sglang_fast.cli.bench.model_config import write_config
-from verl_sglang_fast.cli.bench.results import Cost, Links, ScaleJob, ScaleResults, ShardedJob, StandaloneTraffic, say
-from verl_sglang_fast.layout.trace import Spec
+from verl_sglang_fast.cli.bench.results import Cost, Links, ScaleJob, ScaleResults, ShardedJob, StandaloneTraffic
+from verl_sglang_fast.cli.log_follower import report_progress
+from verl_sglang_fast.layout.manifest import Spec
 from verl_sglang_fast.memory.job import MIB
 from verl_sglang_fast.portable.meta_trainer import Layout
 from verl_sglang_fast.portable.published_models import PUBLISHED
@@ -79,14 +80,14 @@ def trace_job(name: str, job: Job, folder: Path) -> TracedJob:
     write_config(name, PUBLISHED[name], folder)
     per_stage = job.ranks // job.layout.pp
 
-    say(f"{name}: tracing {job.ranks} trainer ranks")
+    report_progress(f"{name}: tracing {job.ranks} trainer ranks")
     # A real rank's dry run passes over all stages' tensors, as this one's does.
     whole = partial(steps.trace_trainer_rank, folder, replace(job.layout, pp=1, transformer={}), per_stage)
     ((manifest, _, export_cost),) = _each(whole, [0])
     trace = partial(steps.trace_trainer_rank, folder, job.layout, job.ranks)
     held = [data for _, data, _ in _each(trace, range(job.ranks))]
 
-    say(f"{name}: scheduling and checking {job.ranks} engine ranks")
+    report_progress(f"{name}: scheduling and checking {job.ranks} engine ranks")
     watched = list(range(0, job.ranks, per_stage))
     pointers = _each(
         partial(steps.plan_receivers, folder, manifest, held, job.engine_size, watched), range(job.engine_size)
@@ -122,7 +123,7 @@ def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
     held, watched, pointers = traced.held, traced.watched, traced.pointers
     received, sent = traffic(pointers)
 
-    say(f"{name}: cutting rounds")
+    report_progress(f"{name}: cutting rounds")
     rounds = count_job_rounds(pointers)
     requests = {
         sender: {rank: data for place in pointers for rank, data in place.requests.get(sender, {}).items()}
@@ -159,7 +160,7 @@ def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
 def plan_sharded_job(
     fields: dict[str, Any], folder: Path, ranks: int = LARGE_CLUSTER, buckets_mb: Sequence[int] = BUCKETS_MB
 ) -> ShardedJob:
-    say(f"FSDP2: tracing and planning one of {ranks} ranks")
+    report_progress(f"FSDP2: tracing and planning one of {ranks} ranks")
     write_config("the model", fields, folder)
     ((manifest, held, export_cost),) = _each(partial(scale_fsdp.trace_first_rank, folder), [ranks])
     size = fields["num_key_value_heads"]

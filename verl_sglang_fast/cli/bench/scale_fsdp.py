@@ -18,9 +18,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from verl_sglang_fast.cli.bench.lone_rank import Cluster, Script, decode, encode, write_script
 from verl_sglang_fast.cli.bench.meter import costed
 from verl_sglang_fast.cli.bench.results import Cost
+from verl_sglang_fast.layout.manifest import Spec
 from verl_sglang_fast.layout.moves import make_move
 from verl_sglang_fast.layout.shard_index import Held, Shard, shards_of
-from verl_sglang_fast.layout.trace import Spec, trace_export
+from verl_sglang_fast.trace.dry_runs import trace_export
 
 LLAMA_70B: dict[str, Any] = {
     "model_type": "llama",

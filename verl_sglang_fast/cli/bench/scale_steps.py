@@ -11,17 +11,18 @@ from verl_sglang_fast.cli.bench.lone_rank import Cluster, Reply, Script, decode,
 from verl_sglang_fast.cli.bench.meter import costed
 from verl_sglang_fast.cli.bench.pulls_check import PullsChecker
 from verl_sglang_fast.cli.bench.results import Cost
-from verl_sglang_fast.integrations.sglang.meta_model import meta_engine
-from verl_sglang_fast.layout.forwarding import Outline, forwarding_groups, share_out
-from verl_sglang_fast.layout.planner import Planner, Pulls, find_pulls
+from verl_sglang_fast.glue.sglang.meta_model import meta_engine
+from verl_sglang_fast.layout.manifest import Spec
 from verl_sglang_fast.layout.shard_index import Held, Holders, ShardIndex, shards_of
-from verl_sglang_fast.layout.topology import Topology
-from verl_sglang_fast.layout.trace import Spec, trace_export, trace_load
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.portable.meta_trainer import Layout, meta_trainer
-from verl_sglang_fast.sender.exchange import round_bytes
-from verl_sglang_fast.sender.schedule import ExchangeRound
-from verl_sglang_fast.sender.scheduling import exchange_rounds
+from verl_sglang_fast.schedule.forwarding import Outline, forwarding_groups, share_out
+from verl_sglang_fast.schedule.planner import Planner, Pulls, find_pulls
+from verl_sglang_fast.schedule.topology import Topology
+from verl_sglang_fast.sender.direct.collectives import exchange_rounds
+from verl_sglang_fast.sender.direct.exchange import round_bytes
+from verl_sglang_fast.sender.direct.round_tables import ExchangeRound
+from verl_sglang_fast.trace.dry_runs import trace_export, trace_load
 
 ROUND_BYTES = round_bytes(Options().bucket_bytes, offloads=True)
 
@@ -74,11 +75,11 @@ def trace_engine_rank(folder: Path, manifest: list[Spec], engine_size: int, plac
 
 
 def traffic_apart(
-    held: list[bytes], wanted: bytes, engine_size: int, receivers: int, place: int
+    held: list[bytes], wanted: bytes, engine_size: int, rollout_ranks: int, place: int
 ) -> tuple[list[int], Counter[int]]:
     """For engines on GPUs of their own: the bytes that each rank with this place receives, and who sends them."""
-    senders, ranks = len(held), len(held) + receivers
-    topology = Topology(hosts_of(ranks), range(senders), range(senders, ranks))
+    trainer_ranks, ranks = len(held), len(held) + rollout_ranks
+    topology = Topology(hosts_of(ranks), range(trainer_ranks), range(trainer_ranks, ranks))
     groups = [Holders([rank], decode(data, type=Held)) for rank, data in enumerate(held)]
     index, planner = ShardIndex.of(groups, topology.hosts), Planner(decode(wanted, type=Held))
     needed = sum(need.nbytes for need in planner.needs)
@@ -86,9 +87,11 @@ def traffic_apart(
         Outline(data, sum(map(len, group.held.values())), b"", 0, ROUND_BYTES)
         for data, group in zip(held, groups, strict=True)
     ]
-    outlines += (Outline(b"", 0, b"%d" % (number % engine_size), needed, ROUND_BYTES) for number in range(receivers))
+    outlines += (
+        Outline(b"", 0, b"%d" % (number % engine_size), needed, ROUND_BYTES) for number in range(rollout_ranks)
+    )
     peers_of, received, sent = forwarding_groups(topology, outlines), [], Counter[int]()
-    for rank in topology.receivers[place::engine_size]:
+    for rank in topology.rollout_ranks[place::engine_size]:
         shares = dict(zip(peers_of[rank], share_out(planner.needs, len(peers_of[rank]), ()), strict=True))
         planner.pulls = Pulls()
         planner.pull(rank, shares.pop(rank), index)

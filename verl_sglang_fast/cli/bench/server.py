@@ -21,8 +21,8 @@ PROBE = "verl_sglang_fast.cli.bench.probe.load"
 
 class Server:
     def __init__(self, model: Path, device: str, host_backup: bool, **changes: Any) -> None:
-        from verl_sglang_fast.integrations.sglang.arguments import with_our_server_args
-        from verl_sglang_fast.integrations.sglang.client import SGLangClient
+        from verl_sglang_fast.glue.sglang.arguments import with_our_server_args
+        from verl_sglang_fast.glue.sglang.client import SGLangClient
         from verl_sglang_fast.portable.environment import sglang_arguments
 
         self.port = _free_port()
@@ -101,11 +101,10 @@ def _free_port() -> int:
 if __name__ == "__main__":
     from sglang.srt.entrypoints.http_server import launch_server
 
-    from verl_sglang_fast.integrations.sglang.arguments import make_server_args
-    from verl_sglang_fast.integrations.sglang.scheduler import run_scheduler_process
+    from verl_sglang_fast.glue.sglang.arguments import make_server_args
+    from verl_sglang_fast.glue.sglang.plugin import enable
 
     server_args = make_server_args(**json.loads(sys.argv[1]))
-    if server_args.enable_weights_cpu_backup:  # it stands for stock verl's server
-        launch_server(server_args)
-    else:
-        launch_server(server_args, run_scheduler_process_func=run_scheduler_process)
+    if not server_args.enable_weights_cpu_backup:  # with that, it stands for stock verl's server
+        enable()
+    launch_server(server_args)

@@ -48,7 +48,7 @@ def _watch_trainers(module: Any) -> None:
         return verls_eval_mode(self, **kwargs)
 
     trainer.eval_mode = eval_mode
-    trainer.to = _span("move", lambda: synchronize(torch.device(module.get_device_id())))(trainer.to)
+    trainer.to = _span("offload", lambda: synchronize(torch.device(module.get_device_id())))(trainer.to)
 
 
 def _watch_driver(module: Any) -> None:

@@ -16,10 +16,10 @@ from transformers import AutoConfig
 from verl.utils.megatron_utils import load_megatron_model_to_gpu, offload_megatron_model_to_cpu
 
 from verl_sglang_fast.cli.bench.random_weights import random_weight
-from verl_sglang_fast.integrations.megatron.offload import tensors_of
-from verl_sglang_fast.integrations.megatron.parameter_store import HostCopyStore
-from verl_sglang_fast.integrations.megatron.query_norm import leave_out_query_norm
-from verl_sglang_fast.layout.trace import Spec, Weights
+from verl_sglang_fast.glue.megatron.offload import tensors_of
+from verl_sglang_fast.glue.megatron.parameter_store import HostCopyStore
+from verl_sglang_fast.glue.megatron.query_norm import leave_out_query_norm
+from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.memory.job import PARAMETERS
 from verl_sglang_fast.offload.store import ModelStore
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
@@ -69,7 +69,7 @@ class MegatronModel:
 
     @contextmanager
     def offloaded(self) -> Iterator[Trainer]:
-        """By our moves. Their host copy is gone afterwards, so that verl pins its own."""
+        """By our offload. Its host copy is gone afterwards, so that verl pins its own."""
         self._store.offload_model()
         yield Trainer(self.models, self.export, HostCopyStore(self._chunks, lambda: True, self.flat.device))
         self._store.keep([PARAMETERS])

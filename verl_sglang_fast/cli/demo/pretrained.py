@@ -103,7 +103,7 @@ def _size(model: str, folder: Path, fields: dict[str, Any]) -> fit.Size:
             f"the architectures of {model} are {classes}. Choose a model for text alone, with one ...ForCausalLM."
         )
     if fields.get("quantization_config"):
-        raise ConfigError(f"{model} is quantised, and the demo trains in bf16. Choose its unquantised release.")
+        raise ConfigError(f"{model} is quantized, and the demo trains in bf16. Choose its unquantized release.")
     layers = fields.get("num_hidden_layers")
     if isinstance(layers, int) and not 0 < layers <= _MOST_LAYERS:  # building them would take all memory
         raise ConfigError(f"{model} claims {layers:,} layers. Correct num_hidden_layers in its config.json.")

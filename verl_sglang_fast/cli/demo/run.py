@@ -11,11 +11,11 @@ from pathlib import Path
 
 from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
 from verl_sglang_fast.cli.demo import job
-from verl_sglang_fast.cli.engine_crash import find_crash
+from verl_sglang_fast.cli.log_follower import LogFollower
+from verl_sglang_fast.cli.supervisor import Failed, Progress, new_log, scratch_folder, supervised
 from verl_sglang_fast.cli.text_table import text_table
 from verl_sglang_fast.portable import cpu_matmul
 from verl_sglang_fast.portable.environment import default_device, portable_environment
-from verl_sglang_fast.portable.supervisor import Failed, Progress, new_log, scratch_folder, supervised
 
 Metrics = dict[str, float]
 AGREEMENT = "training/rollout_actor_probs_pearson_corr"
@@ -80,7 +80,7 @@ def follow(
     `lay_out` first puts files in its working directory, `variables` join its environment, and `watch` is called as it
     runs.
     """
-    progress, earlier = Progress(), log.stat().st_size if log.exists() else 0
+    progress = Progress()
     progress.say("Making the model and the task")
     with scratch_folder() as folder:
         logged = Path(folder, "metrics.jsonl")
@@ -93,28 +93,28 @@ def follow(
             "VERL_FILE_LOGGER_PATH": str(logged),
             **(variables or {}),
         }
+        stages = dict(_STAGES)
+        metrics: list[Metrics] = []
+        follower = LogFollower(log)
+        records = LogFollower(logged)
+        last_well = time.monotonic()
         with supervised(command, env, log, Path(folder)) as process:
-            stages, shown, last_well = dict(_STAGES), 0, time.monotonic()
-            while True:
-                ended = process.poll() is not None
-                text = log.read_bytes()[earlier:].decode(errors="replace")
-                for sign in [sign for sign in stages if sign in text]:
-                    progress.say(stages.pop(sign))
-                metrics = [json.loads(line)["data"] for line in logged.read_text().split("\n")[:-1]]
-                for number, step in enumerate(metrics[shown:], shown + 1):
-                    progress.say(f"Step {number}: reward {step['critic/score/mean']:.2f}")
-                shown = len(metrics)
-                if ended:
-                    break
-                if not find_crash(text):
+            for lines in follower.follow(lambda: process.poll() is None, poll_s=0.5):
+                for sign in list(stages):
+                    if any(sign in line for line in lines):
+                        progress.say(stages.pop(sign))
+                for record in records.new_lines():
+                    metrics.append(json.loads(record)["data"])
+                    progress.say(f"Step {len(metrics)}: reward {metrics[-1]['critic/score/mean']:.2f}")
+                if process.returncode is not None:
+                    continue
+                if follower.crash_line is None:
                     last_well = time.monotonic()
                 elif time.monotonic() - last_well > _TIME_TO_END_S:
-                    line = find_crash(log.read_bytes().decode(errors="replace"))  # as text, progress bars would count
-                    raise Failed(f"SGLang crashed, at line {line} of the log.", log)
+                    raise Failed(f"SGLang crashed, at line {follower.crash_line} of the log.", log)
                 if watch is not None:
                     watch()
                 progress.keep_alive()
-                time.sleep(0.5)
     if process.returncode:
         raise Failed(f"The job failed with status {process.returncode}.", log)
     return metrics

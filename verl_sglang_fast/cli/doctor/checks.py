@@ -57,7 +57,7 @@ def versions() -> Finding:
     packages = filter(None, map(find_package, _STACK))
     imported = ", ".join(f"{package.name} {package.version or 'of unknown version'}" for package in packages)
     try:
-        from verl_sglang_fast.integrations.verl.stack import check_stack, installed_integration
+        from verl_sglang_fast.glue.verl.stack import check_stack, installed_integration
 
         warnings = check_stack(installed_integration())
     except ImportError as error:
@@ -71,8 +71,8 @@ def versions() -> Finding:
 
 def seams() -> Iterator[Finding]:
     """One finding for each seam, with where it was found and what needs it."""
-    from verl_sglang_fast.integrations.seam import CORE, VARIANT
-    from verl_sglang_fast.integrations.verl.stack import installed_integration
+    from verl_sglang_fast.glue.seam import CORE, VARIANT
+    from verl_sglang_fast.glue.verl.stack import installed_integration
 
     for seam in installed_integration().seams():
         found, feature = seam.find(), seam.feature

@@ -15,8 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.names import ROLLOUT
-from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+from verl_sglang_fast.glue.verl.names import ROLLOUT
+from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
 
 _COUNTS = (
     "data.train_batch_size",

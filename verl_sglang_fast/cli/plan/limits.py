@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from verl_sglang_fast.integrations.verl.division import model_numbers
-from verl_sglang_fast.integrations.verl.names import ROLLOUT
-from verl_sglang_fast.integrations.verl.spec import JobSpec
+from verl_sglang_fast.glue.verl.division import model_numbers
+from verl_sglang_fast.glue.verl.names import ROLLOUT
+from verl_sglang_fast.glue.verl.spec import JobSpec
 
 MOST_LAYERS, MOST_EXPERTS, MOST_EXPERTS_IN_ALL, MOST_RANKS = 1024, 8192, 262_144, 65_536
 _LIMITS = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_sglang_fast.cli.text_table import text_table
-from verl_sglang_fast.integrations.verl.spec import NO_ENGINE, ROLES, JobSpec
+from verl_sglang_fast.glue.verl.spec import NO_ENGINE, ROLES, JobSpec
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import Budget, backed_up_ranks
 from verl_sglang_fast.memory.host import host_parts
@@ -17,8 +17,6 @@ from verl_sglang_fast.memory.phases import Usage
 
 QUESTION, ANSWER = "question.pickle", "answer.pickle"
 """In a folder that only this user can open."""
-PROGRESS_MARK = "plan: "
-"""Starts the lines of the log that the user sees as progress."""
 _ALL_PHASES = ("launch", "generation", "sleep", "training", "sync", "waking")
 
 

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import json
 import pickle
-import re
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from omegaconf import DictConfig
 
+from verl_sglang_fast.cli.log_follower import LogFollower, progress_in
 from verl_sglang_fast.cli.plan.compose import as_our_job, check_counts, compose_job
 from verl_sglang_fast.cli.plan.limits import beyond_limits
 from verl_sglang_fast.cli.plan.model import find_folder
-from verl_sglang_fast.cli.plan.results import ANSWER, PROGRESS_MARK, QUESTION, Plan, Question
+from verl_sglang_fast.cli.plan.results import ANSWER, QUESTION, Plan, Question
 from verl_sglang_fast.cli.plan.standalone import parse_trainers_side
+from verl_sglang_fast.cli.supervisor import Progress, scratch_folder, supervised, tail
 from verl_sglang_fast.cli.users_script import UsersJob, run_script
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.seam import PLAN, TUNING
-from verl_sglang_fast.integrations.verl.stack import V09, check_stack, features_of
-from verl_sglang_fast.integrations.verl.v09.checks import review, sizing_variables
-from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
-from verl_sglang_fast.integrations.verl.v09.standalone import merge_lora_for_engines_apart
+from verl_sglang_fast.glue.seam import PLAN, TUNING
+from verl_sglang_fast.glue.verl.stack import V09, check_stack, features_of
+from verl_sglang_fast.glue.verl09.preflight.checks import review, sizing_variables
+from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+from verl_sglang_fast.glue.verl09.rollout.standalone import merge_lora_for_engines_apart
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.portable.environment import portable_environment
-from verl_sglang_fast.portable.supervisor import Progress, scratch_folder, supervised, tail
 
 
 def run_plan(
@@ -51,17 +50,16 @@ def run_plan(
 def answer_to(question: Question, progress: Progress) -> Plan:
     progress.say("Importing the stack, to build the trainer and the engine without memory")
     with scratch_folder() as name:
-        folder, log, shown = Path(name), Path(name, "log"), 0
+        folder = Path(name)
+        log = folder / "log"
         (folder / QUESTION).write_bytes(pickle.dumps(question))
         env = {**portable_environment("cpu"), "CUDA_VISIBLE_DEVICES": "", "TMPDIR": name, "HF_MODULES_CACHE": name}
         env.update(question.variables)
+        follower = LogFollower(log)
         with supervised([sys.executable, "-m", f"{__package__}.work"], env, log, folder) as process:
-            while process.poll() is None:
-                stages = re.findall(f"^{PROGRESS_MARK}(.*)\n", log.read_text(errors="replace"), re.MULTILINE)
-                for stage in stages[shown:]:
+            for lines in follower.follow(lambda: process.poll() is None):
+                for stage in progress_in(lines):
                     progress.say(stage)
-                shown = len(stages)
-                time.sleep(0.2)
         if not (folder / ANSWER).exists():  # not status 1, which would say that the job does not fit
             raise ConfigError(f"plan could not work this job out. The end of its log:\n{tail(log)}")
         answer: Plan | ConfigError = pickle.loads((folder / ANSWER).read_bytes())

@@ -10,12 +10,12 @@ from omegaconf import DictConfig
 
 from verl_sglang_fast.cli.plan.results import Budgeted, Traffic
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.autotune.tuner import Change, Measure, Tuner, as_overrides
-from verl_sglang_fast.integrations.verl.config import parse_job
-from verl_sglang_fast.integrations.verl.division import indivisible
-from verl_sglang_fast.integrations.verl.names import ROLLOUT
-from verl_sglang_fast.integrations.verl.path import standalone_job
-from verl_sglang_fast.integrations.verl.spec import NO_ENGINE, JobSpec, Origin
+from verl_sglang_fast.glue.verl.autotune.tuner import Change, Measure, Tuner, as_overrides
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl.division import indivisible
+from verl_sglang_fast.glue.verl.names import ROLLOUT
+from verl_sglang_fast.glue.verl.path import standalone_job
+from verl_sglang_fast.glue.verl.spec import NO_ENGINE, JobSpec, Origin
 from verl_sglang_fast.memory.budget import Budget
 from verl_sglang_fast.memory.inputs import GpuSnapshot
 from verl_sglang_fast.memory.remedies import smallest_change

@@ -16,20 +16,20 @@ from verl.utils.model import get_hf_auto_model_class
 
 from verl_sglang_fast.cli.plan.results import Traffic
 from verl_sglang_fast.errors import ConfigError, NotDirect, describe
-from verl_sglang_fast.integrations.verl.path import PathChoice
-from verl_sglang_fast.integrations.verl.spec import JobSpec, ModelSpec
-from verl_sglang_fast.layout.blocks import quantised_manifest
+from verl_sglang_fast.glue.verl.path import PathChoice
+from verl_sglang_fast.glue.verl.spec import JobSpec, ModelSpec
+from verl_sglang_fast.layout.blocks import quantized_manifest
 from verl_sglang_fast.layout.moves import make_move
-from verl_sglang_fast.layout.planner import find_pulls
 from verl_sglang_fast.layout.provenance import Opaque, Piece, Ref
 from verl_sglang_fast.layout.shard_index import Holders, ShardIndex
-from verl_sglang_fast.layout.trace import ExportTrace, trace_export, trace_load
 from verl_sglang_fast.memory.inputs import ParameterCounts
 from verl_sglang_fast.memory.settings import build_with_most
 from verl_sglang_fast.portable.meta_trainer import Layout, meta_trainer
 from verl_sglang_fast.receiver.derived import DerivedTensors
 from verl_sglang_fast.receiver.fp8 import held_in_fp8
 from verl_sglang_fast.receiver.loading import Loadable
+from verl_sglang_fast.schedule.planner import find_pulls
+from verl_sglang_fast.trace.dry_runs import ExportTrace, trace_export, trace_load
 
 _STAGING = ("pipeline", "num_layers_in")
 _ESSENTIAL = (*_STAGING, "num_layers", "moe_layer_freq")
@@ -108,7 +108,7 @@ def _pulled_bytes(trace: ExportTrace, engine_model: nn.Module, in_fp8: bool) -> 
     manifest, derived = trace.manifest, DerivedTensors(engine_model)
     if in_fp8:
         found = held_in_fp8(engine_model, manifest, cast(Loadable, engine_model).load_weights)
-        manifest = quantised_manifest(manifest, {spec.name for spec in compress(manifest, found)})
+        manifest = quantized_manifest(manifest, {spec.name for spec in compress(manifest, found)})
     with derived.recording():
         load = trace_load(engine_model, manifest)
     derived.find(load)

@@ -10,10 +10,10 @@ from typing import Any
 from torch import nn
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 
+from verl_sglang_fast.cli.log_follower import report_progress
 from verl_sglang_fast.cli.plan.model import copy_config
 from verl_sglang_fast.cli.plan.results import (
     ANSWER,
-    PROGRESS_MARK,
     QUESTION,
     Budgeted,
     Plan,
@@ -24,15 +24,15 @@ from verl_sglang_fast.cli.plan.results import (
 from verl_sglang_fast.cli.plan.standalone import budget_standalone
 from verl_sglang_fast.cli.plan.trainer import build_actor, traffic
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.sglang.arguments import unknown_arguments
-from verl_sglang_fast.integrations.sglang.meta_model import measure_engine
-from verl_sglang_fast.integrations.verl.autotune.tuner import Tuner
-from verl_sglang_fast.integrations.verl.names import ROLLOUT
-from verl_sglang_fast.integrations.verl.path import choose_path, standalone_job
-from verl_sglang_fast.integrations.verl.server_arguments import server_arguments
-from verl_sglang_fast.integrations.verl.spec import NO_ENGINE
-from verl_sglang_fast.integrations.verl.v09.heap import freeze_heap
-from verl_sglang_fast.integrations.verl.v09.offload_mode import expected_movable
+from verl_sglang_fast.glue.sglang.arguments import unknown_arguments
+from verl_sglang_fast.glue.sglang.meta_model import measure_engine
+from verl_sglang_fast.glue.verl.autotune.tuner import Tuner
+from verl_sglang_fast.glue.verl.names import ROLLOUT
+from verl_sglang_fast.glue.verl.path import choose_path, standalone_job
+from verl_sglang_fast.glue.verl.server_arguments import server_arguments
+from verl_sglang_fast.glue.verl.spec import NO_ENGINE
+from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
+from verl_sglang_fast.glue.verl09.trainer.offload_mode import expected_offloadable
 from verl_sglang_fast.memory.estimates import usable_bytes
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot
 from verl_sglang_fast.options import PREFIX
@@ -52,20 +52,20 @@ def make_plan(question: Question, folder: Path) -> Plan:
         roles.append("ref")
     if need_critic(spec.origin.config):
         roles.append("critic")
-    _say("Building the trainer")
-    actor, snapshots, movable = build_actor(spec, trainer.actor, folder), [], expected_movable(spec, roles)
+    report_progress("Building the trainer")
+    actor, snapshots, offloadable = build_actor(spec, trainer.actor, folder), [], expected_offloadable(spec, roles)
     for rank, counts in enumerate(actor.counts):
         host = str(rank // trainer.gpus_per_node)
         domain = str(rank // question.nvlink_gpus) if question.nvlink_gpus else None
         snapshots.append(
-            GpuSnapshot(host, usable_bytes(question.gb), None, dict.fromkeys(roles, counts), None, movable, domain)
+            GpuSnapshot(host, usable_bytes(question.gb), None, dict.fromkeys(roles, counts), None, offloadable, domain)
         )
 
     def build(arguments: dict[str, Any]) -> tuple[nn.Module, EngineFootprint]:
         return measure_engine(folder, {**arguments, "device": "cpu"})
 
     # First, since a loader reads the ranks of the engine that was built last.
-    _say("Building the engine, and tracing the sync")
+    report_progress("Building the engine, and tracing the sync")
     engine_model, footprint = build(arguments := server_arguments(spec, question.fields))
     apart = standalone_job(spec)[1]
     choice = apart if spec.mode == NO_ENGINE else choose_path(spec)
@@ -76,7 +76,7 @@ def make_plan(question: Question, folder: Path) -> Plan:
     budget, standalone = tuner.budget(), None
     budget = replace(budget, job=replace(budget.job, uncounted=(*budget.job.uncounted, *actor.left_out)))
     if budget.shortfall:
-        _say("It does not fit. Looking for the smallest change with which it does")
+        report_progress("It does not fit. Looking for the smallest change with which it does")
     if spec.rollout.own_nodes:
         whole = carried.stock_received
         to_standalone = carried if apart.path == "direct" else Traffic(apart.path, apart.reason, whole, whole)
@@ -84,10 +84,6 @@ def make_plan(question: Question, folder: Path) -> Plan:
     return plan_of(
         question, actor.counts, Budgeted(budget, tuner.remedy() if budget.shortfall else None, carried), standalone
     )
-
-
-def _say(text: str) -> None:
-    print(f"\n{PROGRESS_MARK}{text}", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,20 +13,20 @@ from pathlib import Path
 import msgspec
 
 from verl_sglang_fast import ROLLOUT_NAME
-from verl_sglang_fast.cli.engine_crash import find_crash
+from verl_sglang_fast.cli.log_follower import LogFollower
 from verl_sglang_fast.cli.plan.compose import as_our_job
 from verl_sglang_fast.cli.plan.model import find_folder
 from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
+from verl_sglang_fast.cli.supervisor import Progress, new_log
 from verl_sglang_fast.cli.trial.results import Run, Trial, card_gib, count_steps, summarise
 from verl_sglang_fast.cli.users_script import UsersJob, run_script
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.integrations.verl.config import parse_job
-from verl_sglang_fast.integrations.verl.v09.checks import review
-from verl_sglang_fast.integrations.verl.v09.stale import CommandLine
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl09.preflight.checks import review
+from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
 from verl_sglang_fast.memory.estimates import USABLE_SHARE
 from verl_sglang_fast.model_folder import read_config, read_config_if_here
 from verl_sglang_fast.packages import find_package
-from verl_sglang_fast.portable.supervisor import Progress, new_log
 
 _STACK = ("verl-sglang-fast", "verl", "sglang", "torch", "megatron-core", "megatron-bridge", "ray", "transformers")
 
@@ -47,18 +47,22 @@ def run_trial(command: Sequence[str], steps: int, as_json: bool) -> bool:
 
 
 def _run(command: Sequence[str], rollout: str, steps: int, progress: Progress) -> tuple[Run, UsersJob, str]:
-    log, shown = new_log(f"try-{rollout}"), 0
+    log = new_log(f"try-{rollout}")
+    follower = LogFollower(log)
+    seen: list[str] = []
+    done = 0
     progress.say(f"Running {steps} steps under {rollout}. Its log: {log}")
 
     def watch() -> str | None:
-        nonlocal shown
-        text = log.read_text(errors="replace")
-        if (done := count_steps(text)) > shown:
-            shown = done
+        nonlocal done
+        seen.extend(follower.new_lines())
+        logged = count_steps("\n".join(seen))
+        if logged > done:
+            done = logged
             progress.say(f"Step {done}")
         progress.keep_alive()
         # After the last step, a scheduler may die of the job's own end.
-        return "SGLang crashed" if done < steps and find_crash(text) else None
+        return "SGLang crashed" if done < steps and follower.crash_line else None
 
     job = run_script(command, log, {"rollout": rollout, "steps": steps}, watch, _check_our_run)
     text = log.read_text(errors="replace")

@@ -1,1 +1,1 @@
-"""See `manager`."""
+"""verl 0.5.0. Every patch of it is in `patches`."""

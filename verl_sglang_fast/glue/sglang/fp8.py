@@ -1,0 +1,41 @@
+"""What SGLang needs before and after it builds a model in FP8 that no checkpoint describes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from verl_sglang_fast.glue.sglang import seams
+from verl_sglang_fast.log import logger
+
+
+def restore_cache_scales(model: nn.Module) -> None:
+    """A dummy load of an FP8 model makes these random, no sync writes them, and Triton's attention divides by them."""
+    for layer in model.modules():
+        for name in ("k_scale", "v_scale"):
+            scale, meant = getattr(layer, name, None), getattr(layer, f"{name}_float", None)
+            if isinstance(scale, Tensor) and meant is not None:
+                scale.data.fill_(meant)
+
+
+def leave_ragged_layers_unquantized(
+    sglangs_choice: Callable[..., Any], config: Any, layer: nn.Module, prefix: str
+) -> Any:
+    """SGLang raises on a fused layer whose parts are not whole blocks, in any layout. Linear attention has some.
+
+    A published FP8 checkpoint lists such layers, and verl's config lists none.
+    """
+    parts = getattr(layer, "output_sizes", ())
+    if config.weight_block_size and len(parts) > 1 and any(rows % config.weight_block_size[0] for rows in parts):
+        _say_once(re.sub(r"\.\d+\.", ".*.", prefix), tuple(parts))
+        return seams.UNQUANTIZED_LINEAR.get()()
+    return sglangs_choice(config, layer, prefix)
+
+
+@cache
+def _say_once(layers: str, parts: tuple[int, ...]) -> None:
+    logger.info("sglang_fast: %s stays unquantized, since its parts of %s rows are not whole FP8 blocks", layers, parts)

@@ -1,0 +1,64 @@
+"""Make this process one rank of an engine, as far as building a model needs it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers.dp_attention import initialize_dp_attention
+
+from verl_sglang_fast.glue.sglang import seams
+
+
+def publish(server_args: Any, rank: int) -> None:
+    """Call it before the process groups are made."""
+    if seams.RESET_CONTEXT.exists:  # it would keep the sizes of an earlier engine
+        seams.RESET_CONTEXT.get()()
+    if seams.PUBLISH_WITH_RANKS.exists:
+        ranks = seams.SPAWN_RANKS.get()(world_rank=rank, gpu_id=0)
+        seams.PUBLISH_WITH_RANKS.get()(server_args, role="scheduler", ranks=ranks)
+    else:
+        seams.SET_GLOBAL_ARGS.get()(server_args)
+
+
+def set_world_group(group: object) -> None:
+    """In place of `init_distributed_environment`, for a process that talks to no other."""
+    parallel_state._WORLD = group
+    if seams.PUBLISH_WITH_RANKS.exists:
+        seams.PARALLEL_CONTEXT.get()().override_permanently(world_group=group)
+
+
+def make_groups(server_args: Any) -> None:
+    """SGLang's model-parallel groups, over gloo."""
+    if not seams.GROUPS_TAKE_SIZES.exists:  # it reads what was published
+        parallel_state.initialize_model_parallel(backend="gloo")
+        return
+    parallel_state.initialize_model_parallel(
+        server_args.tp_size,
+        expert_model_parallel_size=server_args.ep_size,
+        attention_data_parallel_size=server_args.dp_size if server_args.enable_dp_attention else 1,
+        backend="gloo",
+    )
+
+
+def set_up_attention(server_args: Any) -> Any:
+    """Call it after `make_groups`. Returns SGLang's `ModelConfig`."""
+    config = ModelConfig.from_server_args(server_args)
+    if seams.ATTENTION_TAKES_CONFIG.exists:
+        initialize_dp_attention(server_args, config)
+    else:
+        initialize_dp_attention(server_args)
+    return config
+
+
+def set_up_moe(server_args: Any) -> None:
+    """The back ends of the experts, on which their shapes and those of the shared experts depend."""
+    seams.SET_MOE_SETTINGS.get()(*([server_args] if seams.MOE_SETTINGS_TAKE_ARGS.exists else []))
+
+
+def attention_size() -> int:
+    """The ranks that share one sequence's attention."""
+    if seams.ATTENTION_SIZE.exists:
+        return int(seams.ATTENTION_SIZE.get()())
+    return int(seams.PARALLEL_CONTEXT.get()().attn_tp_size)

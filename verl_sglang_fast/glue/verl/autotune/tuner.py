@@ -1,0 +1,212 @@
+"""The budget of a verl job, and the overrides with which one that does not fit would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from math import lcm
+from typing import Any
+
+from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.glue.seam import FP8
+from verl_sglang_fast.glue.verl.autotune.peers import expected_peers
+from verl_sglang_fast.glue.verl.autotune.sizing import gpus_of, job_of
+from verl_sglang_fast.glue.verl.division import indivisible, model_numbers
+from verl_sglang_fast.glue.verl.fp8_layout import cut_blocks
+from verl_sglang_fast.glue.verl.names import ROLLOUT
+from verl_sglang_fast.glue.verl.server_arguments import server_arguments
+from verl_sglang_fast.glue.verl.spec import NO_ENGINE, ROLES, JobSpec, Origin, TrainerSpec
+from verl_sglang_fast.glue.verl.stack import is_available
+from verl_sglang_fast.memory.budget import Budget, decide, fits
+from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
+from verl_sglang_fast.memory.job import Job
+from verl_sglang_fast.memory.remedies import smallest_change
+from verl_sglang_fast.options import PREFIX
+
+Change = dict[str, Any]
+"""Hydra's keys, and their new values."""
+Measure = Callable[[dict[str, Any]], EngineFootprint]
+"""Takes SGLang's arguments."""
+
+_TP, _EP = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLES['actor']}.megatron.expert_model_parallel_size"
+_MOST_NODE_DOUBLINGS = 5
+_OPTIMIZER = f"{ROLES['actor']}.optim.override_optimizer_config"
+"""verl 0.5 has no such section, and would ignore one."""
+_OPTIMIZER_ON_THE_CPU = {
+    f"{_OPTIMIZER}.{name}": value
+    for name, value in (
+        ("optimizer_cpu_offload", True),
+        ("optimizer_offload_fraction", 1),
+        ("use_precision_aware_optimizer", True),
+    )
+}
+_NOT_IN_FP8 = ("llama", "mistral", "sarvam_mla", "nemotron-nas", "nemotron_h")
+"""docs/models.md says why."""
+
+
+@dataclass
+class Tuner:
+    spec: JobSpec
+    snapshots: Sequence[GpuSnapshot]
+    fields: Mapping[str, Any]
+    """The model's config.json."""
+    measure: Measure
+    _footprints: dict[tuple[int, str | None], EngineFootprint] = field(default_factory=dict)
+    _verdicts: dict[frozenset[tuple[str, Any]], bool] = field(default_factory=dict)
+
+    def budget(self) -> Budget:
+        return decide(self._job(self.spec))
+
+    def _job(self, spec: JobSpec) -> Job:
+        """Of our `spec`, or of a changed one."""
+        arguments, kind = server_arguments(spec, self.fields), (spec.rollout.engine_size, spec.rollout.quantization)
+        if kind not in self._footprints:
+            self._footprints[kind] = self.measure(arguments)
+        footprint, ranks = self._footprints[kind], len(self.snapshots)
+        gpus = gpus_of(self.spec, ranks, self.snapshots, footprint)
+        if spec is not self.spec:
+            # What was measured beside the models stays as it was, whatever becomes of them.
+            ranks, snapshots = self._cluster_for(spec)
+            changed = gpus_of(spec, ranks, snapshots, footprint)
+            gpus = tuple(replace(gpu, occupied=gpus[n % len(gpus)].occupied) for n, gpu in enumerate(changed))
+        hosts = {snapshot.host: snapshot.host_memory for snapshot in self.snapshots if snapshot.host_memory}
+        peers = expected_peers(spec, ranks, self.snapshots)
+        return replace(job_of(spec, ranks, gpus, footprint, arguments), hosts=hosts, peers=peers)
+
+    def remedy(self) -> list[str] | None:
+        """Hydra overrides, or None if no change that we know of is enough."""
+        origin, trainer = self.spec.origin, self.spec.trainer
+        if origin is None or trainer is None:
+            return None
+        cheap, sizes = list(self._changes(trainer)), {} if self.spec.mode == NO_ENGINE else {_TP: self.spec.rollout.tp}
+        if trainer.actor.is_megatron and model_numbers(self.fields)["experts"]:
+            sizes[_EP] = trainer.actor.ep
+        layouts = self._larger_layouts(sizes, trainer.ranks, [])
+        cheap += layouts
+        if trainer.actor.is_megatron and trainer.actor.optimizer.host_fraction < 1 and origin.has(_OPTIMIZER):
+            cheap.append(_OPTIMIZER_ON_THE_CPU)
+
+        def search(changes: list[Change]) -> list[Change] | None:
+            return smallest_change([change for change in changes if origin.not_yet(change)], self._fits)
+
+        found = search([*cheap, *self._fp8(layouts)])
+        for doublings in range(1, _MOST_NODE_DOUBLINGS + 1):  # in bf16, which allows larger engines than FP8
+            if found is None:
+                nodes = [{"trainer.nnodes": trainer.nodes << doublings}]
+                more = [*nodes, *self._larger_layouts(sizes, trainer.ranks << doublings, [*layouts, *nodes])]
+                layouts, cheap = [*layouts, *more], [*cheap, *more]
+                found = search(cheap) if self._fits(cheap) else None
+        return None if found is None else as_overrides(found, origin)
+
+    def _changed(self, changes: list[Change]) -> JobSpec:
+        assert self.spec.origin is not None
+        return self.spec.origin.changed(_merged(changes))
+
+    def _fits(self, changes: list[Change]) -> bool:
+        key = frozenset(_merged(changes).items())
+        if key not in self._verdicts:
+            spec = self._changed(changes)
+            try:
+                self._verdicts[key] = self._is_valid(spec) and fits(self._job(spec))
+            except ConfigError:  # SGLang cannot split the model that way
+                self._verdicts[key] = False
+        return self._verdicts[key]
+
+    def _is_valid(self, spec: JobSpec) -> bool:
+        return not indivisible(spec, self.fields) and not cut_blocks(spec, self.fields)
+
+    def _cluster_for(self, spec: JobSpec) -> tuple[int, list[GpuSnapshot]]:
+        """The changed job's number of ranks, and enough of its GPUs to fill whole replicas. Added nodes are alike."""
+        old, new = self.spec.trainer, spec.trainer
+        assert old is not None and new is not None
+        more_nodes, more_experts = new.nodes // old.nodes, new.actor.ep // old.actor.ep
+        more_shards = 1 if old.actor.is_megatron else more_nodes
+
+        @cache
+        def divided(counts: ParameterCounts) -> ParameterCounts:
+            return replace(
+                counts, dense=counts.dense // more_shards, expert=counts.expert // more_experts // more_shards
+            )
+
+        snapshots = []
+        for snapshot in self.snapshots:
+            parameters = {role: divided(counts) for role, counts in snapshot.parameters.items()}
+            snapshots.append(replace(snapshot, parameters=parameters))
+        ranks = len(snapshots)
+        return ranks * more_nodes, snapshots * (lcm(ranks, spec.rollout.engine_size) // ranks)
+
+    def _changes(self, trainer: TrainerSpec) -> Iterator[Change]:
+        """From cheap to dear."""
+        rollout = self.spec.rollout
+        if rollout.fraction is not None:
+            if rollout.sglang_arguments.get("mem_fraction_static") is not None:
+                yield {f"{ROLLOUT}.engine_kwargs.sglang.mem_fraction_static": None}
+            yield {f"{ROLLOUT}.gpu_memory_utilization": "auto"}
+        yield {f"{PREFIX}.bucket_mb": "auto"}
+        yield {f"{PREFIX}.sleep": "auto"}
+        yield {f"{ROLLOUT}.free_cache_engine": True}
+
+        models = [model for role, model in trainer.models.items() if role in self.snapshots[0].parameters]
+        trained = [model for model in models if model.role != "ref"]
+        for model in trained:
+            yield {f"{ROLES[model.role]}.{model.section}.optimizer_offload": True}
+        for model in models:
+            yield {f"{ROLES[model.role]}.{model.section}.param_offload": True}
+        for model in trained:
+            if model.is_megatron:
+                prefix = f"{ROLES[model.role]}.megatron.override_transformer_config.recompute"
+                yield {f"{prefix}_granularity": "full", f"{prefix}_method": "uniform", f"{prefix}_num_layers": 1}
+
+        batches = {}
+        for model in models:
+            if model.role == "ref":
+                batches[f"{ROLES['ref']}.log_prob"] = model.scoring
+            else:
+                batches[f"{ROLES[model.role]}.ppo"] = model.training
+        batches[f"{ROLLOUT}.log_prob"] = trainer.actor.scoring
+        for prefix, batch in batches.items():
+            yield {f"{prefix}_micro_batch_size_per_gpu": 1}
+            if (batch.max_tokens or 0) > rollout.sequence_length:
+                yield {f"{prefix}_max_token_len_per_gpu": rollout.sequence_length}
+
+    def _larger_layouts(self, sizes: dict[str, int], ranks: int, taken: list[Change]) -> list[Change]:
+        """Larger engines and more expert groups, as far as these GPUs allow. It updates `sizes`."""
+        rollout, found = self.spec.rollout, list[Change]()
+        for key in sizes:
+            while 2 * sizes[key] <= ranks:
+                change = {key: 2 * sizes[key]}
+                if key == _TP and rollout.ep > 1:  # verl ties it to the engine's size
+                    change[f"{ROLLOUT}.expert_parallel_size"] = 2 * sizes[key] * rollout.dp
+                if not self._is_valid(self._changed([*taken, *found, change])):
+                    break
+                sizes[key] *= 2
+                found.append(change)
+        return found
+
+    def _fp8(self, taken: list[Change]) -> list[Change]:
+        """With the largest engine whose shards are whole blocks, if there is one."""
+        spec = self._changed(taken)
+        if spec.rollout.quantization or self.spec.mode == NO_ENGINE:
+            return []
+        if self.fields.get("model_type") in _NOT_IN_FP8 or not is_available(FP8):
+            return []
+        tp = spec.rollout.tp
+        while tp >= self.spec.rollout.tp:
+            for ep in (1, tp * spec.rollout.dp):
+                if self._is_valid(replace(spec, rollout=replace(spec.rollout, quantization="fp8", tp=tp, ep=ep))):
+                    return [{f"{ROLLOUT}.quantization": "fp8", _TP: tp, f"{ROLLOUT}.expert_parallel_size": ep}]
+            tp //= 2
+        return []
+
+
+def as_overrides(changes: list[Change], origin: Origin) -> list[str]:
+    overrides = []
+    for key, value in origin.not_yet(_merged(changes)).items():
+        override = f"{key}={'null' if value is None else value}"
+        overrides.append(override if origin.has(key) else f"+{override}")
+    return overrides
+
+
+def _merged(changes: list[Change]) -> Change:
+    return {key: value for change in changes for key, value in change.items()}

@@ -1,0 +1,23 @@
+"""Have a Megatron trainer resume with the weights that it saved, whichever contents it loads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from verl_sglang_fast.glue.seam import Function
+from verl_sglang_fast.log import logger
+
+
+def load_one_set_of_weights(verls_load: Function, manager: Any, *args: Any, **kwargs: Any) -> None:
+    """The optimizer has an fp32 copy of the weights, and overwrites the parameters from it at each step.
+
+    See https://github.com/verl-project/verl/blob/v0.9.1/verl/utils/checkpoint/megatron_checkpoint_manager.py
+    """
+    contents = list(manager.checkpoint_load_contents)
+    loads_weights = "model" in contents or "hf_model" in contents
+    if manager.should_load_optimizer and manager.should_save_model and not loads_weights:
+        logger.info("sglang_fast: the model is loaded too, since the optimizer's state holds its weights")
+        manager.checkpoint_load_contents = [*contents, "model"]
+    verls_load(manager, *args, **kwargs)
+    if manager.optimizer is not None and not manager.should_load_optimizer:
+        manager.optimizer.reload_model_params()

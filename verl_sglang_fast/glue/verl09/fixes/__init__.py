@@ -1,0 +1,1 @@
+"""A file for each of upstream's faults that we mend."""

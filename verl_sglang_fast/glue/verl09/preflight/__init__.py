@@ -1,0 +1,1 @@
+"""What the driver checks and settles before Ray starts."""

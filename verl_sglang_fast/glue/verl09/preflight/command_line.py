@@ -1,0 +1,43 @@
+"""What must happen inside Hydra, before any of verl's code sees the job."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from verl_sglang_fast.glue.seam import Function, argument_of
+from verl_sglang_fast.glue.verl.names import ROLLOUT, follow, is_ours
+
+
+def explain_removed_settings(hydras_compose: Function, *args: Any, **kwargs: Any) -> Any:
+    """Hydra would stop at the first setting that verl has removed, and advise adding it back with a "+".
+
+    See https://hydra.cc/docs/advanced/override_grammar/basic/
+    """
+    try:
+        return hydras_compose(*args, **kwargs)
+    except Exception:
+        overrides = argument_of("overrides", hydras_compose, args, kwargs)
+        if not overrides:
+            raise
+    from verl_sglang_fast.glue.verl09.preflight.checks import check_config
+    from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+
+    call = inspect.signature(hydras_compose).bind(*args, **kwargs)
+    line = CommandLine(call.arguments.get("config_name"), overrides)
+    call.arguments["overrides"] = line.without_removed()
+    check_config(hydras_compose(*call.args, **call.kwargs), line)
+    return hydras_compose(*args, **kwargs)
+
+
+def hand_over_generation(hydras_run: Function, *args: Any, **kwargs: Any) -> Any:
+    """This entry point calls none of verl's functions between Hydra and Ray.
+
+    See https://github.com/verl-project/verl/blob/v0.9.1/verl/trainer/main_generation_server.py
+    """
+    config = argument_of("config", hydras_run, args, kwargs)
+    if follow(config, "hydra.job.name") == "main_generation_server" and is_ours(config, ROLLOUT):
+        from verl_sglang_fast.glue.verl09.preflight.stock_fallback import fall_back_for_generation
+
+        fall_back_for_generation(config)
+    return hydras_run(*args, **kwargs)

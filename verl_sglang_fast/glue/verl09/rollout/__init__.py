@@ -1,0 +1,1 @@
+"""Our subclasses of verl's rollout classes, and our checkpoint engine."""

@@ -1,0 +1,239 @@
+"""The rollout object in each of verl's workers that shares a GPU with an engine rank."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncIterable, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from ray.actor import ActorHandle
+from torch.distributed.tensor import DTensor
+from verl.utils.device import get_device_id, get_torch_device
+from verl.workers.rollout.sglang_rollout.sglang_rollout import ServerAdapter
+
+from verl_sglang_fast.errors import NotDirect
+from verl_sglang_fast.glue.sglang.client import SGLangClient
+from verl_sglang_fast.glue.sglang.lora import adapter_config, pickle_by_value
+from verl_sglang_fast.glue.verl.config import parse_rollout
+from verl_sglang_fast.glue.verl.path import PathChoice
+from verl_sglang_fast.glue.verl09 import seams
+from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import FastCheckpointEngine, Replica
+from verl_sglang_fast.glue.verl09.rollout.fp8 import quantizer_for
+from verl_sglang_fast.glue.verl09.rollout.relay import relay
+from verl_sglang_fast.layout.manifest import Weights
+from verl_sglang_fast.memory.job import SYNC_BUCKETS, OffloadPlan
+from verl_sglang_fast.offload.offloader import Offloader, OffloadTimes
+from verl_sglang_fast.options import Options
+from verl_sglang_fast.sender.sender import Sender
+from verl_sglang_fast.sender.sync import SyncReport
+from verl_sglang_fast.sender.trainer import Trainer
+from verl_sglang_fast.sender.waking import check_room
+from verl_sglang_fast.transport.nccl_memory import USUAL_ROOM
+from verl_sglang_fast.transport.rank_group import RankGroup
+
+
+@dataclass(frozen=True)
+class ReplicaInfo:
+    """What a replica tells its adapters once its engine is up."""
+
+    host: str
+    port: int
+    ranks: range
+    """The engine's, among those of its replica."""
+    options: Options
+    """As the budget completed them."""
+    choice: PathChoice
+    wake_bytes: Mapping[str, int] = field(default_factory=dict)
+    """What each of SGLang's tags takes to wake."""
+    server: ActorHandle | None = None
+    """Its Ray actor."""
+    activations: int = 0
+    """The bytes that it takes to generate, by our estimate."""
+    offload: OffloadPlan = field(default_factory=OffloadPlan)
+    exchange_room: int = USUAL_ROOM
+
+
+class Switch(NamedTuple):
+    wake_s: float
+    sync_s: float
+    report: SyncReport | None
+    """None if the sync was not ours."""
+    offload: OffloadTimes | None = None
+    """None if the engine has its GPUs to itself."""
+
+
+class _Connection(NamedTuple):
+    replica: ReplicaInfo
+    group: RankGroup
+    client: SGLangClient
+    sender: Sender
+
+
+class FastServerAdapter(ServerAdapter):
+    """Behaves as verl's own adapter until its replica calls `connect` or `attach`."""
+
+    sleep_level: int
+
+    def __init__(self, config: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
+        # For an FP8 rollout verl marks this config as quantized. The trainer shares it, and saves it beside bf16.
+        fields = vars(getattr(model_config, "hf_config", None) or SimpleNamespace())
+        before = dict(fields)
+        super().__init__(config, model_config, *args, **kwargs)
+        fields.clear()
+        fields.update(before)
+        self.spec = parse_rollout(self.config, self.model_config)
+        self._connection: _Connection | None = None
+        self._checkpoint_engine: FastCheckpointEngine | None = None
+        self._server: ActorHandle | None = None
+        self._offloader: Offloader | None = None
+        self._wake_s: dict[tuple[str, ...], float] = {}
+        self._sync_s = 0.0
+        self._report: SyncReport | None = None
+        self._leads = False
+        """This rank makes the requests for its whole engine."""
+        self._has_adapter = self._weights_slept = False
+
+    def connect(
+        self, trainer: Trainer | NotDirect, replica: ReplicaInfo, offloader: Offloader | None = None
+    ) -> dict[str, str]:
+        """A collective over all trainer ranks, before the engine first sleeps. Returns lines of the start-up block."""
+        options = replica.options
+        if options.sleep == "keep":
+            self.sleep_level = 1
+        if not replica.choice.traces_export:
+            trainer = NotDirect(replica.choice.reason)
+        group = RankGroup(options.timeout_s)
+        client = self._client_of(replica)
+        device = torch.device(get_device_id())
+        quantizer = quantizer_for(self.spec, self.model_config.local_path)
+        sender = Sender(trainer, client, len(replica.ranks), options, device, group, quantizer, replica.exchange_room)
+        summary = sender.prepare()
+        self._connection = _Connection(replica, group, client, sender)
+        self._server = replica.server
+        self._offloader = offloader
+        self._leads = self.rollout_rank == replica.ranks[0]
+        return summary
+
+    def attach(self, checkpoint_engine: FastCheckpointEngine, replica: ReplicaInfo) -> None:
+        """In place of `connect`, where our checkpoint engine brings the weights. Not a collective."""
+        quantizer = quantizer_for(self.spec, self.model_config.local_path)
+        checkpoint_engine.receive_into(
+            self._client_of(replica), Replica(len(replica.ranks), replica.options), quantizer
+        )
+        self._checkpoint_engine = checkpoint_engine
+        self._server = replica.server
+        self._leads = self.rollout_rank == replica.ranks[0]
+
+    async def resume(self, tags: list[str]) -> None:
+        if "weights" in tags:
+            self._make_room(["kv_cache"] if self.sleep_level == 1 else ["weights", "kv_cache"])
+        await self._wake(tags)
+        if "kv_cache" in tags and self._offloader:
+            self._offloader.end_update()
+
+    async def _wake(self, tags: list[str]) -> None:
+        started = time.perf_counter()
+        connection = self._connection
+        if self.sleep_level == 1:
+            # The weights never slept. verl allows for that only under the name "sglang".
+            # See https://github.com/verl-project/verl/issues/7289
+            tags = [tag for tag in tags if tag != "weights"]
+        if connection is not None and self.spec.frees_cache:
+            # Even with no tags: it is a collective, and other replicas may have dropped their weights.
+            needs = {tag: connection.replica.wake_bytes.get(tag, 0) for tag in tags}
+            check_room(connection.group, needs, get_torch_device())
+        if not tags:  # to SGLang, no tags means all of them
+            return
+        if connection is None:
+            await super().resume(tags)
+        elif self.spec.frees_cache:
+            self._weights_slept |= "weights" in tags
+            if self._leads:
+                connection.client.resume(tags)
+        self._wake_s[tuple(tags)] = time.perf_counter() - started
+
+    async def release(self) -> None:
+        if self._connection is None:
+            await super().release()
+        elif self._leads and self.spec.frees_cache:
+            self._connection.client.release(["kv_cache"] if self.sleep_level == 1 else ["kv_cache", "weights"])
+
+    async def update_weights(
+        self, weights: Weights | AsyncIterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **kwargs: Any
+    ) -> None:
+        if not self.spec.frees_cache:  # then verl does not call `resume`
+            self._make_room([])
+        await self._update(weights, global_steps, **kwargs)
+        if self._offloader:
+            self._offloader.after_sync()
+            if not self.spec.frees_cache:
+                self._offloader.end_update()
+
+    def after_sleep(self) -> None:
+        if self._offloader:
+            self._offloader.after_sleep()
+
+    def last_switch(self) -> Switch:
+        offload = self._offloader.last_step if self._offloader else None
+        return Switch(sum(self._wake_s.values()), self._sync_s, self._report, offload)
+
+    def _client_of(self, replica: ReplicaInfo) -> SGLangClient:
+        return SGLangClient(replica.host, replica.port, replica.options.timeout_s, self.spec.trains_draft)
+
+    def _make_room(self, asleep: list[str]) -> None:
+        if self._connection and self._offloader:
+            replica = self._connection.replica
+            waking = {tag: replica.wake_bytes.get(tag, 0) for tag in asleep}
+            to_sync = waking.get("weights", 0) + SYNC_BUCKETS * replica.options.bucket_bytes
+            self._offloader.before_sync(self._connection.group, to_sync, sum(waking.values()) + replica.activations)
+
+    async def _update(
+        self, weights: Weights | AsyncIterable[tuple[str, torch.Tensor]], global_steps: int | None, **kwargs: Any
+    ) -> None:
+        started = time.perf_counter()
+        connection = self._connection
+        if self._checkpoint_engine is not None:
+            self._report = self._checkpoint_engine.sync(())
+        elif connection is None:
+            await super().update_weights(weights, global_steps=global_steps, **kwargs)
+        elif isinstance(weights, AsyncIterable):  # from one of verl's checkpoint engines
+            self._report = await relay(weights, self._sync)
+        elif kwargs.get("peft_config") and kwargs.get("base_sync_done"):
+            self._report = None
+            await self._swap_adapter(connection, kwargs["peft_config"], weights)
+        else:
+            self._report = self._sync(weights)
+        if self._server is not None and self._leads and global_steps is not None:
+            await self._server.set_global_steps.remote(global_steps)
+        self._sync_s = time.perf_counter() - started
+
+    def _sync(self, weights: Weights) -> SyncReport:
+        assert self._connection is not None
+        if self.spec.lora == "adapter":  # verl names the base weights for vLLM
+            weights = ((name.replace(".base_layer.", "."), tensor) for name, tensor in weights)
+        slept = self._weights_slept
+        self._weights_slept = False
+        only_copies = self._offloader is not None and self._offloader.is_leaving
+        return self._connection.sender.sync(weights, slept, only_copies)
+
+    async def _swap_adapter(self, connection: _Connection, peft_config: object, weights: Weights) -> None:
+        """verl's own request for this has a field that SGLang 0.5.12 lacks.
+
+        See https://github.com/verl-project/verl/pull/7413
+        """
+        client = connection.client
+        name = seams.LORA_NAME.get()
+        with connection.group.raise_on_all_ranks():
+            # On every rank, since the export and `full_tensor` are collectives.
+            tensors = {key: part.full_tensor() if isinstance(part, DTensor) else part for key, part in weights}
+            if self._leads and self._server is not None:
+                if self._has_adapter:
+                    client.unload_adapter(name)
+                client.load_adapter(
+                    name, adapter_config(peft_config), pickle_by_value(tensors), len(connection.replica.ranks)
+                )
+                self._has_adapter = True
+                await self._server.clear_kv_cache.remote()

@@ -1,0 +1,147 @@
+"""Our checkpoint engine: the same sync as beside the trainer, to engines on GPUs of their own."""
+
+from __future__ import annotations
+
+import functools
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import ray
+import torch
+import torch.distributed as dist
+from verl.checkpoint_engine.base import CheckpointEngine
+from verl.utils.device import get_device_id
+from verl.utils.net_utils import get_free_port
+
+from verl_sglang_fast.errors import NotDirect, SyncError
+from verl_sglang_fast.layout.manifest import Weights
+from verl_sglang_fast.log import log_block
+from verl_sglang_fast.options import Options
+from verl_sglang_fast.sender.connection import Engine
+from verl_sglang_fast.sender.fp8 import Quantizer
+from verl_sglang_fast.sender.sender import Sender
+from verl_sglang_fast.sender.sync import SyncReport
+from verl_sglang_fast.sender.trainer import NO_TRAINER, Trainer
+from verl_sglang_fast.transport.rank_group import RankGroup
+from verl_sglang_fast.transport.world import JoinedWorld
+
+
+class Replica(NamedTuple):
+    """What a rollout rank knows of its engine."""
+
+    size: int
+    options: Options
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """What every rank needs in order to join one group."""
+
+    url: str
+    name: str
+    trainer_ranks: int
+    rollout_ranks: int
+    options: Options
+
+
+class _Joined(NamedTuple):
+    group: RankGroup
+    sender: Sender
+
+
+class FastCheckpointEngine(CheckpointEngine):
+    """verl makes one in each trainer worker and in each rollout worker, and tells it of neither model."""
+
+    def __init__(self, bucket_size: int, is_master: bool = False, **_: Any) -> None:
+        """Our budget sizes the bucket."""
+        self._is_master = is_master
+        self._trainer: Callable[[], Trainer | NotDirect] | None = None
+        self._engine: Engine | None = None
+        self._replica: Replica | None = None
+        self._quantizer: Quantizer | None = None
+        self._joined: _Joined | None = None
+
+    def send_from(self, trainer: Callable[[], Trainer | NotDirect], quantizer: Quantizer | None) -> None:
+        self._trainer, self._quantizer = trainer, quantizer
+
+    def receive_into(self, engine: Engine, replica: Replica, quantizer: Quantizer | None) -> None:
+        self._trainer, self._engine, self._replica, self._quantizer = lambda: NO_TRAINER, engine, replica, quantizer
+
+    def prepare(self) -> dict[str, Any]:
+        if self._trainer is None:
+            raise SyncError(
+                "this worker has neither a trainer nor a rollout of ours. Custom workers must call verl's init_model, "
+                "or the job must use another checkpoint_engine.backend."
+            )
+        return {"url": _own_url() if self._is_master else None, "replica": self._replica}
+
+    @classmethod
+    def build_topology(
+        cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
+    ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        trainer_ranks, rollout_ranks = actor_wg_world_size, rollout_world_size
+        replicas: list[Replica] = [each["replica"] for each in metadata[trainer_ranks:]]
+        # Each replica has had its own budget, and all must use one bucket.
+        tightest = min((replica.options for replica in replicas), key=lambda options: options.bucket_bytes)
+        meeting = Meeting(metadata[0]["url"], uuid.uuid4().hex, trainer_ranks, rollout_ranks, tightest)
+        return (
+            {"rank": list(range(trainer_ranks)), "meeting": [meeting] * trainer_ranks},
+            {"rank": list(range(trainer_ranks, trainer_ranks + rollout_ranks)), "meeting": [meeting] * rollout_ranks},
+        )
+
+    def init_process_group(self, rank: int, meeting: Meeting) -> None:
+        """Form a new group, trace and plan. The next sync proves the plan."""
+        assert self._trainer is not None
+        self._leave()
+        options = meeting.options
+        size = self._replica.size if self._replica else 0
+        store = dist.PrefixStore(meeting.name, _store_at(meeting.url, self._is_master, options.timeout_s))
+        world = JoinedWorld(store, rank, meeting.trainer_ranks, meeting.rollout_ranks, ray.util.get_node_ip_address())
+        group, device = RankGroup(options.timeout_s, world), torch.device(get_device_id())
+        options = replace(options, sleep="keep")
+        sender = Sender(self._trainer(), self._engine, size, options, device, group, self._quantizer)
+        self._joined = _Joined(group, sender)
+        summary = sender.prepare()
+        if self._is_master:
+            log_block(
+                f"{meeting.trainer_ranks} trainer ranks have joined {meeting.rollout_ranks} rollout ranks", summary
+            )
+
+    def finalize(self) -> None:
+        """verl calls this after every sync. The group and the plan last."""
+
+    async def send_weights(self, weights: Weights, global_steps: int | None = None) -> None:
+        self.sync(weights)
+
+    def receive_weights(self, global_steps: int | None = None) -> Weights:
+        """No tensors pass through verl. Our adapter calls `sync`, which writes them into its engine."""
+        return ()
+
+    def sync(self, weights: Weights) -> SyncReport:
+        assert self._joined is not None
+        return self._joined.sender.sync(weights)
+
+    def _leave(self) -> None:
+        joined, self._joined = self._joined, None
+        if joined is not None:
+            joined.group.close()
+            joined.sender.close()
+
+
+@functools.cache
+def _own_url() -> str:
+    """In the first trainer rank, whose address verl has given all its workers."""
+    host = os.environ["MASTER_ADDR"].strip("[]")
+    port, _ = get_free_port(host)
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+@functools.cache
+def _store_at(url: str, serves: bool, timeout_s: float) -> dist.Store:
+    """It outlives its groups. With a size of 1 it waits for no one, so `RankGroup` can name a rank that is missing."""
+    store, _, _ = next(dist.rendezvous(url, int(not serves), 1, timeout=timedelta(seconds=timeout_s)))
+    return store

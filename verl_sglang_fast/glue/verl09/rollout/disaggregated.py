@@ -1,0 +1,18 @@
+"""A replica that has one engine for prefill and others for decode."""
+
+from __future__ import annotations
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+from verl.workers.rollout.sglang_rollout.sglang_pd_replica import SGLangPDReplica
+
+from verl_sglang_fast.glue.verl.spec import RolloutSpec
+from verl_sglang_fast.glue.verl09.rollout.replica import FastReplica
+
+
+class FastPDReplica(FastReplica, SGLangPDReplica):
+    def engines(self, rollout: RolloutSpec) -> list[tuple[Any, range]]:
+        """verl keeps each of these engines on one node, so each has one server."""
+        bounds = pairwise(accumulate(rollout.disaggregated_sizes, initial=0))
+        return [(server, range(*ends)) for server, ends in zip(self.servers, bounds, strict=True)]

@@ -1,0 +1,89 @@
+"""The figures of one step that go to verl's logger."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import ray
+from verl.workers.rollout.replica import RolloutMode
+
+from verl_sglang_fast import PATHS_BY_CODE, ROLLOUT_NAME
+from verl_sglang_fast.glue.seam import Function
+from verl_sglang_fast.glue.verl.remote import run_in_worker
+from verl_sglang_fast.glue.verl09 import seams
+from verl_sglang_fast.glue.verl09.rollout.adapter import FastServerAdapter, Switch
+from verl_sglang_fast.glue.verl09.rollout.workers import rollout_worker
+from verl_sglang_fast.memory.job import GIB
+
+_unlogged: list[object] = []
+"""The replicas of the last standalone sync, until its metrics are logged."""
+
+
+@runtime_checkable
+class TimedReplica(Protocol):
+    """One of ours."""
+
+    workers: list[Any]
+    rollout_mode: RolloutMode
+    sleep_s: float
+    pause_s: float
+
+
+def note_standalone_sync(replicas: Sequence[object]) -> None:
+    _log_with_the_next_record()
+    _unlogged[:] = replicas
+
+
+def take_step_metrics(replicas: Sequence[object], update_s: float | None = None) -> dict[str, float]:
+    figures = step_metrics(replicas, update_s)
+    _unlogged.clear()
+    return figures
+
+
+@functools.cache
+def _log_with_the_next_record() -> None:
+    """The fully asynchronous trainer and the one-step-off one ask for no metrics of a sync.
+
+    See https://github.com/verl-project/verl/blob/v0.9.1/verl/experimental/separation/ray_trainer.py
+    """
+
+    @seams.LOG_METRICS.wrap
+    def add_ours(verls_log: Function, tracking: object, data: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return verls_log(tracking, {**data, **take_step_metrics(_unlogged)}, *args, **kwargs)
+
+
+def step_metrics(replicas: Sequence[object], update_s: float | None = None) -> dict[str, float]:
+    """Times are those of the slowest rank. `update_s` is verl's own time for waking and syncing."""
+    ours = [replica for replica in replicas if isinstance(replica, TimedReplica)]
+    if not ours:
+        return {}
+    workers = [worker for replica in ours for worker in replica.workers]
+    switches: list[Switch] = ray.get([run_in_worker(worker, _last_switch) for worker in workers])
+    report = switches[0].report
+    figures = {
+        "sleep_s": max(replica.sleep_s for replica in ours),
+        "wake_s": max(switch.wake_s for switch in switches),
+        "sync_s": max(switch.sync_s for switch in switches),
+        "path": PATHS_BY_CODE.index(report.path if report else "stock"),
+    }
+    if ours[0].rollout_mode == RolloutMode.STANDALONE:
+        figures["pause_s"] = max(replica.pause_s for replica in ours)
+    if report:
+        figures.update(bytes=report.nbytes, proved=int(report.proved))
+        figures["proof_s"] = max(switch.report.proof_s for switch in switches if switch.report)
+        for kind, speed in report.speeds.items():
+            figures[f"{kind}_gb_per_s"] = speed.gb_per_s
+    offloads = [switch.offload for switch in switches if switch.offload]
+    if offloads:
+        figures["offload_s"] = max(each.before_update_s + each.in_update_s for each in offloads)
+        figures["least_free_gib"] = min(each.least_free for each in offloads) / GIB
+        if update_s is not None:
+            figures["switch_s"] = figures["sleep_s"] + max(each.before_update_s for each in offloads) + update_s
+    return {f"{ROLLOUT_NAME}/{name}": value for name, value in figures.items()}
+
+
+def _last_switch(actor: object) -> Switch:
+    adapter: FastServerAdapter = getattr(actor, "server_adapter", None) or rollout_worker(actor).rollout
+    return adapter.last_switch()

@@ -1,0 +1,102 @@
+"""verl's actor for one node of an SGLang engine, with sleep as the budget chose it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from verl.utils.device import get_visible_devices_keyword
+from verl.workers.rollout.replica import RolloutMode, TokenOutput
+from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
+
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.glue.sglang import plugin
+from verl_sglang_fast.glue.sglang import seams as sglang
+from verl_sglang_fast.glue.sglang.arguments import make_server_args, with_our_server_args
+from verl_sglang_fast.glue.sglang.scheduler import STATE_POOL_KEY
+from verl_sglang_fast.glue.verl09 import seams
+from verl_sglang_fast.glue.verl09.fixes.engine_crash import die_with_the_schedulers
+from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
+from verl_sglang_fast.glue.verl09.fixes.routes import with_decoded_routes
+from verl_sglang_fast.glue.verl09.rollout.workers import gpus_of
+from verl_sglang_fast.memory.job import GIB
+
+LAUNCH_KEY = "_sglang_fast_launch"
+"""verl builds this actor itself, so the replica's decisions travel in `rollout.custom`."""
+
+
+@dataclass(frozen=True)
+class _ServerArgsFactory:
+    """Stands in for `ServerArgs` while verl launches a server, since SGLang's is read-only once it is made.
+
+    It is a dataclass because verl lists the fields of one, which `ServerArgs` has ceased to be.
+    See https://github.com/sgl-project/sglang/pull/38753
+    """
+
+    sleep: str
+
+    def __call__(self, **arguments: Any) -> Any:
+        # verl forces the backup on, after it has merged engine_kwargs: https://github.com/verl-project/verl/pull/3860
+        arguments["enable_weights_cpu_backup"] = self.sleep == "backup"
+        arguments["enable_draft_weights_cpu_backup"] = self.sleep != "keep"  # a draft is small, and keeps its own
+        return make_server_args(**arguments)
+
+
+class FastHttpServer(SGLangHttpServer):
+    rollout_mode: Any
+
+    async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
+        launch = await self.config.custom[LAUNCH_KEY].launch(self.workers)
+        engine_kwargs = self.config.engine_kwargs
+        engine_kwargs["sglang"] = with_our_server_args({**(engine_kwargs.get("sglang") or {}), **launch.arguments})
+        self._keeps_weights = launch.options.sleep == "keep"
+        self._timeout_s = launch.options.timeout_s
+        if launch.uneven:
+            # It refuses ranks whose free memory differs. See https://github.com/verl-project/verl/pull/1105
+            os.environ.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
+        # If workers see all GPUs, verl counts the engine's from the replica's number, and may hit other workers'.
+        os.environ[get_visible_devices_keyword()] = await gpus_of(self.workers)
+        self.base_gpu_id = 0
+        die_with_the_schedulers()
+        plugin.enable()
+        with seams.SERVER_ARGS.replaced(_ServerArgsFactory(launch.options.sleep)):
+            await super().launch_server(master_address, master_port)
+        freeze_heap()
+
+    async def generate(self, *args: Any, **kwargs: Any) -> TokenOutput:
+        server = with_decoded_routes(self) if self.config.enable_rollout_routing_replay else self
+        return await SGLangHttpServer.generate(server, *args, **kwargs)
+
+    async def sleep(self) -> None:
+        if self.config.free_cache_engine:
+            await self._wait_until_idle()
+        await (self.release_kv_cache() if self._keeps_weights else super().sleep())
+
+    async def abort_all_requests(self, *args: Any, **kwargs: Any) -> None:
+        await super().abort_all_requests(*args, **kwargs)
+        await self._wait_until_idle()  # verl next frees the KV cache, or the sync flushes it
+
+    async def wake_up(self) -> None:
+        keeps = self._keeps_weights and self.rollout_mode == RolloutMode.COLOCATED
+        await (self.resume_kv_cache() if keeps else super().wake_up())
+
+    async def allocated(self) -> tuple[int, int, int]:
+        """One rank's bytes: its weights and its cache, to a hundredth of a GiB, and its token table."""
+        state = (await self.tokenizer_manager.get_internal_state())[0]
+        table = 4 * state.get("effective_max_running_requests_per_dp", 0) * self.tokenizer_manager.context_len
+        cache = state["memory_usage"]["kvcache"] + state.get(STATE_POOL_KEY, 0)
+        return int(state["memory_usage"]["weight"] * GIB), int(cache * GIB), table
+
+    async def _wait_until_idle(self) -> None:
+        """The scheduler sends its last response a step or two before it is idle, and dies of a sleep until then.
+
+        A flush with a time limit is the one request that waits for that. Sleep and a sync empty the cache anyway.
+        """
+        if self.node_rank != 0 or not sglang.FLUSH_WHEN_IDLE.exists:
+            return
+        if not (await self.tokenizer_manager.flush_cache(timeout_s=self._timeout_s)).success:
+            raise SyncError(
+                f"SGLang is still generating after {self._timeout_s:g} s, so it cannot sleep or take new weights. "
+                "Stop whatever else sends it requests, or raise timeout_s."
+            )

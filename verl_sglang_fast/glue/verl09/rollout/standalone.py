@@ -1,0 +1,65 @@
+"""What verl's driver and trainer workers need so that our checkpoint engine can feed standalone replicas."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_sglang_fast import ROLLOUT_NAME
+from verl_sglang_fast.glue.verl.config import parse_job, parse_rollout
+from verl_sglang_fast.glue.verl.names import ROLLOUT
+from verl_sglang_fast.glue.verl.path import VERLS_DELTAS, standalone_job
+from verl_sglang_fast.log import logger
+
+_members: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+"""For a trainer's worker group, the rollout workers with which it has formed its group."""
+
+
+def merge_lora_for_engines_apart(config: DictConfig) -> None:
+    """verl gives a checkpoint engine only the base weights of a model whose LoRA is served as an adapter."""
+    rollout = parse_job(config).rollout
+    if rollout.own_nodes and rollout.lora == "adapter":
+        OmegaConf.update(config, "actor_rollout_ref.model.lora.merge", True, force_add=True)
+        logger.warning(
+            "sglang_fast: this job runs with model.lora.merge=True, because engines on GPUs of their own can get an "
+            "adapter only merged into the weights"
+        )
+
+
+def choose_backend(config: DictConfig) -> None:
+    """On the driver, before Ray starts."""
+    job = parse_job(config)
+    asked = job.rollout.checkpoint_backend
+    if not job.rollout.own_nodes and asked != VERLS_DELTAS:
+        return
+    spec, choice = standalone_job(job)
+    backend = spec.rollout.checkpoint_backend
+    OmegaConf.update(config, f"{ROLLOUT}.checkpoint_engine.backend", backend)
+    if asked == VERLS_DELTAS:
+        said = "sglang_fast: whole weights go through %s, because %s loads parts, and a loader may drop those silently"
+        logger.warning(said, backend, asked)
+    elif backend != ROLLOUT_NAME:
+        logger.info("sglang_fast: engines on their own GPUs keep the checkpoint engine %s (%s)", backend, choice.reason)
+
+
+def attach_trainer(worker: Any) -> None:
+    """In each trainer worker, once it has its model and its checkpoint engine."""
+    from verl_sglang_fast.glue.verl09.rollout.fp8 import quantizer_for
+    from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
+
+    verls = worker.actor.engine
+    rollout = parse_rollout(worker.config.rollout, worker.config.model)
+    trainer = functools.partial(trainer_of, verls)
+    worker.checkpoint_engine.send_from(trainer, quantizer_for(rollout, verls.model_config.local_path))
+
+
+def build_if_members_changed(build: Callable[[], None], trainer: Any, rollout: Any) -> None:
+    """verl builds the group at every sync. For us that would mean to trace, plan and prove again."""
+    members = [worker._actor_id for worker in rollout.workers]
+    if _members.pop(trainer, None) != members:
+        build()
+    _members[trainer] = members

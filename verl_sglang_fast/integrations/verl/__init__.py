@@ -1,1 +1,0 @@
-"""verl: its seams, its config as a typed spec, the choice of a path, and the classes that it loads."""

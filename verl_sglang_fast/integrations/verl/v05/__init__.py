@@ -1,1 +1,0 @@
-"""verl 0.5.0. Every patch of it is in `patches`."""

@@ -1,0 +1,148 @@
+"""The Triton kernel that quantizes as it copies. One program takes one block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from verl_sglang_fast.kernels import quantize_table as wide
+from verl_sglang_fast.kernels import table as plain
+from verl_sglang_fast.kernels.table import DTYPE_CODES, Table
+from verl_sglang_fast.layout.blocks import BLOCK
+from verl_sglang_fast.layout.dtypes import dtype_name
+
+_LARGEST_CODE = torch.finfo(torch.float8_e4m3fn).max
+_LEAST_MAXIMUM = 1e-10
+"""verl's, which keeps the scale of a block of zeros from being zero."""
+
+# A kernel can read only those globals that are constexpr.
+_SOURCE, _TARGET, _COUNTS = tl.constexpr(plain.SOURCE), tl.constexpr(plain.TARGET), tl.constexpr(plain.COUNTS)
+_SOURCE_STRIDES, _TARGET_STRIDES = tl.constexpr(plain.SOURCE_STRIDES), tl.constexpr(plain.TARGET_STRIDES)
+_FIRST_BLOCK = tl.constexpr(plain.DTYPES)  # a launch has one set of dtypes, which frees this column
+_FIRST_ROW, _FIRST_COLUMN = tl.constexpr(wide.FIRST_ROW), tl.constexpr(wide.FIRST_COLUMN)
+_ROWS, _COLUMNS, _WIDTH = tl.constexpr(wide.ROWS), tl.constexpr(wide.COLUMNS), tl.constexpr(wide.WIDTH)
+_FIRST_SCALE, _SCALES_IN_A_ROW = tl.constexpr(wide.FIRST_SCALE), tl.constexpr(wide.SCALES_IN_A_ROW)
+_QUANTIZE_SPLIT, _MEASURE, _BLOCK = tl.constexpr(wide.QUANTIZE_SPLIT), tl.constexpr(wide.MEASURE), tl.constexpr(BLOCK)
+
+
+@dataclass
+class Launch:
+    """The rows of a table that share their dtypes and their mode, and whether they are made of 16-byte words."""
+
+    rows: Tensor
+    row_of_block: Tensor
+    dtypes: tuple[torch.dtype, ...]
+    mode: int
+    in_words: bool
+    """Then they are so if their tensors are aligned, which `run` is told."""
+
+    def run(self, sources: Tensor, targets: Tensor, scales: Tensor, maxima: Tensor, aligned: bool) -> None:
+        source, wire, last = (getattr(tl, dtype_name(dtype)) for dtype in self.dtypes)
+        _quantize_kernel[(len(self.row_of_block),)](
+            *(self.rows, self.row_of_block, sources, targets, scales, maxima, _LEAST_MAXIMUM, _LARGEST_CODE),
+            SOURCE_TYPE=source,
+            WIRE_TYPE=wire,
+            LAST_TYPE=last,
+            CASTS=len(set(self.dtypes)) > 1,
+            MODE=self.mode,
+            IN_WORDS=self.in_words and aligned,
+            num_warps=4 if self.in_words and aligned else 8,
+        )
+
+
+def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
+    kinds = np.column_stack([table[:, plain.DTYPES : wide.MODE + 1], _in_words(table)])
+    launches = []
+    for kind in np.unique(kinds, axis=0):
+        rows, (*codes, mode, in_words) = table[(kinds == kind).all(axis=1)], kind.tolist()
+        blocks = np.multiply(*wide.blocks_of(rows))
+        rows[:, plain.DTYPES] = np.cumsum(blocks) - blocks
+        row_of_block = np.repeat(np.arange(len(rows), dtype=np.int32), blocks)
+        on_device = (torch.from_numpy(array).to(device) for array in (rows, row_of_block))
+        dtypes = tuple(DTYPE_CODES[code] for code in codes)
+        launches.append(Launch(next(on_device), next(on_device), dtypes, mode, bool(in_words)))
+    return launches
+
+
+def _in_words(table: Table) -> Table:
+    """Whether each row reads and writes along memory, in runs that start and end at multiples of 16."""
+    itemsizes = np.array([dtype.itemsize for dtype in DTYPE_CODES])[table[:, plain.DTYPES]]
+    along = (table[:, plain.SOURCE_STRIDES + 2] == itemsizes) & (table[:, plain.TARGET_STRIDES + 2] == 1)
+    starts = plain.SOURCE_OFFSET, plain.TARGET_OFFSET, plain.SOURCE_STRIDES + 1, plain.TARGET_STRIDES + 1
+    ends = plain.COUNTS + 2, wide.FIRST_COLUMN, wide.COLUMNS
+    in_words: Table = along & (table[:, [*starts, *ends]] % 16 == 0).all(axis=1)
+    return in_words
+
+
+@triton.jit
+def _quantize_kernel(
+    rows: tl.tensor,
+    row_of_block: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    scales: tl.tensor,
+    maxima: tl.tensor,
+    least_maximum: tl.tensor,
+    largest_code: tl.tensor,
+    SOURCE_TYPE: tl.constexpr,
+    WIRE_TYPE: tl.constexpr,
+    LAST_TYPE: tl.constexpr,
+    CASTS: tl.constexpr,
+    MODE: tl.constexpr,
+    IN_WORDS: tl.constexpr,
+) -> None:
+    row = rows + tl.load(row_of_block + tl.program_id(0)).to(tl.int64) * _WIDTH
+    height, width = tl.load(row + _COUNTS + 1).to(tl.int32), tl.load(row + _COUNTS + 2).to(tl.int32)
+    block, across = tl.program_id(0) - tl.load(row + _FIRST_BLOCK).to(tl.int32), (width + _BLOCK - 1) // _BLOCK
+    i, j = block // across * _BLOCK + tl.arange(0, _BLOCK), block % across * _BLOCK + tl.arange(0, _BLOCK)
+    note = tl.load(row + _FIRST_SCALE) + block // across * tl.load(row + _SCALES_IN_A_ROW) + block % across
+
+    source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
+    reads = _addresses(source, row + _SOURCE_STRIDES, i, j, SOURCE_TYPE, IN_WORDS)
+    values = tl.load(reads, _below(i, height, False)[:, None] & _below(j, width, IN_WORDS)[None, :], other=0.0)
+    values = values.to(tl.float32)
+    if CASTS:
+        values = values.to(WIRE_TYPE).to(tl.float32).to(LAST_TYPE).to(tl.float32)
+    if MODE == _QUANTIZE_SPLIT:  # noqa: SIM108
+        maximum = tl.load(maxima + note)
+    else:
+        maximum = tl.maximum(tl.max(tl.abs(values)), least_maximum)
+
+    if MODE == _MEASURE:
+        tl.store(maxima + note, maximum)
+    else:
+        # These must stay verl's operations in verl's order, since a GPU's division is not exactly rounded.
+        scale = maximum / largest_code
+        codes = tl.clamp(values * (1.0 / scale), -largest_code, largest_code).to(tl.float8e4nv)
+        tl.store(scales + note, scale)
+        top, left = tl.load(row + _FIRST_ROW).to(tl.int32), tl.load(row + _FIRST_COLUMN).to(tl.int32)
+        bottom, right = top + tl.load(row + _ROWS).to(tl.int32), left + tl.load(row + _COLUMNS).to(tl.int32)
+        in_rows, in_columns = (i >= top) & (i < bottom), _below(j, right, IN_WORDS) & ~_below(j, left, IN_WORDS)
+        target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
+        target -= top * tl.load(row + _TARGET_STRIDES + 1) + left * tl.load(row + _TARGET_STRIDES + 2)
+        writes = _addresses(target, row + _TARGET_STRIDES, i, j, tl.float8e4nv, IN_WORDS)
+        tl.store(writes, codes, in_rows[:, None] & in_columns[None, :])
+
+
+@triton.jit
+def _addresses(
+    start: tl.tensor, strides: tl.tensor, i: tl.tensor, j: tl.tensor, TYPE: tl.constexpr, IN_WORDS: tl.constexpr
+) -> tl.tensor:
+    lines = start + i.to(tl.int64) * tl.load(strides + 1)
+    if IN_WORDS:
+        addresses = tl.multiple_of(lines.to(tl.pointer_type(TYPE)), 16)[:, None] + j[None, :]
+    else:
+        addresses = (lines[:, None] + j.to(tl.int64)[None, :] * tl.load(strides + 2)).to(tl.pointer_type(TYPE))
+    return addresses
+
+
+@triton.jit
+def _below(index: tl.tensor, limit: tl.tensor, IN_WORDS: tl.constexpr) -> tl.tensor:
+    if IN_WORDS:
+        limit = limit // 16 * 16  # it is a multiple already, which the compiler must see to use whole words
+    return index < limit

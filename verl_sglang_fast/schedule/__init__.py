@@ -1,0 +1,1 @@
+"""Which rank takes which bytes from which, and in which round."""

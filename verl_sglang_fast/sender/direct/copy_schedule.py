@@ -1,0 +1,137 @@
+"""The trainer's side of `direct`: work out the schedule once, then replay it."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from verl_sglang_fast.errors import NotDirect
+from verl_sglang_fast.kernels import quantize_table
+from verl_sglang_fast.kernels.table import make_table
+from verl_sglang_fast.layout.provenance import Piece
+from verl_sglang_fast.schedule.planner import Copy
+from verl_sglang_fast.schedule.rounds import ALIGNMENT
+from verl_sglang_fast.schedule.tiles import Tiles, apart_from_scales
+from verl_sglang_fast.schedule.topology import Topology
+from verl_sglang_fast.sender.direct.collectives import plan_pulls
+from verl_sglang_fast.sender.direct.exchange import round_bytes
+from verl_sglang_fast.sender.direct.forwarding import Forwarding
+from verl_sglang_fast.sender.direct.noise import Noise
+from verl_sglang_fast.sender.direct.quantizing import CodeReader, ScaleReader, SplitBlocks
+from verl_sglang_fast.sender.direct.rounds import PlainReader, Reader, Rounds
+from verl_sglang_fast.sender.direct.sources import IpcExport, Location, Sources
+from verl_sglang_fast.trace.dry_runs import ExportTrace
+from verl_sglang_fast.transport.exchange_group import ExchangeGroup, traffic_of
+from verl_sglang_fast.transport.link import Link
+from verl_sglang_fast.transport.messages import Complete, Install, Unmap
+from verl_sglang_fast.transport.rank_group import RankGroup
+from verl_sglang_fast.transport.ring import open_ring
+
+
+class CopySchedule:
+    """Every copy of one rank in a sync. Building one and replaying it are collectives."""
+
+    def __init__(
+        self,
+        group: RankGroup,
+        peers: ExchangeGroup,
+        topology: Topology,
+        trace: ExportTrace,
+        wanted: dict[str, list[Piece]],
+        offloads: bool,
+        bucket_bytes: int,
+        device: torch.device,
+        tiles: Tiles | None = None,
+    ) -> None:
+        """With `tiles`, the engine wants the export quantized. It connects `peers` for its own rounds."""
+        self._peers = peers
+        self._device = device
+        held, quantized = (tiles.held, tiles.quantized) if tiles else (trace.held, [])
+        most = round_bytes(bucket_bytes, offloads, tiles is not None)
+        pulls = plan_pulls(group, topology, held, wanted, {spec.name for spec in quantized}, most)
+        self.received_bytes = group.all_gather(pulls.received_bytes)
+        """By rank."""
+        fills, local_copies = make_table(pulls.fills).tobytes(), make_table(pulls.local_copies).tobytes()
+        self._last_tables = fills, pulls.constants, local_copies, pulls.post_ops
+
+        self._split_blocks: SplitBlocks | None = None
+        stages: list[tuple[dict[int, list[Copy]], Reader]] = [(pulls.copies, PlainReader())]
+        if tiles:
+            codes = CodeReader(tiles, trace.sources.names, device)
+            self._split_blocks = SplitBlocks(group, codes, device)
+            others, scales = apart_from_scales(pulls.copies, wanted, tiles.quantized)
+            stages = [(others, codes), (scales, ScaleReader(codes))]
+        self._stages = [Rounds(group, *stage, offloads, bucket_bytes, device) for stage in stages]
+        # No larger than the other rounds, because they share the ring and its size counts against their buffers.
+        self._forwarding = Forwarding(group, pulls.forwarded, most, device)
+        self._sources = Sources(trace.sources, self._stages[0].shareable, device)
+        self._watch = trace.watch
+        self.noise = Noise(trace.sources, trace.held)
+        self._shared: NDArray[np.bool_] | None = None
+        with group.raise_on_all_ranks():
+            self._sources.refresh()
+        rounds = [step for stage in self._stages for step in stage.exchanged] + self._forwarding.rounds
+        peers.connect(traffic_of([(step.sent, step.received) for step in rounds]), most)
+        self.speeds = peers.speeds
+
+    def last_ipc_export(self) -> IpcExport | None:
+        """The memory that the engine read in place at the last sync, if it still exists."""
+        if self._shared is not None and self._sources.ipc_export_is_valid():
+            return self._sources.location.ipc_export
+        return None
+
+    def start_in_place(self, link: Link, ipc_export: IpcExport) -> None:
+        """Have the engine start the copies for which it reads the trainer's memory itself."""
+        if self._shared is None or not np.array_equal(ipc_export.shared, self._shared):
+            self._install(link, ipc_export.shared)
+        link.post(ipc_export.command)
+
+    def refresh(self) -> bool:
+        """Find the trainer's tensors. False if the trainer is no longer the one that was traced. Not a collective."""
+        if not self._watch.unchanged():
+            return False
+        try:
+            self._sources.refresh()
+        except NotDirect:
+            return False  # tracing again meets the same obstacle, on all ranks together
+        return True
+
+    def replay(self, link: Link, started: IpcExport | None = None) -> None:
+        """Copy from where `refresh` last found the tensors. `started` is what `start_in_place` has already had."""
+        sources = self._sources.location
+        if started is not sources.ipc_export:
+            self.start_in_place(link, sources.ipc_export)
+        self._run_rounds(link, sources)
+
+    def replay_noise(self, link: Link) -> None:
+        """The same tables, on `noise` in place of the trainer's tensors."""
+        with self.noise.in_place_of(self._sources.location, self._device) as sources:
+            self.start_in_place(link, sources.ipc_export)
+            self._run_rounds(link, sources)
+            link.wait(link.post(Unmap()))
+
+    def _run_rounds(self, link: Link, sources: Location) -> None:
+        if self._split_blocks is not None:
+            self._split_blocks.find_maxima(sources.pointers)
+        if self._forwarding.rounds or any(stage.scatters for stage in self._stages):
+            slot_bytes = max(ALIGNMENT, self._forwarding.slot_bytes, *(stage.slot_bytes for stage in self._stages))
+            with open_ring(link, slot_bytes, self._device) as ring:
+                number = 0
+                for stage in self._stages:
+                    number = stage.run(self._peers, sources, ring, number)
+                self._forwarding.run(self._peers, link, ring, number)
+        link.post(Complete())
+
+    def _install(self, link: Link, shared: NDArray[np.bool_]) -> None:
+        """Which local bytes the engine reads in place is this rank's own affair, and may change between syncs."""
+        in_place, *scales = (stage.share(shared) for stage in self._stages)
+        for_fp8 = b"", b""
+        if scales:
+            in_place, quantizing = quantize_table.split(in_place)
+            for_fp8 = quantizing.tobytes(), scales[0].tobytes()
+        rounds = [table.tobytes() for stage in self._stages for table in stage.scatters]
+        rounds += (step.scatter.tobytes() for step in self._forwarding.rounds)
+        packs = [step.fetch.tobytes() for step in self._forwarding.rounds]
+        self._shared = shared
+        link.post(Install(in_place.tobytes(), rounds, *self._last_tables, *for_fp8, packs))
