@@ -4,6 +4,7 @@ import socket
 import threading
 from pathlib import Path
 
+from safetensors.torch import load_file
 from sglang import bench_one_batch
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.managers.scheduler import initialize_mamba_selective_state_update_backend
@@ -90,3 +91,15 @@ class MegatronRank(Saving, family_ranks.MegatronRank):
 
 class FsdpRank(Saving, trainer_rank.FsdpRank):
     checkpoint_config = CheckpointConfig(save_contents=["hf_model"])
+
+
+class FsdpBesideTheBridgeRank(FsdpRank):
+    def build(self, model_config, layout):
+        import megatron.bridge  # noqa: F401  (it registers its own code for some models with transformers)
+
+        return super().build(model_config, layout)
+
+    def unlike(self, folder):
+        held = dict(self.engine.export())
+        files = load_file(Path(folder) / "model.safetensors")
+        return [name for name, tensor in files.items() if not held[name].to(tensor).equal(tensor)]

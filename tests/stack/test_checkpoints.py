@@ -7,6 +7,7 @@ import pytest
 import torch
 from harness import published
 from harness.cluster import Train
+from harness.families import make_family
 from harness.feature_models import rewrite
 from harness.processes import call_all, started
 from harness.trainers import trainer_ranks
@@ -96,3 +97,11 @@ def test_a_save_that_lacks_a_tensor_or_a_files_end_raises(tmp_path):
     os.truncate(file := tmp_path / "model.safetensors", file.stat().st_size - 1)
     with pytest.raises(Exception, match="not fully covered"):
         check_saved(tmp_path, names)
+
+
+def test_fsdp_starts_from_the_files_where_another_package_supplies_the_models_code(tmp_path):
+    folder = make_family(tmp_path / "model", "bailing_moe_v2", 0)
+    train = Train(model={"override_config": {"attn_implementation": "eager"}})
+    arguments = "cpu", folder, train, 0, 1, str(tmp_path / "store"), []
+    with started("cpu", "harness.computing_ranks.FsdpBesideTheBridgeRank", *arguments) as trainer:
+        assert trainer.call("unlike", folder) == []

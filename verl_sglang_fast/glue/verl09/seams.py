@@ -96,6 +96,8 @@ SEAMS.add(FSDP, "verl.utils.fsdp_utils:fsdp_version")
 SEAMS.add(FSDP, "verl.workers.engine.fsdp.transformer_impl:FSDPEngine.get_per_tensor_param")
 UNFUSE_EXPERTS = SEAMS.add(VARIANT, "verl.workers.engine.fsdp.transformer_impl:unfuse_moe_params")
 SAVE_MODEL_CODE = SEAMS.add(VARIANT, "verl.utils.checkpoint.fsdp_checkpoint_manager:custom_object_save")
+SEAMS.add(FSDP, "verl.workers.engine.fsdp.transformer_impl:FSDPEngine._build_module")
+IS_REMOTE_CODE = SEAMS.add(VARIANT, "transformers.modeling_utils:PreTrainedModel.is_remote_code")
 REVERT_CONVERSION = SEAMS.add(FSDP, "transformers.core_model_loading:revert_weight_conversion")
 SEAMS.add_all(
     MEGATRON, f"{_MEGATRON}:MegatronEngine", "module bridge vanilla_bridge peft_cls train_mode optimizer_step"

@@ -11,6 +11,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.megatron.subclasses import why_not_plain
+from verl_sglang_fast.glue.verl09.fixes.custom_code import keeping_loaded_weights
 from verl_sglang_fast.glue.verl09.fixes.fsdp_export import PublishedForm
 from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine
 from verl_sglang_fast.layout.manifest import Weights
@@ -35,6 +36,10 @@ class FastFsdpEngine(FastEngine, FSDPEngine):
         # verl leaves these shards where they are during a sync: on the GPU, or in pinned memory.
         offloads = self.is_param_offload_enabled or getattr(self, "_uses_fsdp2_cpu_offload_policy", False)
         return Trainer([self.module], self.export, InPlaceStore(offloads))
+
+    def _build_module(self, *args: Any, **kwargs: Any) -> Any:
+        with keeping_loaded_weights():
+            return super()._build_module(*args, **kwargs)
 
     @functools.cached_property
     def _published(self) -> PublishedForm:
