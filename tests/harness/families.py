@@ -32,7 +32,7 @@ class Family:
 
 WITHOUT_MODEL_CODE = ("kimi_k2", "mimo_v2_flash", "nemotron-nas", "sarvam_mla", "sarvam_moe", "step3p5")
 """FSDP needs the code in their published folders, which these folders lack."""
-NOT_UNDER_FSDP = (*WITHOUT_MODEL_CODE, "bailing_moe_v2", "falcon_h1", "nemotron_h")
+NOT_UNDER_FSDP = (*WITHOUT_MODEL_CODE, "falcon_h1", "nemotron_h")
 """See docs/models.md."""
 
 

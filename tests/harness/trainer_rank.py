@@ -21,6 +21,7 @@ from harness.faults import signal_at_second_call, usage
 from verl_sglang_fast import weight_files
 from verl_sglang_fast.cli.bench.meter import gpu_bytes_in_use, peak
 from verl_sglang_fast.errors import NotDirect
+from verl_sglang_fast.glue.verl09.fixes.custom_code import keeping_loaded_weights
 from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
 from verl_sglang_fast.kernels import table
 from verl_sglang_fast.kernels.copier import Copier
@@ -292,5 +293,6 @@ class FsdpRank(TrainerRank):
 
     def load(self, folder):
         auto_class = get_hf_auto_model_class(self.engine.model_config.hf_config)
-        whole = auto_class.from_pretrained(folder, dtype=torch.float32).state_dict()
+        with keeping_loaded_weights():
+            whole = auto_class.from_pretrained(folder, dtype=torch.float32).state_dict()
         set_model_state_dict(self.engine.module, whole, options=StateDictOptions(full_state_dict=True))

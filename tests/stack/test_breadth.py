@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.stack, pytest.mark.long]
 
 WARNINGS_IN_FP8 = {"gpt_oss": ("stream", "interleaves the columns of")}
 """The path and the warnings. All other families take `direct` and have none."""
+STREAM_UNDER_FSDP = ("gemma", "gemma4_text")
 NOT_IN_FP8 = {
     **dict.fromkeys(("llama", "mistral", "sarvam_mla"), "loader drops the FP8 scales of model.layers.0"),
     "nemotron-nas": "cannot tell which tensors the engine holds in FP8.*get_cache_scale",
@@ -44,7 +45,7 @@ def test_a_family_is_exact_under_fsdp2(tmp_path, family):
     train = Train(kind="trainer_rank.Fsdp", model={"override_config": {"attn_implementation": "eager"}})
     with cluster(folders, 2, train, replace(FAMILIES[family].layouts[1], tp=2)) as ranks:
         ranks.connect(bucket_mb=SMALL_BUCKET_MB)
-        ranks.sync_a_b_a()
+        assert {report.path for report in ranks.sync_a_b_a()} == {"stream" if family in STREAM_UNDER_FSDP else "direct"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
