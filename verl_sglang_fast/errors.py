@@ -16,6 +16,10 @@ class SyncError(RuntimeError):
 class CheckpointError(RuntimeError):
     """A save did not hold all that was trained."""
 
+    @classmethod
+    def about(cls, folder: object, fault: str, remedy: str = "") -> "CheckpointError":
+        return cls(f"the checkpoint in {folder} {fault}, so it is not marked as complete. {remedy}".strip())
+
 
 class NotDirect(Exception):
     """The `direct` path cannot serve this model. The message says why."""

@@ -135,6 +135,10 @@ class OffloadRank:
                 for parameter in parameters(self.trainers[role]):
                     parameter.data.mul_(0.5)
             seen += [self.sync(), self._score(self.trainers[role])]
+        with self.trainers["actor"].eval_mode():  # while the reference is on its way
+            for parameter in parameters(self.trainers["ref"]):
+                parameter.data.mul_(0.5)
+        seen += [self.sync(), self._score(self.trainers["ref"])]
         return [*seen, self.sync()]
 
     def checkpoint(self, action, folder):

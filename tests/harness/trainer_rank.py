@@ -84,6 +84,9 @@ class TrainerRank:
         allocate = memory.allocate
         memory.allocate = lambda nbytes: (self.allocated.append(nbytes), allocate(nbytes))[1]
 
+    def checkpoint(self, action, folder, **settings):
+        getattr(self.engine, f"{action}_checkpoint")(str(folder), **settings)
+
     def connect(self, engine_size, options):
         trainer = trainer_of(self.engine) if self.traced else NotDirect("the test says so")
         self.sender = Sender(trainer, self.doors, engine_size, options, self.device, quantizer=self.quantizer)
@@ -222,9 +225,6 @@ class MegatronRank(TrainerRank):
     def named(self, kind):
         return [pair for chunk in self.engine.module for pair in getattr(chunk.module, f"named_{kind}")()]
 
-    def checkpoint(self, action, folder):
-        getattr(self.engine, f"{action}_checkpoint")(str(folder))
-
     def save_from_every_rank(self):
         settings = {"distributed_filesystem": True, "memory_efficient": True}
         self.engine.checkpoint_mananager.checkpoint_config = configs.McoreCheckpointConfig(mbridge_config=settings)
@@ -286,10 +286,12 @@ class FsdpRank(TrainerRank):
 
     def build(self, model_config, layout):
         engine_config = configs.FSDPEngineConfig(
-            strategy="fsdp2", param_offload=layout.offload, use_torch_compile=False, **layout.extra
+            param_offload=layout.offload, use_torch_compile=False, **{"strategy": "fsdp2", **layout.extra}
         )
         optimizer_config = configs.FSDPOptimizerConfig(lr=1e-3, total_training_steps=10)
-        return new_engine("fsdp2", "stock", model_config, engine_config, optimizer_config, self.checkpoint_config)
+        return new_engine(
+            engine_config.strategy, "stock", model_config, engine_config, optimizer_config, self.checkpoint_config
+        )
 
     def load(self, folder):
         auto_class = get_hf_auto_model_class(self.engine.model_config.hf_config)

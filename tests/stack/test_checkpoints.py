@@ -9,12 +9,12 @@ from harness import published
 from harness.cluster import Train
 from harness.families import make_family
 from harness.feature_models import rewrite
-from harness.processes import call_all, started
+from harness.processes import RemoteError, call_all, started
 from harness.trainers import trainer_ranks
 from transformers import AutoModelForCausalLM
 
 from verl_sglang_fast.errors import CheckpointError
-from verl_sglang_fast.glue.verl09.fixes.checkpoints import check_saved
+from verl_sglang_fast.glue.verl.checkpoints.hugging_face import check_names
 from verl_sglang_fast.portable.tiny_models import make_checkpoint
 from verl_sglang_fast.weight_files import read_headers, write_weights
 
@@ -87,16 +87,88 @@ def test_an_fp8_rollout_does_not_mark_the_trainers_config(checkpoints):
         assert rank.call("make_an_fp8_rollout") is False
 
 
+ADAPTER = {"lora": {"type": "lora", "rank": 8}}
+SAVES = {
+    "distributed": ("Distributed", {}, {}, ["model", "optimizer", "extra"]),
+    "megatron's adapter": ("Megatron", ADAPTER, {}, ["model"]),
+    "fsdp2": ("Fsdp", {}, {}, ["model", "optimizer", "hf_model"]),
+    "fsdp": ("Fsdp", {}, {"strategy": "fsdp"}, ["model", "optimizer"]),  # it gathers from several ranks only on GPUs
+}
+FAULTS = {
+    "distributed": {"leave_out_a_shard": "lacks decoder.*linear_proj", "cut_shards_short": r"lacks __0_\d.distcp"},
+    "megatron's adapter": {"leave_out_a_shard": "lacks decoder.*linear_proj", "leave_out_a_tensor": "weights, among"},
+    "fsdp2": {
+        "leave_out_a_parameter": "lacks model.*o_proj",
+        "cut_archives_short": "lacks model_world_size_2_rank_0.pt, or its end",
+        "leave_out_a_tensor": "weights, among those of model.*o_proj",
+    },
+    "fsdp": {"leave_out_a_parameter": "lacks model.*o_proj"},
+}
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    "save", ["distributed", "fsdp2", *(pytest.param(n, marks=pytest.mark.long) for n in ("megatron's adapter", "fsdp"))]
+)
+def test_a_faulty_save_raises_and_costs_no_older_checkpoint(checkpoints, tmp_path, save):
+    kind, model, extra, contents = SAVES[save]
+    train = Train(kind=f"saving_ranks.{kind}", model=model, extra=extra)
+    for number, (fault, message) in enumerate(FAULTS[save].items()):
+        first, second, third = (tmp_path / f"{number}/step_{step}" for step in (1, 2, 3))
+        with trainer_ranks(checkpoints("qwen3", tie_word_embeddings=True)[0], 2, train) as ranks:
+            call_all(ranks, "save_only_the_last", first, contents)
+            call_all(ranks, "save_only_the_last", second, contents)
+            assert second.exists() and not first.exists()
+            ranks[1].start("save_only_the_last", third, contents, fault)
+            with pytest.raises(RemoteError, match=f"{message}.* not marked as complete"):
+                ranks[0].call("save_only_the_last", third, contents, fault)
+            assert second.exists() and not (third / "ckpt_contents.json").exists()
+            ranks[1].process.kill()
+
+
+@pytest.mark.stack
+@pytest.mark.long
+@pytest.mark.parametrize("strategy", ["fsdp2", "fsdp"])
+def test_fsdp_with_an_adapter_saves_a_merged_model_and_whatever_else_trains(checkpoints, tmp_path, strategy):
+    source = checkpoints("qwen3")[0]
+    train = Train(
+        kind="saving_ranks.FsdpWithATrainedNorm",
+        model={"lora_rank": 8},
+        extra={"strategy": strategy, "use_orig_params": True},
+    )
+    with trainer_ranks(source, 1, train) as (rank,):
+        expected = rank.call("train_and_score")
+        rank.call("save_only_the_last", tmp_path, ["model", "hf_model"])
+        assert rank.call("score") == expected
+        assert rank.call("train_and_score") != expected
+        rank.call("checkpoint", "load", tmp_path)
+        assert rank.call("score") == expected
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "huggingface")
+    torch.testing.assert_close(model(torch.arange(8)[None]).logits.float(), torch.tensor(expected), rtol=0, atol=0.1)
+
+
+@pytest.mark.stack
+@pytest.mark.long
+def test_a_model_with_modelopts_quantizers_is_saved_by_the_bridge_and_checked(checkpoints, tmp_path):
+    source = checkpoints("qwen3")[0]
+    with trainer_ranks(source, 1, Train(kind="saving_ranks.Megatron")) as (rank,):
+        rank.call("add_a_quantizer")
+        rank.call("save_only_the_last", tmp_path / "whole", ["model"])
+        with pytest.raises(RemoteError, match=r"lacks model.*o_proj.* not marked as complete"):
+            rank.call("save_only_the_last", tmp_path / "faulty", ["model"], "leave_out_a_tensor")
+    torch.testing.assert_close(loaded(tmp_path / "whole/model/huggingface"), loaded(source), rtol=0, atol=0)
+
+
 def test_a_save_that_lacks_a_tensor_or_a_files_end_raises(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {}}))
     names = write_weights([("a", torch.ones(4)), ("b", torch.ones(4).to(torch.float8_e4m3fn))], tmp_path)
-    check_saved(tmp_path, names)
+    check_names(tmp_path, names)
     assert "quantization_config" in (tmp_path / "config.json").read_text()
     with pytest.raises(CheckpointError, match="lacks c, so it is not marked as complete"):
-        check_saved(tmp_path, [*names, "c"])
+        check_names(tmp_path, [*names, "c"])
     os.truncate(file := tmp_path / "model.safetensors", file.stat().st_size - 1)
     with pytest.raises(Exception, match="not fully covered"):
-        check_saved(tmp_path, names)
+        check_names(tmp_path, names)
 
 
 def test_fsdp_starts_from_the_files_where_another_package_supplies_the_models_code(tmp_path):

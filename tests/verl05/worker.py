@@ -15,11 +15,13 @@ from unittest import mock
 
 import torch
 from mbridge import AutoBridge
+from megatron.core.optimizer import DistributedOptimizer
 from safetensors.torch import load_file
 from sglang.srt.entrypoints import engine
 from verl import DataProto
 from verl.models.mcore.weight_converter import McoreToHFWeightConverterDpskv3
 from verl.utils import megatron_utils
+from verl.utils.checkpoint import megatron_checkpoint_manager
 from verl.utils.device import get_torch_device
 from verl.workers import megatron_workers
 
@@ -71,6 +73,29 @@ class Worker:
         }
         self.worker.update_actor(DataProto.from_dict(tensors, meta_info={"temperature": 1, "global_token_num": [16]}))
         return before, digest()
+
+    def save(self, folder, contents):
+        self.worker.checkpoint_mananager.checkpoint_save_contents = contents
+        self.worker.save_checkpoint(str(folder), max_ckpt_to_keep=1)
+
+    def save_to_a_full_disk(self, folder):
+        with mock.patch.object(megatron_checkpoint_manager, "save_dist_checkpointing", return_value=None):
+            self.save(folder, ["model"])
+
+    def load(self, folder, contents):
+        self.worker.checkpoint_mananager.checkpoint_load_contents = contents
+        restore = DistributedOptimizer._set_main_param_and_optimizer_states
+
+        def with_a_step(optimizer, parameter, tensors):
+            """Only PyTorch's Adam, which stands in for Transformer Engine's, has a count for each parameter."""
+            restore(optimizer, parameter, {**tensors, "step": next(iter(optimizer.optimizer.state.values()))["step"]})
+
+        with mock.patch.object(DistributedOptimizer, "_set_main_param_and_optimizer_states", with_a_step):
+            self.worker.load_checkpoint(str(folder))
+
+    def stop_learning(self):
+        for group in self.worker.actor_optimizer.param_groups:
+            group["lr"] = 0.0
 
     def enter(self, folder):
         """What each scheduler rank finds while the manager is entered, and the manager's timing."""

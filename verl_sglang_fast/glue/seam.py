@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -73,6 +73,10 @@ class Seam:
         with replaced(owner, name, value):
             yield
 
+    def wrapped(self, wrapper: Function) -> AbstractContextManager[None]:
+        """As `wrap`, within a block."""
+        return self.replaced(_wrapped(self.get(), wrapper))
+
     def wrap(self, wrapper: Function) -> Function:
         """A decorator. Once the function's module is imported, calls go to `wrapper`, with the original first.
 
@@ -135,11 +139,13 @@ def _wrap_if_present(names: tuple[str, ...], wrapper: Function, module: object) 
     for name in names[:-1]:
         owner = getattr(owner, name, None)
     original = inspect.getattr_static(owner, names[-1], None)
-    if not inspect.isfunction(original):
-        return
+    if inspect.isfunction(original):
+        setattr(owner, names[-1], _wrapped(original, wrapper))
 
+
+def _wrapped(original: Function, wrapper: Function) -> Function:
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    setattr(owner, names[-1], wrapped)
+    return wrapped

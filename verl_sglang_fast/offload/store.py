@@ -12,6 +12,7 @@ from torch import Tensor
 from verl_sglang_fast.memory.job import GRADIENTS, OPTIMIZER, PARAMETERS
 from verl_sglang_fast.offload.allocation import allocate
 from verl_sglang_fast.offload.mirror import Offloadable
+from verl_sglang_fast.offload.tripwire import Tripwire
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize_all_streams
 
 
@@ -42,6 +43,8 @@ class OptimizerState:
 class ModelTensors:
     trained: Sequence[Offloadable]
     frozen: Offloadable
+    parameters: Sequence[Tensor] = ()
+    """The model's own, which lie in `trained` and `frozen`."""
     gradients: Sequence[Tensor] = ()
     """Whole buffers. They are freed, and never copied."""
     optimizer: OptimizerState | None = None
@@ -72,6 +75,7 @@ class ModelStore:
         self._kept: set[str] = set()
         self._overlaps = Overlaps()
         self._is_leaving = False
+        self._tripwire = Tripwire(tensors.parameters, self.notice_writes)
 
     @property
     def is_leaving(self) -> bool:
@@ -113,9 +117,11 @@ class ModelStore:
             self._overdue = True
             for part in self._parameters:
                 part.start_fetch()
+            self._tripwire.set()  # a write before they have arrived would be overwritten
 
     def notice_writes(self) -> None:
-        """Before other code runs again after a `prefetch`. Its work on the device then waits for the parameters."""
+        """After a `prefetch`, have later work on the device wait for the parameters, so that it may write them."""
+        self._tripwire.lift()
         for part in self._parameters:
             part.notice_writes()
 

@@ -77,6 +77,7 @@ def tensors_of(chunks: Sequence[nn.Module], optimizer: Any, device: torch.device
     return ModelTensors(
         trained=[_DdpMirror(buffer, copies) for buffer in buffers],
         frozen=PackedTensors(outside_buffers, device, copies),
+        parameters=[parameter for chunk in chunks for parameter in chunk.parameters()],
         gradients=[buffer.grad_data for buffer in buffers],
         optimizer=None if optimizer is None else _state_of(optimizer, device, copies),
         free_workspaces=functools.partial(_free_quantized_weights, chunks),

@@ -32,9 +32,9 @@ def _build_our_manager(verls_build: Function, worker: Any, *args: Any, **kwargs:
     check_config(worker.config)  # first: on another verl or SGLang, the imports below would fail obscurely
     from verl_sglang_fast.glue.sglang.v04.patches import in_new_schedulers
     from verl_sglang_fast.glue.verl.config import parse_rollout
-    from verl_sglang_fast.glue.verl.resume import load_one_set_of_weights
     from verl_sglang_fast.glue.verl05 import engine, manager, tuning
     from verl_sglang_fast.glue.verl05.agreement import compare_in_first_step
+    from verl_sglang_fast.glue.verl05.checkpoints import keep_checkpoints_whole
     from verl_sglang_fast.transport.rank_group import RankGroup
 
     settings, spec = worker.config.rollout, parse_rollout(worker.config.rollout, worker.config.model)
@@ -55,7 +55,7 @@ def _build_our_manager(verls_build: Function, worker: Any, *args: Any, **kwargs:
         settings.name = ROLLOUT_NAME
     _finish_param_gather_after_updates(worker)
     compare_in_first_step(worker, spec.options)
-    seams.LOAD_CHECKPOINT.wrap(load_one_set_of_weights)
+    keep_checkpoints_whole(sharding_manager.export)
     if settings.mode == "sync":
         sharding_manager.prepare_now()
     elif group.rank == 0:

@@ -62,7 +62,7 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
             trainer = NotDirect(self._why_not_plain)
         else:
             store = HostCopyStore(self.actor_module, lambda: self.offload_param, device)
-            trainer = Trainer(self.actor_module, self._export, store)
+            trainer = Trainer(self.actor_module, self.export, store)
         self._start_up = launch.settings if group.rank == 0 else None
         self._sender = Sender(
             trainer, self._client, self.infer_tp_size, launch.options, device, group, exchange_room=launch.exchange_room
@@ -121,12 +121,12 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
 
     def _sync(self, slept: bool) -> SyncReport:
         if not self._why_not_plain:
-            return self._sender.sync(self._export(), slept)
+            return self._sender.sync(self.export(), slept)
         load = partial(load_megatron_model_to_gpu, self.actor_module, load_grad=False)
         with ReloadingStore(
             self.offload_param, load, partial(offload_megatron_model_to_cpu, self.actor_module)
         ).readable():
-            return self._sender.sync(as_plain_tensors(self._export()), slept)
+            return self._sender.sync(as_plain_tensors(self.export()), slept)
 
     def _wake(self, tags: list[str]) -> None:
         if tags:
@@ -142,7 +142,7 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
         self._client.loop = asyncio.get_running_loop()
         return await self._client.loop.run_in_executor(self._thread, work)
 
-    def _export(self) -> Weights:
+    def export(self) -> Weights:
         if self.bridge is not None:
             return self.bridge.export_weights(self.actor_module)
         return per_tensor_generator(

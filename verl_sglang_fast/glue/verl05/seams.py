@@ -16,9 +16,9 @@ BUILD_POLICY = SEAMS.add(CORE, f"{_WORKERS}:ActorRolloutRefWorker._build_model_o
 BUILD_CRITIC = SEAMS.add(CORE, f"{_WORKERS}:CriticWorker._build_critic_model_optimizer")
 BUILD_FSDP_POLICY = SEAMS.add(CORE, "verl.workers.fsdp_workers:ActorRolloutRefWorker._build_model_optimizer")
 SEAMS.add_all(CORE, "verl.workers.actor.megatron_actor:MegatronPPOActor", "update_policy compute_log_prob(data)")
-LOAD_CHECKPOINT = SEAMS.add(
-    CORE, "verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.load_checkpoint"
-)
+_SAVES = "verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager"
+SAVE_CHECKPOINT = SEAMS.add(CORE, f"{_SAVES}.save_checkpoint")
+LOAD_CHECKPOINT = SEAMS.add(CORE, f"{_SAVES}.load_checkpoint")
 
 ROLLOUT_CLASS = SEAMS.add(CORE, f"{_ROLLOUT}:SGLangRollout")
 SEAMS.add(CORE, f"{_ROLLOUT}.sglang_rollout:SGLangRollout.sleep")

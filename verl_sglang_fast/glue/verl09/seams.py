@@ -95,7 +95,14 @@ RESPONSES_OF = SEAMS.add(AGREEMENT, "verl.workers.utils.padding:no_padding_2_pad
 SEAMS.add(FSDP, "verl.utils.fsdp_utils:fsdp_version")
 SEAMS.add(FSDP, "verl.workers.engine.fsdp.transformer_impl:FSDPEngine.get_per_tensor_param")
 UNFUSE_EXPERTS = SEAMS.add(VARIANT, "verl.workers.engine.fsdp.transformer_impl:unfuse_moe_params")
-SAVE_MODEL_CODE = SEAMS.add(VARIANT, "verl.utils.checkpoint.fsdp_checkpoint_manager:custom_object_save")
+_FSDP_SAVES = "verl.utils.checkpoint.fsdp_checkpoint_manager"
+_ANY_MANAGER = "verl.utils.checkpoint.checkpoint_manager:BaseCheckpointManager"
+SAVE_FSDP_CHECKPOINT = SEAMS.add(FSDP, f"{_FSDP_SAVES}:FSDPCheckpointManager.save_checkpoint(local_path)")
+WHOLE_STATE = SEAMS.add(FSDP, f"{_FSDP_SAVES}:get_fsdp_full_state_dict")
+SAVE_MODEL_CODE = SEAMS.add(VARIANT, f"{_FSDP_SAVES}:custom_object_save")
+REGISTER_CHECKPOINT = SEAMS.add(FSDP, f"{_ANY_MANAGER}.register_checkpoint")
+SAVES_LORA_ONLY = SEAMS.add(VARIANT, f"{_ANY_MANAGER}.should_save_lora_only")
+PARAMETER_NAMES = SEAMS.add(FSDP, "torch.distributed.fsdp._common_utils:_get_param_to_fqns")
 SEAMS.add(FSDP, "verl.workers.engine.fsdp.transformer_impl:FSDPEngine._build_module")
 IS_REMOTE_CODE = SEAMS.add(VARIANT, "transformers.modeling_utils:PreTrainedModel.is_remote_code")
 REVERT_CONVERSION = SEAMS.add(FSDP, "transformers.core_model_loading:revert_weight_conversion")
@@ -103,13 +110,16 @@ SEAMS.add_all(
     MEGATRON, f"{_MEGATRON}:MegatronEngine", "module bridge vanilla_bridge peft_cls train_mode optimizer_step"
 )
 _MANAGER = "verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager"
+SAVE_CHECKPOINT = SEAMS.add(MEGATRON, f"{_MANAGER}.save_checkpoint(local_path)")
+DISPATCH_FINALIZE = SEAMS.add(MEGATRON, f"{_MANAGER}._dispatch_finalize")
 SAVE_WEIGHTS = SEAMS.add(MEGATRON, f"{_MANAGER}._save_model_as_hf_via_bridge")
 LOAD_CHECKPOINT = SEAMS.add(MEGATRON, f"{_MANAGER}.load_checkpoint")
 SEAMS.add_all(
     MEGATRON,
     _MANAGER,
     "model optimizer bridge vanilla_bridge peft_cls hf_config checkpoint_config "
-    "checkpoint_load_contents should_load_optimizer should_save_model",
+    "checkpoint_load_contents should_load_optimizer should_save_model should_save_dist_ckpt_model "
+    "use_megatron_fsdp _build_model_sharded_state_dict _build_sharded_state_dict_metadata",
 )
 RELOAD_PARAMETERS = SEAMS.add(MEGATRON, f"{_MEGATRON}:load_megatron_model_to_gpu(load_grad)")
 SEAMS.add_all(

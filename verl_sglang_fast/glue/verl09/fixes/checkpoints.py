@@ -1,26 +1,23 @@
-"""Have each of verl's trainers save whole checkpoints, and resume with the weights that it saved."""
+"""Have each of verl's Megatron trainers save whole checkpoints, and resume with the weights that it saved."""
 
 from __future__ import annotations
 
 import functools
-import json
-from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from verl_sglang_fast.errors import CheckpointError, name_some
 from verl_sglang_fast.glue.megatron.export import without_padding
 from verl_sglang_fast.glue.seam import Function
-from verl_sglang_fast.glue.verl.resume import load_one_set_of_weights
+from verl_sglang_fast.glue.verl.checkpoints.distributed import check_shards, keys_of
+from verl_sglang_fast.glue.verl.checkpoints.hugging_face import check_elements, check_names, write_export
+from verl_sglang_fast.glue.verl.checkpoints.resume import load_one_set_of_weights
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.layout.manifest import Weights
-from verl_sglang_fast.weight_files import read_headers, write_weights
 
-_UNQUANTIZED = {"BF16", "F16", "F32", "F64", "I64", "BOOL"}
 _QUANTIZER = "_quantizer"
 """In the names of ModelOpt's modules, whose state Megatron-Bridge saves in a file of another kind."""
 
@@ -28,20 +25,41 @@ _exported_names: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
 @functools.cache
-def keep_checkpoints_whole() -> None:
+def keep_megatron_checkpoints_whole() -> None:
     """For every checkpoint manager of this process, whatever its model's role."""
-    seams.SAVE_WEIGHTS.wrap(_save_weights)
+    seams.SAVE_CHECKPOINT.wrap(_save_and_check)
     seams.LOAD_CHECKPOINT.wrap(load_one_set_of_weights)
-    seams.SAVE_MODEL_CODE.wrap(_save_only_the_models_own_code)
 
 
-def _save_only_the_models_own_code(verls_save: Function, model: Any, *args: Any, **kwargs: Any) -> None:
-    """If config.json names code that transformers' own class has replaced, this would make the rest of a save raise.
+def _save_and_check(verls_save: Function, manager: Any, local_path: str, *args: Any, **kwargs: Any) -> None:
+    """verl marks a checkpoint, and removes older ones, in a callback. With `async_save` that runs after this call."""
+    shards = _expected_shards(manager, Path(local_path))
 
-    See https://github.com/verl-project/verl/blob/v0.9.1/verl/utils/checkpoint/fsdp_checkpoint_manager.py#L407
-    """
-    if model._auto_class is not None:
-        verls_save(model, *args, **kwargs)
+    def dispatch(verls_dispatch: Function, manager: Any, requests: list[object], finalize: Callable[[], None]) -> None:
+        def check_and_finalize() -> None:
+            for folder, keys in shards.items():
+                check_shards(folder, keys)
+            finalize()
+
+        verls_dispatch(manager, requests, check_and_finalize)
+
+    with seams.DISPATCH_FINALIZE.wrapped(dispatch), seams.SAVE_WEIGHTS.wrapped(_save_weights):
+        verls_save(manager, local_path, *args, **kwargs)
+
+
+def _expected_shards(manager: Any, checkpoint: Path) -> dict[Path, set[str]]:
+    """The distributed checkpoints that this save must write, each with the keys of this rank's weights."""
+    if manager.use_megatron_fsdp:  # it writes all contents into one
+        return {checkpoint / "model/dist_ckpt": set()}
+    shards = {}
+    if manager.should_save_dist_ckpt_model or (manager.should_save_hf_model and manager.peft_cls is not None):
+        state = manager._build_model_sharded_state_dict(manager._build_sharded_state_dict_metadata())
+        shards[checkpoint / "model/dist_ckpt"] = keys_of(state, only_trained=manager.peft_cls is not None)
+    if manager.should_save_optimizer:
+        shards[checkpoint / "optimizer/dist_ckpt"] = set()
+    if manager.should_save_extra:
+        shards[checkpoint / "extra/dist_ckpt"] = set()
+    return shards
 
 
 def _save_weights(verls_save: Function, manager: Any, folder: str) -> None:
@@ -50,39 +68,26 @@ def _save_weights(verls_save: Function, manager: Any, folder: str) -> None:
     A trainer has no FP8 scales, and need not have every layer, so they can leave out any of its weights with only a
     warning. See https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/4188
     """
-    if manager.peft_cls is not None:  # only the adapter is saved
-        verls_save(manager, folder)
-        return
     is_first = dist.get_rank() == 0
-    if _needs_the_bridges_writer(manager):
+    if manager.peft_cls is not None:
+        verls_save(manager, folder)
+        adapter = manager.bridge.export_adapter_weights(manager.model, cpu=False, show_progress=False)
+        elements = {name: tensor.numel() for name, tensor in adapter}
+        if is_first:
+            check_elements(Path(folder, "adapter"), elements)
+    elif _needs_the_bridges_writer(manager):
         verls_save(manager, folder)
         dist.barrier()  # any rank may have files to write
         if manager not in _exported_names:
             _exported_names[manager] = [name for name, _ in _export(manager) if _QUANTIZER not in name]
-        names = _exported_names[manager]
-    elif is_first:
-        names = write_weights(_export(manager), Path(folder))
+        if is_first:
+            remedy = "If you have set checkpoint.mbridge_config.distributed_filesystem, remove that."
+            check_names(Path(folder), _exported_names[manager], remedy)
     else:
-        deque(_export(manager), maxlen=0)  # its gathers need every rank
-    if is_first:
-        check_saved(Path(folder), names)
+        names = write_export(_export(manager), Path(folder))
+        if is_first:
+            check_names(Path(folder), names)
     dist.barrier()  # no rank goes on to mark this checkpoint, or to remove an older one, unless it is whole
-
-
-def check_saved(folder: Path, names: Collection[str]) -> None:
-    """It also takes a claim of quantization out of config.json, if no tensor bears it out."""
-    headers = read_headers(folder)
-    missing = [name for name in names if name not in headers]
-    if missing:
-        raise CheckpointError(
-            f"the checkpoint in {folder} lacks {name_some(missing)}, so it is not marked as complete. "
-            "If you have set checkpoint.mbridge_config.distributed_filesystem, remove that."
-        )
-    path = folder / "config.json"
-    fields = json.loads(path.read_bytes())
-    if "quantization_config" in fields and all(header.dtype in _UNQUANTIZED for header in headers.values()):
-        del fields["quantization_config"]
-        path.write_text(json.dumps(fields, indent=2))
 
 
 def _needs_the_bridges_writer(manager: Any) -> bool:

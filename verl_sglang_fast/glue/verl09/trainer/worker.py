@@ -9,7 +9,8 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.glue.megatron.query_norm import leave_out_query_norm
 from verl_sglang_fast.glue.verl.agreement import say_not_compared
 from verl_sglang_fast.glue.verl09 import variables
-from verl_sglang_fast.glue.verl09.fixes.checkpoints import keep_checkpoints_whole
+from verl_sglang_fast.glue.verl09.fixes.checkpoints import keep_megatron_checkpoints_whole
+from verl_sglang_fast.glue.verl09.fixes.fsdp_checkpoints import keep_fsdp_checkpoints_whole
 from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
 from verl_sglang_fast.glue.verl09.rollout.standalone import attach_trainer
 from verl_sglang_fast.glue.verl09.trainer.agreement import check_first_step
@@ -22,7 +23,8 @@ def before_models_are_built() -> None:
     if not variables.trainers_are_ours():
         os.environ[variables.ENGINE_VENDOR] = variables.vendor_for("stock")
     leave_out_query_norm()
-    keep_checkpoints_whole()
+    keep_megatron_checkpoints_whole()
+    keep_fsdp_checkpoints_whole()
     register_engines()
 
 

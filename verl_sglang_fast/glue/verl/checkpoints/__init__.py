@@ -1,0 +1,1 @@
+"""Whole checkpoints, in both lines of verl."""
