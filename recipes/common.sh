@@ -44,7 +44,7 @@ Variables:
   PYTHON                  the Python that has verl
 Sizes, as they are now:
   NNODES=$NNODES GPUS_PER_NODE=${GPUS_PER_NODE:-8} TP=$TP PP=$PP EP=$EP ETP=$ETP ROLLOUT_TP=${ROLLOUT_TP:?}
-  FIRST_LAYERS=${FIRST_LAYERS:-} LAST_LAYERS=${LAST_LAYERS:-} MICRO_BATCH=${MICRO_BATCH:-2}
+  ROLLOUT_DP=${ROLLOUT_DP:-1} FIRST_LAYERS=${FIRST_LAYERS:-} LAST_LAYERS=${LAST_LAYERS:-} MICRO_BATCH=${MICRO_BATCH:-2}
 EOF
   exit
 fi
@@ -109,7 +109,6 @@ ACTOR=(
 ROLLOUT=(
   actor_rollout_ref.rollout.name=sglang_fast
   actor_rollout_ref.rollout.gpu_memory_utilization=auto
-  "actor_rollout_ref.rollout.tensor_model_parallel_size=${ROLLOUT_TP:?}"
   "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=$MICRO_BATCH"
 )
 TRAINER=(
@@ -138,6 +137,17 @@ if [[ -n $is_verl_05 ]]; then
 else
   trainer=model_engine=megatron
   SETTINGS+=(++actor_rollout_ref.rollout.custom.sglang_fast.offload=auto "${SETTINGS_09[@]}")
+fi
+groups=${ROLLOUT_DP:-1}
+[[ -z $is_verl_05 ]] || groups=1 # it has no DP attention
+[[ $groups =~ ^[1-9][0-9]*$ && ${ROLLOUT_TP:?} =~ ^[1-9][0-9]*$ && $((ROLLOUT_TP % groups)) == 0 ]] ||
+  fail "ROLLOUT_TP is $ROLLOUT_TP and ROLLOUT_DP is $groups. Give whole numbers, of which the second divides the first."
+ROLLOUT+=("actor_rollout_ref.rollout.tensor_model_parallel_size=$((ROLLOUT_TP / groups))")
+if ((groups > 1)); then
+  ROLLOUT+=(
+    "actor_rollout_ref.rollout.data_parallel_size=$groups"
+    ++actor_rollout_ref.rollout.engine_kwargs.sglang.enable_dp_attention=True
+  )
 fi
 if [[ $ROLLOUT_FP8 == 1 ]]; then
   [[ -z $is_verl_05 ]] || fail "verl $verl has no FP8 rollouts. Unset ROLLOUT_FP8."

@@ -9,6 +9,8 @@ source "$recipes/card.sh"
 : "${NNODES:=32}" "${TP:=1}" "${PP:=16}" "${EP:=16}" "${ETP:=1}" "${FIRST_LAYERS=4}" "${LAST_LAYERS=1}"
 : "${MICRO_BATCH:=1}"
 [[ ${ROLLOUT_FP8:-} != 1 ]] || : "${ROLLOUT_TP:=16}" # at TP32, a shard of an expert is half a block
+# MLA keeps the whole cache on every rank of an engine. Four groups of DP attention hold twice the sequences.
+card_has_gb 90 || [[ -n ${ROLLOUT_TP:-} ]] || : "${ROLLOUT_DP:=4}"
 card_has_gb 120 || : "${ROLLOUT_TP:=32}" # at TP16 the engine's weights take 80 GiB of each GPU in bf16
 : "${ROLLOUT_TP:=16}"
 

@@ -23,7 +23,7 @@ test_verl_09() {
 test_verl_05() {
   scripts/setup_verl05.sh
   local pytest=(.venv-verl05/bin/python -m pytest -m "not long" tests/verl05)
-  "${pytest[@]}" tests/unit/test_tracer.py "$@"
+  "${pytest[@]}" tests/unit/test_{caches,tracer}.py "$@"
   PYTHONPATH=$PWD/.venv-verl05/sglang-0.4.8 "${pytest[@]}" --ignore tests/verl05/test_recipes.py "$@"
 }
 

@@ -20,6 +20,11 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not JSON: {error}. {remedy}") from error
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise ConfigError(f"{path} has no model_type. {remedy}")
+    if not isinstance(fields.get("quantization_config") or {}, dict):
+        raise ConfigError(
+            f"{path} has {fields['quantization_config']!r} as its quantization_config, which must hold settings. "
+            "Remove it. To generate in FP8, set actor_rollout_ref.rollout.quantization=fp8."
+        )
     return fields
 
 

@@ -1,18 +1,15 @@
 """`try` on whole jobs, each of which it runs twice."""
 
 import json
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from harness import other_trainer, published
 from harness.small_recipes import ONE_RANK, recipe
+from harness.trials import try_command
 
 from verl_sglang_fast.cli.demo import job
-from verl_sglang_fast.cli.supervisor import scratch_folder
-from verl_sglang_fast.portable.environment import default_device, portable_environment
+from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
 
 pytestmark = pytest.mark.stack
@@ -24,16 +21,6 @@ ASYNCHRONOUS = {
         *("async_training.trigger_parameter_sync_step=1", "async_training.staleness_threshold=0.5"),
     ],
 }
-
-
-def try_command(home, device, command, **variables):
-    with scratch_folder() as short:
-        env = {**portable_environment(device), **dict.fromkeys(("RAY_TMPDIR", "HF_DATASETS_CACHE"), short), **variables}
-        words = [sys.executable, "-m", "verl_sglang_fast", "try", "--", *command]
-        done = subprocess.run(words, env=env, cwd=home, capture_output=True, text=True)
-    print(done.stderr, done.stdout)
-    logs = [Path(path).read_text() for path in re.findall(r"Its log: (.*)", done.stderr)]
-    return done.returncode, logs, Path(done.stderr.rpartition(": ")[2].strip()).read_text()
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])

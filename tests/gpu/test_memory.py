@@ -48,6 +48,18 @@ def test_the_prediction_is_what_sglang_allocates(name, tmp_path):
     assert predicted == pytest.approx(allocated, rel=0.02)
 
 
+def test_dp_attention_multiplies_mlas_cache_as_predicted(tmp_path):
+    held = []
+    for groups in (1, 2):
+        (scratch := tmp_path / str(groups)).mkdir()
+        with started("cuda", "harness.sized_server.SizedServer", "Moonlight-16B", scratch) as remote:
+            predicted, allocated = remote.call("two_ranks", groups)
+        print(f"\nFinding: {groups} groups: predicted {predicted}, allocated {allocated}")
+        assert predicted == pytest.approx(allocated, rel=0.02)
+        held.append(groups * allocated["tokens"])
+    assert held[1] > 1.7 * held[0]
+
+
 @dataclass
 class Run:
     fraction: float

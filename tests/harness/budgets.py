@@ -1,7 +1,5 @@
 """Jobs for the memory budget, on made-up GPUs."""
 
-from dataclasses import replace
-
 from hypothesis import strategies as st
 
 from harness.jobs import ACTOR, MEGATRON, ROLLOUT, verl_job
@@ -35,8 +33,8 @@ def gibs(most):
 
 
 models = st.builds(
-    Model, st.just("actor"), *[gibs(8)] * 7, parameters_stay=st.booleans(), optimizer_stays=st.booleans()
-).map(lambda model: replace(model, likely_activations=model.activations))
+    Model, st.just("actor"), *[gibs(8)] * 6, parameters_stay=st.booleans(), optimizer_stays=st.booleans()
+)
 occupied = gibs(20).map(lambda nbytes: Part("other", nbytes, "measured"))
 jobs = st.builds(
     Job,

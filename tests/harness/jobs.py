@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from verl_sglang_fast.cli.plan.compose import compose_job
-from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
@@ -13,7 +13,7 @@ GRPO = ["model_engine=megatron", "algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=4
 
 
 def verl_job(*overrides):
-    return compose_job(CommandLine(None, [*GRPO, *overrides]))
+    return compose_job(CommandLine(None, [*GRPO, *overrides]))[0]
 
 
 def agent_loop(tmp_path, name):

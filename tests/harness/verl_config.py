@@ -26,15 +26,16 @@ from verl.workers.rollout.llm_server import LLMServerClient
 
 from harness.jobs import verl_job
 from verl_sglang_fast.cli.plan.compose import compose_job
+from verl_sglang_fast.cli.plan.question import Hardware
 from verl_sglang_fast.cli.plan.run import question_for
-from verl_sglang_fast.cli.plan.work import make_plan
+from verl_sglang_fast.cli.plan.work import build_and_plan
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.verl.autotune.tuner import Tuner
 from verl_sglang_fast.glue.verl.config import parse_job
 from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.glue.verl.server_arguments import unquantized_arguments
 from verl_sglang_fast.glue.verl09.fixes.tokenizer import use_the_models_own_tokenizer
-from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.options import Options
@@ -48,7 +49,7 @@ class _RayWouldStart(Exception):
 class VerlConfig:
     def ignored_keys(self, overrides):
         """Hydra refuses an unknown key unless it has a "+", and a dataclass refuses one unless it is in a free dict."""
-        job = compose_job(CommandLine(None, overrides))
+        job, _ = compose_job(CommandLine(None, overrides))
         validate_config(job, need_reference_policy(job), need_critic(job))
         with open_dict(ref := job.actor_rollout_ref.ref):  # verl's worker renames these for the actor's dataclass
             for key in [key for key in ref if key.startswith("log_prob_")]:
@@ -66,7 +67,7 @@ class VerlConfig:
 
     def engines(self, overrides, key):
         """After the driver's checks, with each name check that needs no cluster passed."""
-        job = compose_job(CommandLine(None, overrides))
+        job, _ = compose_job(CommandLine(None, overrides))
         job.merge_with_dotlist([given for given in overrides if given.startswith(f"{ROLLOUT}.name=")])
         validate_config(job, need_reference_policy(job), need_critic(job))
         rollout = omega_conf_to_dataclass(job.actor_rollout_ref.rollout)
@@ -77,7 +78,7 @@ class VerlConfig:
         )
 
     def teacher_request(self, overrides):
-        job = compose_job(CommandLine(None, overrides))
+        job, _ = compose_job(CommandLine(None, overrides))
         validate_config(job, need_reference_policy(job), need_critic(job))
         settings = omega_conf_to_dataclass(job.distillation)
         (teacher,) = settings.teacher_models.values()
@@ -173,10 +174,16 @@ class VerlConfig:
         with mock.patch.object(Tuner, "remedy", timed):
             return self.plan(gb, overrides)["fits_with"], *seconds
 
-    def plan(self, gb, overrides):
+    def plan(self, gb, overrides, host_gb=None):
         """The figures, or the message for bad input."""
         try:
-            with tempfile.TemporaryDirectory() as scratch:
-                return make_plan(question_for(CommandLine(None, overrides), None, gb), Path(scratch, "model")).figures
+            question = question_for(CommandLine(None, overrides), None, Hardware(gb, host_gb))
         except ConfigError as error:
             return str(error)
+        with tempfile.TemporaryDirectory() as scratch:
+            answer = build_and_plan(question, Path(scratch))
+        return str(answer) if isinstance(answer, ConfigError) else {**answer.figures, "text": answer.text}
+
+    def roles(self, overrides):
+        job = verl_job(*overrides)
+        return ("actor", *["ref"] * need_reference_policy(job), *["critic"] * need_critic(job))

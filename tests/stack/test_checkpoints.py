@@ -1,6 +1,7 @@
 """A checkpoint has every weight that the trainer has, and transformers loads it."""
 
 import json
+import math
 import os
 
 import pytest
@@ -13,8 +14,13 @@ from harness.processes import RemoteError, call_all, started
 from harness.trainers import trainer_ranks
 from transformers import AutoModelForCausalLM
 
+from verl_sglang_fast.cli.plan.checkpoint_size import checkpoint_bytes
+from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.errors import CheckpointError
 from verl_sglang_fast.glue.verl.checkpoints.hugging_face import check_names
+from verl_sglang_fast.glue.verl.config import parse_job
+from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine
+from verl_sglang_fast.memory.inputs import ParameterCounts
 from verl_sglang_fast.portable.tiny_models import make_checkpoint
 from verl_sglang_fast.weight_files import read_headers, write_weights
 
@@ -94,6 +100,10 @@ SAVES = {
     "fsdp2": ("Fsdp", {}, {}, ["model", "optimizer", "hf_model"]),
     "fsdp": ("Fsdp", {}, {"strategy": "fsdp"}, ["model", "optimizer"]),  # it gathers from several ranks only on GPUs
 }
+PLANNED = {
+    "distributed": ["model_engine=megatron", "actor_rollout_ref.actor.megatron.use_dist_checkpointing=True"],
+    "fsdp2": ["actor_rollout_ref.actor.strategy=fsdp2"],
+}
 FAULTS = {
     "distributed": {"leave_out_a_shard": "lacks decoder.*linear_proj", "cut_shards_short": r"lacks __0_\d.distcp"},
     "megatron's adapter": {"leave_out_a_shard": "lacks decoder.*linear_proj", "leave_out_a_tensor": "weights, among"},
@@ -106,6 +116,13 @@ FAULTS = {
 }
 
 
+def planned_bytes(save, source, contents):
+    saved = f"actor_rollout_ref.actor.checkpoint.save_contents=[{','.join(contents)}]"
+    job, _ = compose_job(CommandLine(None, [*PLANNED[save], saved, "critic.enable=False"]))
+    parameters = sum(math.prod(header.shape) for header in read_headers(source).values())
+    return pytest.approx(checkpoint_bytes(parse_job(job), parameters, [ParameterCounts(1)]), rel=0.03)
+
+
 @pytest.mark.stack
 @pytest.mark.parametrize(
     "save", ["distributed", "fsdp2", *(pytest.param(n, marks=pytest.mark.long) for n in ("megatron's adapter", "fsdp"))]
@@ -113,12 +130,15 @@ FAULTS = {
 def test_a_faulty_save_raises_and_costs_no_older_checkpoint(checkpoints, tmp_path, save):
     kind, model, extra, contents = SAVES[save]
     train = Train(kind=f"saving_ranks.{kind}", model=model, extra=extra)
+    source = checkpoints("qwen3", tie_word_embeddings=True, vocab_size=16384)[0]
     for number, (fault, message) in enumerate(FAULTS[save].items()):
         first, second, third = (tmp_path / f"{number}/step_{step}" for step in (1, 2, 3))
-        with trainer_ranks(checkpoints("qwen3", tie_word_embeddings=True)[0], 2, train) as ranks:
+        with trainer_ranks(source, 2, train) as ranks:
             call_all(ranks, "save_only_the_last", first, contents)
             call_all(ranks, "save_only_the_last", second, contents)
             assert second.exists() and not first.exists()
+            if save in PLANNED:
+                assert sum(path.stat().st_size for path in second.rglob("*")) == planned_bytes(save, source, contents)
             ranks[1].start("save_only_the_last", third, contents, fault)
             with pytest.raises(RemoteError, match=f"{message}.* not marked as complete"):
                 ranks[0].call("save_only_the_last", third, contents, fault)

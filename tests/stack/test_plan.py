@@ -7,10 +7,11 @@ import sys
 
 import pytest
 from harness import published
-from harness.jobs import ACTOR, GRPO, MEGATRON, OFFLOADED, OURS, ROLLOUT
+from harness.jobs import ACTOR, GRPO, MEGATRON, OFFLOADED, OURS, ROLLOUT, verl_job
 from harness.processes import started
 
 from verl_sglang_fast.cli import main
+from verl_sglang_fast.glue.verl.config import parse_job
 
 MODEL = "actor_rollout_ref.model.path"
 SHORT = {"num_hidden_layers": 4, "n_routed_experts": 16}
@@ -19,11 +20,11 @@ STAGE = f"{MEGATRON}.override_transformer_config.num_layers_in_last_pipeline_sta
 
 @pytest.fixture
 def plan(tmp_path):
-    def run(*overrides, name="Moonlight-16B", gb=80, text=lambda text: text, **changes):
+    def run(*overrides, name="Moonlight-16B", gb=80, host_gb=None, text=lambda text: text, **changes):
         config = published.config_only(tmp_path / "model", name, **changes) / "config.json"
         config.write_text(text(config.read_text()))
         with started("cpu", "harness.verl_config.VerlConfig", env={"HF_MODULES_CACHE": str(tmp_path)}) as remote:
-            return remote.call("plan", gb, [f"{MODEL}={config.parent}", *overrides])
+            return remote.call("plan", gb, [f"{MODEL}={config.parent}", *overrides], host_gb)
 
     return run
 
@@ -37,6 +38,8 @@ def test_a_job_that_does_not_fit_exits_1_with_a_change_that_does(tmp_path, plan)
     assert done.returncode == 1, done.stderr
     figures = json.loads(done.stdout)
     assert not figures["fits"] and figures["missing_bytes"] > 0
+    again = subprocess.run([*command, "--gpu-memory-gb", "141", "data.max_response_length=9000"], capture_output=True)
+    assert b"Importing" not in again.stderr and json.loads(again.stdout)["gpu_memory_gib"] > 139
     changed = plan(*job, *figures["fits_with"], gb=55, num_hidden_layers=8)
     assert changed["fits"] and changed["kv_cache_gib"] > 0 < changed["gpu_memory_utilization"]
     assert changed["received_gib_per_rank"] == pytest.approx(changed["engine_weights_gib"], rel=0.01)
@@ -53,7 +56,9 @@ def test_older_and_newer_spellings_and_a_byte_order_mark_give_one_plan(plan):
 
     model = {"name": "Qwen3-30B-A3B", "num_hidden_layers": 2, "num_experts": 16}
     old, new = plan(*GRPO, **model), plan(*GRPO, text=newer, **model)
-    assert "byte-order mark" in new.pop("warnings")[0] and not old.pop("warnings")
+    assert (
+        "byte-order mark" in new.pop("warnings")[0] and not old.pop("warnings") and old.pop("text") != new.pop("text")
+    )
     assert old == new and old["path"] == "direct"
 
 
@@ -68,10 +73,9 @@ def test_older_and_newer_spellings_and_a_byte_order_mark_give_one_plan(plan):
         ),
         ([f"{ACTOR}.strategy=fsdp2"], "direct", 1),
         ([*GRPO, f"{OURS}.path=stream", *OFFLOADED], "stream", 1),
-        ([*GRPO, "actor_rollout_ref.model.lora.rank=8"], "stock", 1),
         ([*GRPO, f"+{ROLLOUT}.quantization=fp8", f"{ROLLOUT}.tensor_model_parallel_size=1"], "direct", None),
     ],
-    ids=["virtual stages", "fsdp2", "stream", "lora", "fp8"],
+    ids=["virtual stages", "fsdp2", "stream", "fp8"],
 )
 def test_other_kinds_of_job(plan, overrides, path, share):
     figures = plan(*overrides, **SHORT)
@@ -82,6 +86,54 @@ def test_other_kinds_of_job(plan, overrides, path, share):
         if share
         else figures["engine_weights_gib"] < 0.9 * whole
     )
+
+
+@pytest.mark.stack
+def test_an_adapter_takes_one_slot_and_is_all_that_a_sync_carries(plan):
+    job = [*GRPO, f"{ROLLOUT}.tensor_model_parallel_size=1", "actor_rollout_ref.model.lora.rank=16"]
+    model = {"name": "Qwen3-30B-A3B", "num_hidden_layers": 2}
+    one, three = plan(*job, **model), plan(*job, f"+{ROLLOUT}.engine_kwargs.sglang.max_loras_per_batch=3", **model)
+    slot = (three["engine_weights_gib"] - one["engine_weights_gib"]) / 2
+    experts = 2 * 128 * 16 * 3 * (2048 + 768) * 2 / 2**30
+    assert experts < slot < 1.5 * experts and one["path"] == "stock" and not one["warnings"]
+    assert one["received_gib_per_rank"] == pytest.approx(slot, rel=0.001)
+
+
+@pytest.mark.stack
+def test_a_short_cache_gets_layouts_that_hold_what_they_promise(plan):
+    job = [*GRPO, *OFFLOADED, f"{MEGATRON}.expert_model_parallel_size=8", f"{ROLLOUT}.tensor_model_parallel_size=8"]
+    job += ["data.max_response_length=6000", f"{ROLLOUT}.gpu_memory_utilization=0.5"]
+    model = {"num_hidden_layers": 12, "vocab_size": 8192, "gb": 40}
+    short = plan(*job, **model)
+    best = short["layouts"][0]
+    assert short["gpu_memory_utilization"] == 0.5 and 2 * short["held_sequences"] < best["sequences"]
+    assert short["held_sequences"] == short["kv_cache_tokens"] // (6000 + 512 + 16) < short["wanted_sequences"]
+    assert " ".join(best["overrides"]) in short["text"]
+    changed = plan(*job, *best["overrides"], **model)
+    assert changed["fits"] and changed["held_sequences"] == best["sequences"]
+
+
+@pytest.mark.stack
+def test_a_host_that_is_too_small_fails_the_verdict_and_gets_a_remedy(plan):
+    job = [*GRPO, *OFFLOADED, f"{MEGATRON}.optimizer_offload=True"]
+    needed = plan(*job, **SHORT)["host_gib_per_node"]
+    small = plan(*job, host_gb=needed - 1, **SHORT)
+    assert (small["fits"], small["missing_for"]) == (False, "host memory")
+    assert small["missing_bytes"] == pytest.approx(2**30, rel=0.001)
+    assert plan(*job, *small["fits_with"], host_gb=needed - 1, **SHORT)["fits"]
+
+
+@pytest.mark.stack
+def test_the_models_of_a_job_are_those_that_verl_builds():
+    settings = [f"{ACTOR}.use_kl_loss=True", "algorithm.use_kl_in_reward=True", "algorithm.adv_estimator=gae"]
+    with started("cpu", "harness.verl_config.VerlConfig") as remote:
+        for overrides in (
+            [],
+            *([each] for each in settings),
+            ["critic.enable=True"],
+            [*settings, "critic.enable=False"],
+        ):
+            assert parse_job(verl_job(*overrides)).trainer.roles == remote.call("roles", overrides)
 
 
 APART = [
@@ -154,6 +206,8 @@ def test_a_models_code_runs_only_if_it_is_trusted(plan, tmp_path):
         ("data.max_prompt_length=-1", "Use a whole number"),
         ("trainer.nnodes=0", "Use a whole number"),
         (f"{ROLLOUT}.gpu_memory_utilization=80", "Use a fraction"),
+        (f"{ROLLOUT}.quantization=FP8", "verl takes only fp8 or null"),
+        (f"{OURS}.path=${{nothing}}", "Interpolation key 'nothing' not found"),
         (f"{ROLLOUT}.tensor_model_parallel_size=3", "does not divide the 16 attention heads. Use 2 or 4."),
         (f"{MEGATRON}.expert_model_parallel_size=5", "does not divide the 64 experts"),
         (f"{MEGATRON}.pipeline_model_parallel_size=2", "27 layers go to 2 pipeline stages"),
@@ -172,6 +226,7 @@ def test_bad_input_exits_2_with_its_cause(tmp_path, capsys, override, message):
         ({"n_routed_experts": 10**9}, "n_routed_experts is 1,000,000,000, and plan takes at most 8,192"),
         ({"llm_config": {"num_hidden_layers": 10**9}}, "llm_config.num_hidden_layers is"),
         ({"num_hidden_layers": 1000, "n_routed_experts": 8000}, "layers x experts"),
+        ({"quantization_config": "fp8"}, "which must hold settings"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "Save a bf16 copy"),
     ],
 )
@@ -233,6 +288,19 @@ def test_an_old_script_gets_each_message_once_and_all_together(tmp_path, capsys,
         said = done.stderr
     assert [said.count(message) for message in OLD_SCRIPT.values()] == [1] * len(OLD_SCRIPT), said
     assert "pipeline stages" not in said  # the ignored setting would have evened them
+
+
+@pytest.mark.stack
+def test_an_old_script_is_planned_as_it_was_meant(plan):
+    old = [*list(OLD_SCRIPT)[1:5], f"{MEGATRON}.pipeline_model_parallel_size=2", f"{ACTOR}.use_dynamic_bsz=True"]
+    old = [word.replace("=13", "=1") for word in old]
+    recompute = {"granularity": "full", "method": "uniform", "num_layers": 1}
+    today = [f"{MEGATRON}.override_transformer_config.recompute_{name}={value}" for name, value in recompute.items()]
+    today += [f"+{STAGE}=1", *old[-2:]]
+    meant = plan(*GRPO, *old, f"{ACTOR}.ppo_max_token_len_per_gpu=100", **SHORT)
+    same = plan(*GRPO, *today, old[2], old[3], f"{ACTOR}.ppo_max_token_len_per_gpu=1024", **SHORT)
+    assert meant.pop("text").endswith("With those edits, it fits.") and same.pop("text").endswith("It fits.")
+    assert len(meant.pop("edits")) == 6 and not same.pop("edits") and meant == same
 
 
 @pytest.mark.stack

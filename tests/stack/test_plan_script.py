@@ -13,15 +13,17 @@ from harness import published, uv_project
 from harness.jobs import ACTOR, GRPO, MEGATRON, OURS, ROLLOUT
 
 from verl_sglang_fast.cli import main
-from verl_sglang_fast.cli.plan.run import answer_to, question_about_script
+from verl_sglang_fast.cli.plan.question import Hardware
+from verl_sglang_fast.cli.plan.run import answer_to, job_of_script, question_about_script
 from verl_sglang_fast.cli.supervisor import Progress, scratch_folder, supervised
-from verl_sglang_fast.cli.users_script import run_script
+from verl_sglang_fast.cli.users_script import Script, run_script
 from verl_sglang_fast.intercept.hydra_job import ORDER
 from verl_sglang_fast.portable.environment import portable_environment
 
 PYTHON = shlex.quote(sys.executable)
 JOB = shlex.join([*GRPO, f"{ROLLOUT}.name=vllm", "trainer.nnodes='${oc.decode:${oc.env:NODES}}'"])
 SIZES = f"{ACTOR}.ppo_micro_batch_size_per_gpu=1 {ROLLOUT}.log_prob_micro_batch_size_per_gpu=1"
+RAY = f"{PYTHON} -m ray.scripts.scripts"
 IGNORED = "SGLANG_FP8_IGNORED_LAYERS"
 OWN_ENTRY_POINT = """
 import importlib.util, pathlib, time, hydra
@@ -78,8 +80,8 @@ def test_other_ways_to_start_verl(folder, launch, own_nodes):
         theirs=shlex.quote(os.environ["PYTHONPATH"]),
         search="'hydra.searchpath=[pkg://verl.trainer.config]'",
     )
-    job = run_script(script(f"{launch} {JOB} \"actor_rollout_ref.model.path='my model'\""), folder / "log")
-    spec = question_about_script(job, 80).spec
+    job = run_script(Script(script(f"{launch} {JOB} \"actor_rollout_ref.model.path='my model'\"")), folder / "log")
+    spec = question_about_script(job, Hardware(80)).spec
     assert (spec.trainer.nodes, spec.rollout.own_nodes) == (2, own_nodes) and not (folder / "work/after").exists()
 
 
@@ -104,13 +106,44 @@ def test_through_uv_run_in_an_environment_that_lacks_this_package(folder, monkey
     ("command", "message"),
     [
         (script("echo no data; exit 3"), "ended with status 3 and never reached verl's trainer here"),
-        (script(f"{PYTHON} -m ray.scripts.scripts job submit --help"), "it runs `ray job submit`, which we stopped"),
+        (
+            script(f"{RAY} job submit --runtime-env absent.yaml -- true"),
+            "Ray would refuse the script's `ray job submit`",
+        ),
         (["run.sh"], "there is no program 'run.sh'"),
     ],
 )
 def test_a_script_that_never_reaches_verl_exits_2(folder, capsys, command, message):
     assert main(["plan", "--", *command]) == 2
     assert message in capsys.readouterr().err and not (folder / "work/after").exists()
+
+
+def test_a_script_that_submits_its_job_is_planned_with_that_jobs_folder_and_variables(folder):
+    (folder / "work/train.py").write_text(OWN_ENTRY_POINT)
+    (folder / "env.yaml").write_text(f"env_vars: {{NODES: '3', {IGNORED}: mlp}}")
+    job = f"{PYTHON} train.py {shlex.join(GRPO)} \"actor_rollout_ref.model.path='my model'\""
+    nodes = "trainer.nnodes='$NODES'"  # Ray gives the entry point to a shell
+    submit = f"{RAY} job submit --no-wait --runtime-env env.yaml --working-dir work -- {job} {nodes}; touch after"
+    question = question_about_script(job_of_script(["bash", "-c", submit], Progress()), Hardware(80))
+    assert (question.spec.trainer.nodes, question.variables) == (3, {IGNORED: "mlp"})
+    assert question.source == folder / "work/my model" and not (folder / "after").exists()
+
+
+OLD = {
+    f"{MEGATRON}.grad_offload=True": f"Remove it: gradients follow {MEGATRON}.param_offload",
+    "+trainer.val_before_train=False": "Write ++trainer.val_before_train=False",
+    f"{ROLLOUT}.engine_kwargs.sglang.page_size=4": f"Write +{ROLLOUT}.engine_kwargs.sglang.page_size=4",
+    "algorithm.use_kl_in_rewards=True": "unless you mean algorithm.use_kl_in_reward",
+}
+
+
+def test_old_settings_stop_try_and_not_plan(folder, capsys):
+    users = own_script(folder, *OLD, f"{ROLLOUT}.name=sglang")
+    question = question_about_script(job_of_script(users, Progress()), Hardware(80))
+    assert question.spec.rollout.sglang_arguments == {"page_size": 4}
+    assert main(["try", "--", *users]) == 2
+    for said in ("\n".join(question.edits), capsys.readouterr().err):
+        assert [said.count(message) for message in OLD.values()] == [1] * len(OLD), said
 
 
 CONNECTS = """
@@ -175,7 +208,7 @@ def test_a_hub_id_is_found_in_the_cache_that_the_script_names(folder):
 )
 def test_layers_that_the_script_keeps_out_of_fp8_may_be_cut(folder, exports, overrides):
     users = own_script(folder, f"{ROLLOUT}.quantization=fp8", *overrides, exports=exports)
-    question = question_about_script(run_script(users, folder / "log"), 80)
+    question = question_about_script(run_script(Script(users), folder / "log"), Hardware(80))
     assert question.variables == {IGNORED: "mlp"} and IGNORED not in os.environ
     assert any("does not apply if" in warning for warning in question.warnings)
 
@@ -183,7 +216,9 @@ def test_layers_that_the_script_keeps_out_of_fp8_may_be_cut(folder, exports, ove
 def test_shared_experts_that_the_script_keeps_whole_cut_no_block(folder):
     layout = (f"{ROLLOUT}.{name}_parallel_size=4" for name in ("tensor_model", "expert"))
     users = own_script(folder, f"{ROLLOUT}.quantization=fp8", *layout, exports="SGLANG_SHARED_EXPERT_TP1=1")
-    assert question_about_script(run_script(users, folder / "log"), 80).variables == {"SGLANG_SHARED_EXPERT_TP1": "1"}
+    assert question_about_script(run_script(Script(users), folder / "log"), Hardware(80)).variables == {
+        "SGLANG_SHARED_EXPERT_TP1": "1"
+    }
 
 
 @pytest.mark.stack
@@ -191,8 +226,8 @@ def test_shared_experts_that_the_script_keeps_whole_cut_no_block(folder):
 def test_layers_that_the_script_keeps_out_of_fp8_are_counted_in_bf16(folder):
     def engine_gib(exports):
         overrides = f"{ROLLOUT}.quantization=fp8", f"{ROLLOUT}.tensor_model_parallel_size=1"
-        job = run_script(own_script(folder, *overrides, exports=exports), folder / "log")
-        return answer_to(question_about_script(job, 80), Progress()).figures["engine_weights_gib"]
+        job = run_script(Script(own_script(folder, *overrides, exports=exports)), folder / "log")
+        return answer_to(question_about_script(job, Hardware(80)), Progress()).figures["engine_weights_gib"]
 
     dense_mlp = 3 * 2048 * 11264
     more = engine_gib(f"{IGNORED}=model.layers.0.mlp") - engine_gib("")

@@ -19,7 +19,7 @@ from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.verl.config import parse_job
 from verl_sglang_fast.glue.verl09.preflight.checks import review
-from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine, needed_edits
 from verl_sglang_fast.model_folder import read_config
 
 MODELS = {"deepseek_v3": "DeepSeek-V3", "moonlight": "Moonlight-16B", "qwen3_30b_a3b": "Qwen3-30B-A3B"}
@@ -55,8 +55,13 @@ def overrides(*args, **variables):
 
 
 def settings_of(*args, **variables):
-    job = compose_job(CommandLine(None, overrides(*args, **variables)))
+    job, _ = compose_job(CommandLine(None, overrides(*args, **variables)))
     return lambda *keys: [OmegaConf.select(job, key) for key in keys]
+
+
+def reviewed(config, line, fields):
+    spec = parse_job(config)
+    return review(config, spec, needed_edits(config, spec, line), fields)
 
 
 def sizes(of):
@@ -71,6 +76,7 @@ def sizes(of):
     [
         ("deepseek_v3", {"GPU_MEMORY_GB": 141}, [32, 1, 16, 16, 1, 4, 1, 16]),
         ("deepseek_v3", {"GPU_MEMORY_GB": 96}, [32, 1, 16, 16, 1, 4, 1, 32]),
+        ("deepseek_v3", {"GPU_MEMORY_GB": 80}, [32, 1, 16, 16, 1, 4, 1, 8]),
         ("deepseek_v3", {"NNODES": 1, "PP": 1, "EP": 8, "ROLLOUT_TP": 8}, [1, 1, 1, 8, 1, None, None, 8]),
         ("moonlight", {}, [1, 2, 2, 2, 2, None, 13, 4]),
         ("moonlight", {"LAST_LAYERS": ""}, [1, 2, 2, 2, 2, None, None, 4]),
@@ -84,8 +90,8 @@ def test_the_layouts(home, recipe, variables, expected):
 @pytest.mark.parametrize("recipe", MODELS)
 def test_verl_builds_its_dataclasses_and_ignores_no_key(home, checkpoints, recipe):
     line = CommandLine(None, overrides(home, recipe, DIST_CKPT_PATH="/shards", CHECKPOINT_DIR="out"))
-    config = compose_job(line)
-    assert review(config, parse_job(config), line, read_config(home / recipe)) == []
+    config, _ = compose_job(line)
+    assert reviewed(config, line, read_config(home / recipe)) == []
     with started("cpu", "harness.verl_config.VerlConfig") as remote:
         tokenizer = f"actor_rollout_ref.model.tokenizer_path={checkpoints('qwen3')[0]}"
         (home / recipe / "configuration_deepseek.py").write_text(
@@ -102,8 +108,8 @@ def test_verl_builds_its_dataclasses_and_ignores_no_key(home, checkpoints, recip
 )
 def test_fp8_comes_with_a_correction_and_a_layout_of_whole_blocks(home, recipe, layout):
     line = CommandLine(None, overrides(home, recipe, ROLLOUT_FP8=1, GPU_MEMORY_GB=80))
-    config = compose_job(line)
-    assert review(config, parse_job(config), line, read_config(home / recipe)) == []
+    config, _ = compose_job(line)
+    assert reviewed(config, line, read_config(home / recipe)) == []
     rollout = config.actor_rollout_ref.rollout
     assert [rollout.tensor_model_parallel_size, rollout.expert_parallel_size] == layout
     assert (rollout.quantization, config.algorithm.rollout_correction.rollout_is) == ("fp8", "token")
@@ -120,11 +126,11 @@ def test_fp8_comes_with_a_correction_and_a_layout_of_whole_blocks(home, recipe, 
 )
 def test_a_layout_that_cuts_a_block_is_refused_with_the_sizes_that_work(home, monkeypatch, recipe, message):
     line = CommandLine(None, overrides(home, recipe, f"{ROLLOUT}.quantization=fp8", GPU_MEMORY_GB=80))
-    config, fields = compose_job(line), read_config(home / recipe)
+    config, fields = compose_job(line)[0], read_config(home / recipe)
     with pytest.raises(ConfigError, match=message):
-        review(config, parse_job(config), line, fields)
+        reviewed(config, line, fields)
     monkeypatch.setenv("SGLANG_FP8_IGNORED_LAYERS", "mlp")
-    assert "does not apply if" in review(config, parse_job(config), line, fields)[0]
+    assert "does not apply if" in reviewed(config, line, fields)[0]
 
 
 def test_shared_experts_that_rays_workers_keep_whole_cut_no_block(home):
@@ -132,8 +138,8 @@ def test_shared_experts_that_rays_workers_keep_whole_cut_no_block(home):
         variable = f"+ray_kwargs.ray_init.runtime_env.env_vars.SGLANG_SHARED_EXPERT_TP1='{value}'"
         in_fp8 = f"{ROLLOUT}.quantization=fp8", f"{ROLLOUT}.expert_parallel_size=4"
         line = CommandLine(None, overrides(home, "moonlight", *in_fp8, variable, GPU_MEMORY_GB=80))
-        config = compose_job(line)
-        return review(config, parse_job(config), line, read_config(home / "moonlight"))
+        config, _ = compose_job(line)
+        return reviewed(config, line, read_config(home / "moonlight"))
 
     assert found(1) == []
     with pytest.raises(ConfigError, match="704 columns of the shared experts"):
@@ -207,7 +213,7 @@ def test_a_dry_run_prints_a_command_that_works_needs_no_data_and_exits_as_plan_d
     assert done.returncode == 2 and b"does not divide the 64 experts" in done.stderr
     words = subprocess.check_output(["bash", "-c", b"printf '%s\\0' " + done.stdout]).decode().split("\0")[:-1]
     assert words[:3] == [sys.executable, "-m", "verl.trainer.main_ppo"]
-    assert compose_job(CommandLine(None, words[3:])).data.train_files == "/it's, absent"
+    assert compose_job(CommandLine(None, words[3:]))[0].data.train_files == "/it's, absent"
 
 
 @pytest.mark.stack
@@ -226,6 +232,10 @@ def test_the_recipes_fit_their_cards(home, recipe, gb):
     print(done.stdout.decode().partition("\n\n")[2])
     assert done.returncode == 0, done.stderr
     assert b"Sync: direct. " in done.stdout and done.stdout.endswith(b"It fits.\n")
+    held, wanted = (
+        int(n.replace(",", "")) for n in re.search(r"hold (\S+) of .* wants (\S+)", done.stdout.decode()).groups()
+    )
+    assert held >= wanted
     if gb == 141:
         assert b"Each rank receives 79.9 GiB; with stock verl, 1,249.9 GiB" in done.stdout
 

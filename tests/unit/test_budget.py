@@ -253,3 +253,42 @@ def test_the_smallest_change_is_enough_and_has_nothing_to_spare(gains, needed):
         assert found is None
     else:
         assert needed <= sum(found) < needed + min(found)
+
+
+def activations(*overrides):
+    parts = tuner(*OFFLOADED, *overrides).budget().tightest.phases["training"].parts
+    return next(part.nbytes for part in parts if part.name == "activations")
+
+
+def test_the_verdict_is_the_tables_own_figure_with_every_sequence_at_its_longest():
+    job = [*OFFLOADED, f"{ACTOR}.ppo_micro_batch_size_per_gpu=8", "data.max_response_length=30000"]
+    budget = tuner(*job).budget()
+    assert (budget.shortfall.where, budget.shortfall.nbytes) == ("training", -budget.tightest.phases["training"].spare)
+
+
+def test_a_partial_recomputation_keeps_the_other_layers_activations():
+    def recomputing(method, layers):
+        settings = {"granularity": "full", "method": method, "num_layers": layers}
+        return activations(*(f"{MEGATRON}.override_transformer_config.recompute_{k}={v}" for k, v in settings.items()))
+
+    least, most = recomputing("uniform", 1), activations()
+    assert least == recomputing("block", 4) < recomputing("block", 3) < recomputing("block", 1) < most
+    assert recomputing("block", 2) == pytest.approx((least + most) / 2)
+    assert least < recomputing("uniform", 2) < recomputing("uniform", 4) < most
+
+
+def test_where_sequences_are_split_a_lower_token_limit_is_the_remedy():
+    limit = f"{ACTOR}.ppo_max_token_len_per_gpu"
+    job = [
+        f"{MEGATRON}.context_parallel_size=4",
+        f"{ACTOR}.use_dynamic_bsz=True",
+        "data.max_response_length=399488",
+        f"{limit}=800000",
+    ]
+    remedy = tuner(*job, weights=1, trained=0.1).remedy()
+    assert f"{limit}=100000" in remedy and "nnodes" not in " ".join(remedy)
+
+
+def test_no_fraction_is_offered_for_weights_that_are_larger_than_the_card():
+    budget = tuner(f"{ROLLOUT}.gpu_memory_utilization=0.6", weights=400).budget()
+    assert "no fraction can work" in report.settings(budget)["gpu_memory_utilization"]

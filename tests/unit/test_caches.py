@@ -112,6 +112,14 @@ def test_the_watch_keeps_no_memory_alive():
     assert Pair(Keeping(None, watched=False), engine).sync().proved
 
 
+def test_a_function_that_first_runs_in_a_watched_pass_is_compiled_all_the_same():
+    graphs = []
+    double = torch.compile(lambda weight: weight.double(), backend=lambda graph, _: graphs.append(graph) or graph)
+    Keeping(lambda model: double(model.a))(torch.rand(3, 8))
+    double(torch.rand(8, 8))
+    assert graphs
+
+
 def test_a_model_that_is_compiled_from_its_first_pass_is_watched_and_then_runs_compiled():
     engine, trainer, hidden, graphs = Keeping(FORMS["a cast"]), Keeping(None, watched=False), torch.rand(3, 8), []
     compiled = torch.compile(torch.no_grad()(engine.forward), backend=lambda graph, _: graphs.append(graph) or graph)

@@ -8,10 +8,12 @@ import pytest
 from omegaconf import OmegaConf
 
 from verl_sglang_fast.cli import main
+from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.sglang.arguments import LOADER, LOADER_WITH_DRAFT, with_our_server_args
 from verl_sglang_fast.glue.verl.config import parse_job
 from verl_sglang_fast.glue.verl09.preflight.checks import check_config
+from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine
 from verl_sglang_fast.options import Options
 
 OURS = "rollout.custom.sglang_fast"
@@ -130,3 +132,9 @@ def test_bench_refuses_a_bad_model_at_once(tmp_path, capsys, config, message):
         (tmp_path / "config.json").write_text(config)
     assert main(["bench", "--model", str(tmp_path)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("section", ["", ".fsdp_config"])
+def test_ulysses_counts_under_either_of_its_keys(section):
+    job, _ = compose_job(CommandLine(None, [f"actor_rollout_ref.actor{section}.ulysses_sequence_parallel_size=4"]))
+    assert parse_job(job).trainer.actor.sequence_split == 4

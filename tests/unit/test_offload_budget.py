@@ -20,8 +20,9 @@ ALL = {PARAMETERS, GRADIENTS, OPTIMIZER}
 
 def budget(*overrides, roles=("actor",), **sizes):
     """With each rank's optimizer holding a quarter of the state."""
-    job = tuner(DISTRIBUTED, *overrides, **sizes)
-    offloadable, counts = expected_offloadable(job.spec, roles), job.snapshots[0].parameters["actor"]
+    needs = f"{ACTOR}.use_kl_loss={'ref' in roles}", f"critic.enable={'critic' in roles}"
+    job = tuner(DISTRIBUTED, *needs, *overrides, **sizes)
+    offloadable, counts = expected_offloadable(job.spec), job.snapshots[0].parameters["actor"]
     job.snapshots = [
         replace(s, parameters=dict.fromkeys(roles, counts), offloadable=offloadable) for s in job.snapshots
     ]
@@ -78,13 +79,14 @@ def test_the_host_holds_what_leaves_if_only_at_launch_and_only_verl_rounds_it_up
     [
         (f"+{ACTOR}.optim.override_optimizer_config={{optimizer_cpu_offload:True,optimizer_offload_fraction:1}}", 2),
         (f"+{MEGATRON}.override_transformer_config.fp8_param=True", 0),
+        (f"+{ACTOR}.optim.override_optimizer_config.optimizer_cpu_offload=True", 2),
         (f"{MEGATRON}.use_distributed_optimizer=False", 0),
         (f"{OURS}.offload=stock", 0),
         (f"{OURS}.offload=flags", 3),
     ],
 )
 def test_the_parts_that_plan_expects_us_to_move(override, kinds):
-    assert len(expected_offloadable(parse_job(verl_job(override)), ["actor"])) == kinds
+    assert len(expected_offloadable(parse_job(verl_job(override)))) == kinds
 
 
 @pytest.mark.parametrize(

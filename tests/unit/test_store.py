@@ -146,6 +146,17 @@ def test_any_order_of_passes_under_any_plan_sees_the_right_values(seed):
             toy.check_at_rest()
 
 
+def test_a_pass_while_the_engine_is_awake_leaves_nothing_on_the_device():
+    toys, offloader = trainer(OffloadPlan(prefetch=True))
+    for _ in range(2):
+        toys["actor"].score()
+        assert not on_device(toys)
+        offloader.after_sleep()
+        toys["actor"].score()
+        assert on_device(toys) == {("actor", PARAMETERS), ("ref", PARAMETERS)}
+        offloader.before_sync(RankGroup(1), 0, 0)
+
+
 @pytest.mark.parametrize(("prefetch", "fetches"), [(False, 5), (True, 3)])
 def test_nothing_unchanged_is_copied(prefetch, fetches):
     toys, offloader = trainer(OffloadPlan(prefetch=prefetch))

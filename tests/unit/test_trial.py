@@ -55,7 +55,7 @@ def test_an_agreement_of_nan_is_the_lowest_and_a_failure():
 
 def test_the_speed_of_the_exchange_is_shown_where_the_job_has_one():
     def text(log):
-        return Trial(True, [summarise("sglang_fast", None, log)], None, {}, {}).as_text()
+        return Trial(True, True, None, [summarise("sglang_fast", None, log)], None, {}, {}).as_text()
 
     assert "exchange" not in text(log_of((1, 1)))
     log = log_of((1, 1)) + " - sglang_fast/local_gb_per_s:312.46 - sglang_fast/remote_gb_per_s:44"
@@ -82,7 +82,7 @@ def test_the_fully_asynchronous_trainer_logs_each_step_one_sync_late():
 
 def test_a_stock_run_that_fails_is_a_row():
     runs = [summarise("sglang", "OutOfMemoryError", "nothing"), summarise("sglang_fast", None, log_of((9, 1)))]
-    _, stock, ours, *_, verdict = Trial(True, runs, 70.0, {}, {}).as_text().splitlines()
+    _, stock, ours, *_, verdict = Trial(True, True, None, runs, 70.0, {}, {}).as_text().splitlines()
     assert stock.startswith("sglang (failed: OutOfMemoryError)") and "1 of 1" in ours and ours.endswith("70.0")
     assert verdict == "Every sync was proved bit-exact."
 

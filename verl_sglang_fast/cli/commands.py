@@ -57,11 +57,13 @@ def _run(args: argparse.Namespace) -> int:
 
     try:
         if args.command == "plan":
+            from verl_sglang_fast.cli.plan.question import Hardware
             from verl_sglang_fast.cli.plan.run import run_plan
-            from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+            from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine
 
             job = args.script or CommandLine(args.config_name, args.overrides)
-            return 0 if run_plan(job, args.config_path, args.gpu_memory_gb, args.nvlink_gpus, args.json) else 1
+            hardware = Hardware(args.gpu_memory_gb, args.host_memory_gb, args.nvlink_gpus)
+            return 0 if run_plan(job, args.config_path, hardware, args.json) else 1
         if args.command == "try":
             from verl_sglang_fast.cli.trial.run import run_trial
 
@@ -142,6 +144,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--gpu-memory-gb", type=_card, default=80, metavar="N", help="the card's advertised size (default: %(default)s)"
     )
+    plan.add_argument("--host-memory-gb", type=_positive, metavar="N", help="each node's memory (default: not judged)")
     plan.add_argument(
         "--nvlink-gpus", type=_positive, metavar="N", help="how many NVLink joins, such as 72 (default: a node's)"
     )

@@ -83,8 +83,7 @@ def supervised(
     """Start `command` with its output in `log`. However the block ends, nothing that it started lives on."""
     keeper.adopt_orphans()
     others, process = set(psutil.Process().children()), None
-    # A signal that is ignored stays so, as a hang-up is under nohup.
-    handlers = {each: signal.signal(each, _leave) for each in _ENDINGS if signal.getsignal(each) != signal.SIG_IGN}
+    handlers = _leave_on_signals()
     try:
         with log.open("ab") as output:
             # In a session of its own it does not see Ctrl-C, on which Ray would start a slow shutdown.
@@ -106,6 +105,22 @@ def supervised(
             process.stdin.close()
         for ending, handler in handlers.items():
             signal.signal(ending, handler)
+
+
+@contextmanager
+def leaving_on_signals() -> Iterator[None]:
+    """Within the block, a signal that would end this process first lets it clean up."""
+    handlers = _leave_on_signals()
+    try:
+        yield
+    finally:
+        for ending, handler in handlers.items():
+            signal.signal(ending, handler)
+
+
+def _leave_on_signals() -> dict[signal.Signals, Any]:
+    """Returns the handlers that were there. A signal that is ignored stays so, as a hang-up is under nohup."""
+    return {each: signal.signal(each, _leave) for each in _ENDINGS if signal.getsignal(each) != signal.SIG_IGN}
 
 
 def _leave(number: int, frame: Any) -> None:

@@ -10,7 +10,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,15 +19,31 @@ import psutil
 from omegaconf import DictConfig, OmegaConf
 
 from verl_sglang_fast.cli.log_follower import LogFollower
+from verl_sglang_fast.cli.submission import Submission
 from verl_sglang_fast.cli.supervisor import scratch_folder, supervised, tail
 from verl_sglang_fast.errors import ConfigError
-from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine
 from verl_sglang_fast.intercept import hydra_job
 
 _STARTING_RAY = "ray init kwargs:"
 _POLL_S = 0.2
 _TRIAL_POLL_S = 2
 """Each look takes time on the machine of the driver whose steps are being timed."""
+
+
+@dataclass(frozen=True)
+class Script:
+    command: Sequence[str]
+    cwd: Path = field(default_factory=Path.cwd)
+    environment: Mapping[str, str] = field(default_factory=os.environ.copy)
+
+
+class Submits(ConfigError):
+    """The script hands its job to a Ray cluster."""
+
+    def __init__(self, submission: Submission) -> None:
+        super().__init__("the command that the script submits to Ray submits a job in turn. Give the inner command.")
+        self.submission = submission
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ class UsersJob:
 
 
 def run_script(
-    command: Sequence[str],
+    script: Script,
     log: Path,
     trial: Mapping[str, Any] | None = None,
     watch: Callable[[], str | None] = lambda: None,
@@ -62,20 +78,21 @@ def run_script(
     `check` is called as soon as the job is known, and may end it by raising. `watch` is called as the script runs, and
     may end the job by returning a failure.
     """
+    command = script.command
     if not shutil.which(command[0]):
         raise ConfigError(f"there is no program {command[0]!r}. After --, give a whole command, such as: bash run.sh")
     with scratch_folder() as name:
         description, outcome = Path(name, hydra_job.JOB), Path(name, hydra_job.OUTCOME)
-        paths = [str(Path(hydra_job.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(Path(hydra_job.__file__).parent), *filter(None, [script.environment.get("PYTHONPATH")])]
         env = {
-            **os.environ,
+            **script.environment,
             "PYTHONPATH": os.pathsep.join(paths),
             "PYTHONUNBUFFERED": "1",
             hydra_job.ORDER: json.dumps({"folder": name, **(trial or {})}),
         }
         failure = None
         follower = LogFollower(log)
-        with supervised(command, env, log, Path.cwd()) as process:
+        with supervised(command, env, log, script.cwd) as process:
 
             def is_running() -> bool:
                 return process.poll() is None and not outcome.exists()
@@ -98,6 +115,8 @@ def run_script(
                 failure = watch()
                 time.sleep(_TRIAL_POLL_S if trial else _POLL_S)
         ending = json.loads(outcome.read_text()) if outcome.exists() else None
+    if ending is not None and "submits" in ending:
+        raise Submits(Submission.parse(ending["submits"], Path(ending["cwd"]), ending["environment"]))
     if job is None:
         raise ConfigError(_why_not_reached(command, ending, process.returncode, log))
     return replace(job, failure=failure or (f"status {process.returncode}" if ending is None else ending.get("raised")))
@@ -140,9 +159,11 @@ def _read_job(description: Path) -> UsersJob:
     found = json.loads(description.read_text())
     if found["entry_point"] == "main_generation_server":
         raise ConfigError("this job only generates, so it runs as verl's own sglang and has no switch. Give an RL job.")
+    refusals = description.with_name(hydra_job.REFUSED)
+    refused = json.loads(refusals.read_text())["overrides"] if refusals.exists() else []
     return UsersJob(
         config=OmegaConf.create(found["config"], flags={"struct": True}),
-        line=CommandLine(found["config_name"], found["overrides"]),
+        line=CommandLine(found["config_name"], found["overrides"], refused),
         cwd=Path(found["cwd"]),
         variables=found["variables"],
         python_without_us=found["python_without_us"],
@@ -156,10 +177,7 @@ def _why_not_reached(command: Sequence[str], ending: dict[str, Any] | None, stat
             "compose(), so we stopped it before Ray. Give a command that runs one job, by a function with @hydra.main."
         )
     if ending is not None:
-        return (
-            "the script never reaches verl here: it runs `ray job submit`, which we stopped before it submitted "
-            "anything. Give the command that it submits, on a node of the cluster."
-        )
+        return f"Hydra refuses the script's command, whatever the rollout: {ending['hydra']}"
     return (
         f"`{shlex.join(command)}` ended with status {status} and never reached verl's trainer here. If it hands the "
         f"job to another machine, as sbatch does, give the command that runs there. The end of its output:\n{tail(log)}"

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 ORDER = "VERL_SGLANG_FAST_INTERCEPT"
 """The variable that holds the order, as JSON: a folder, and for `try` a rollout and a number of steps."""
-JOB, OUTCOME = "job.json", "outcome.json"
+JOB, REFUSED, OUTCOME = "job.json", "refused.json", "outcome.json"
 GUARDED = "guarded-{}"
 """A file for each process in which Ray cannot start the user's own job, by its id."""
 
@@ -56,7 +56,10 @@ def stop_a_submission(arguments: Sequence[str]) -> None:
     """`ray job submit` would start the real job, on a machine where we cannot stop it."""
     is_ray = any(os.path.basename(word) in ("ray", "ray.scripts.scripts") for word in arguments[:3])
     if ORDER in os.environ and is_ray and "job" in arguments and "submit" in arguments:
-        _report_and_wait(json.loads(os.environ[ORDER]), {"submits": True})
+        words = list(arguments[arguments.index("submit") + 1 :])
+        environment = {name: value for name, value in os.environ.items() if name != ORDER}
+        submission = {"submits": words, "cwd": os.getcwd(), "environment": environment}
+        _report_and_wait(json.loads(os.environ[ORDER]), submission)
 
 
 def guard_ray(ray: Any) -> None:
@@ -77,13 +80,30 @@ def guard_ray(ray: Any) -> None:
         Path(json.loads(os.environ[ORDER])["folder"], GUARDED.format(os.getpid())).touch()
 
 
+def compose_config(leniently: Callable[..., Any], hydras_compose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`leniently` is `old_overrides.compose_call_leniently`."""
+    if ORDER not in os.environ:
+        return hydras_compose(*args, **kwargs)
+    from hydra.errors import ConfigCompositionException, MissingConfigException
+
+    order = json.loads(os.environ[ORDER])
+    try:
+        config, refused = leniently(hydras_compose, args, kwargs, any_key=True)
+    except (ConfigCompositionException, MissingConfigException) as error:
+        _report_and_wait(order, {"hydra": str(error)})
+    if refused:
+        _write(order, REFUSED, {"overrides": refused})
+    return config
+
+
 def run_job(hydras_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     config = kwargs.get("config")
     if ORDER not in os.environ or config is None or "actor_rollout_ref" not in config:
         return hydras_run(*args, **kwargs)
     order = json.loads(os.environ.pop(ORDER))  # both of our hooks may be here, and only the first must act
     _write(order, JOB, _describe(config))
-    if "rollout" not in order or config.hydra.job.name == "main_generation_server":
+    cannot_run = Path(order["folder"], REFUSED).exists() or config.hydra.job.name == "main_generation_server"
+    if "rollout" not in order or cannot_run:
         _report_and_wait(order, {})
     try:
         change_for_trial(config, order["rollout"], order["steps"], order["folder"])

@@ -21,6 +21,13 @@ def _load(name: str, folder: str) -> Any:
 
 def _wrap_hydra(hydra: Any) -> None:
     hydra.run_job = functools.partial(_job.run_job, hydra.run_job)
+    hydras_compose = hydra.Hydra.compose_config
+
+    @functools.wraps(hydras_compose)
+    def compose_config(*args: Any, **kwargs: Any) -> Any:
+        return _job.compose_config(_overrides.compose_call_leniently, hydras_compose, *args, **kwargs)
+
+    hydra.Hydra.compose_config = compose_config
 
 
 # This file hides any other sitecustomize, so it runs the next one on the path.
@@ -31,6 +38,7 @@ if _hidden is not None and _hidden.loader is not None:
 
 _job = _load("hydra_job", _here)
 _job.stop_a_submission(getattr(sys, "orig_argv", sys.argv))
+_overrides = _load("old_overrides", _here)
 _hooks = _load("import_hooks", os.path.dirname(_here))
 _hooks.after_import("hydra._internal.hydra")(_wrap_hydra)
 _hooks.after_import("ray")(_job.guard_ray)

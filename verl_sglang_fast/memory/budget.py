@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from math import ceil, floor
 
 from verl_sglang_fast.memory.estimates import local_buffers
-from verl_sglang_fast.memory.host import still_to_come
-from verl_sglang_fast.memory.job import GIB, MIB, Job, OffloadPlan
+from verl_sglang_fast.memory.host import host_parts, still_to_come
+from verl_sglang_fast.memory.job import GIB, MIB, Job, OffloadPlan, Part
 from verl_sglang_fast.memory.offload import plan_offload
 from verl_sglang_fast.memory.phases import (
     KV_CACHE,
@@ -22,6 +22,7 @@ from verl_sglang_fast.memory.phases import (
 )
 from verl_sglang_fast.transport.nccl_memory import channels_within
 
+HOST_MEMORY = "host memory"
 _BUCKETS = [size * MIB for size in (512, 256, 128, 64, 32, 16)]
 """Larger ones are no faster."""
 _FRACTION_STEPS = 1000
@@ -76,13 +77,29 @@ class Budget:
 
     @property
     def shortfall(self) -> Shortfall | None:
-        return self.tightest.shortfall
+        """The largest on any GPU, or else that of the fullest host."""
+        worst = self.tightest.shortfall
+        if worst is not None:
+            return replace(worst, certain=any(each.shortfall and each.shortfall.certain for each in self.decisions))
+        if self.job.host_limit is None:
+            return None
+        missing = sum(part.nbytes for part in self.fullest_host) - self.job.host_limit
+        return Shortfall(HOST_MEMORY, missing, certain=False) if missing > 0 else None
+
+    @property
+    def fullest_host(self) -> list[Part]:
+        backed_up = _backed_up_ranks(self.job, self.decisions)
+        uses = []
+        for ranks in _ranks_by_host(self.job).values():
+            gpus = [self.job.gpus[rank] for rank in ranks]
+            uses.append(host_parts(self.job, gpus, len(backed_up.intersection(ranks)), self.offload))
+        return max(uses, key=lambda parts: sum(part.nbytes for part in parts))
 
     @property
     def tightest(self) -> Decision:
-        def tightness(decision: Decision) -> tuple[bool, int, int, int]:
+        def tightness(decision: Decision) -> tuple[int, int, int]:
             short = decision.shortfall or Shortfall("", 0, False)
-            return short.certain, short.nbytes, -decision.tokens, -decision.phases["generation"].spare
+            return short.nbytes, -decision.tokens, -decision.phases["generation"].spare
 
         return max(self.decisions, key=tightness)
 
@@ -104,7 +121,7 @@ def decide(job: Job) -> Budget:
         decisions = [
             replace(d, phases=tightest(job, d.ranks, replace(choices[d.ranks], channels=channels))) for d in decisions
         ]
-    short_hosts = _short_hosts(job, backed_up_ranks(job, decisions), offload)
+    short_hosts = _short_hosts(job, _backed_up_ranks(job, decisions), offload)
     return Budget(job, decisions, bucket, short_hosts, offload, channels)
 
 
@@ -112,14 +129,16 @@ def fits(job: Job) -> bool:
     """What `decide` would find, but quickly: replicas whose GPUs are alike are tried once."""
     bucket, crowded = _bucket(job), _short_hosts(job, range(len(job.gpus)), OffloadPlan()) if job.hosts else {}
     unlike = {frozenset(distinct_gpus(job, ranks)): ranks for ranks in _replicas(job)}
-    return not any(_decide(job, ranks, bucket, crowded).shortfall for ranks in unlike.values())
+    if any(_decide(job, ranks, bucket, crowded).shortfall for ranks in unlike.values()):
+        return False
+    return job.host_limit is None or decide(job).shortfall is None
 
 
 def _replicas(job: Job) -> list[range]:
     return [range(start, start + job.engine.size) for start in range(0, len(job.gpus), job.engine.size)]
 
 
-def backed_up_ranks(job: Job, decisions: list[Decision]) -> set[int]:
+def _backed_up_ranks(job: Job, decisions: list[Decision]) -> set[int]:
     """Those whose weights are on the host in some sleep."""
     saving = ("backup", "drop") if job.first_drop_saves else ("backup",)
     return {rank for decision in decisions if decision.sleep in saving for rank in decision.ranks}
@@ -159,14 +178,12 @@ def _decide(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> Dec
     choices = replace(choices, kv=engine.cache_bytes(tokens))
     shortfalls = [
         Shortfall(name, -usage.spare, usage.spare_at_best < 0, usage)
-        for name, usage in tightest(job, ranks, replace(choices, kv=max(choices.kv, least_kv)), longest=False).items()
+        for name, usage in tightest(job, ranks, replace(choices, kv=max(choices.kv, least_kv))).items()
         if usage.spare < 0
     ]
     if job.fraction is not None and tokens < job.sequence_tokens:
         shortfalls.append(Shortfall(KV_CACHE, engine.weights + least_kv - int(job.fraction * free), True))
-    others_fit = all(
-        usage.spare >= 0 for usage in tightest(job, ranks, replace(choices, kv=least_kv), longest=False).values()
-    )
+    others_fit = all(usage.spare >= 0 for usage in tightest(job, ranks, replace(choices, kv=least_kv)).values())
     worst = max(shortfalls, key=lambda short: short.nbytes, default=None)
     return Decision(
         ranks=ranks,
@@ -217,15 +234,19 @@ def _channels(job: Job, replicas: dict[range, Choices]) -> int:
 
 
 def _short_hosts(job: Job, backed_up: range | set[int], offload: OffloadPlan) -> dict[str, int]:
-    ranks_on = defaultdict(list)
-    for rank, gpu in enumerate(job.gpus):
-        ranks_on[gpu.host].append(rank)
     needs = {
         host: still_to_come(job, [job.gpus[rank] for rank in ranks], sum(rank in backed_up for rank in ranks), offload)
-        for host, ranks in ranks_on.items()
+        for host, ranks in _ranks_by_host(job).items()
         if host in job.hosts
     }
     return {host: need for host, need in needs.items() if need > job.hosts[host].free}
+
+
+def _ranks_by_host(job: Job) -> dict[str, list[int]]:
+    ranks_on = defaultdict(list)
+    for rank, gpu in enumerate(job.gpus):
+        ranks_on[gpu.host].append(rank)
+    return ranks_on
 
 
 def _up(fraction: float) -> float:

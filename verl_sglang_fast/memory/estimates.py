@@ -18,8 +18,6 @@ MARGIN = 0.01
 """Of the card, for what no estimate names."""
 PINNED_ROUNDING = 1 / 3
 """PyTorch rounds each pinned allocation up to a power of two."""
-SHORTEST_LIKELY = 1 / 4
-"""A job that trains only while its sequences average less than this share of their limit does not fit."""
 
 _COMMUNICATOR = 640 * MIB
 _EXCHANGE_COMMUNICATOR = 256 * MIB

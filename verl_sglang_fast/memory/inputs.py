@@ -28,6 +28,10 @@ class EngineFootprint:
     dims: ModelDims
     fixed_cache: int = 0
     """The pools that do not grow with the tokens, such as a hybrid model's state for draft tokens."""
+    adapter: int = 0
+    """SGLang's pool for LoRA adapters, which is among `weights`."""
+    splits_attention: bool = False
+    """The model has code for DP attention."""
     left_out: tuple[str, ...] = ()
     """SGLang's arguments with which the model could not be built here, each with the cause."""
 

@@ -68,8 +68,6 @@ class Model:
     """Optimizer state that never visits the GPU."""
     activations: int = 0
     """With every sequence at its longest."""
-    likely_activations: int = 0
-    """With sequences as short as they may plausibly be."""
     parameters_stay: bool = True
     gradients_stay: bool = True
     optimizer_stays: bool = True
@@ -192,6 +190,8 @@ class Job:
     """Each step has its passes in `SCORING_ORDER`, and nothing else touches the models between them."""
     hosts: Mapping[str, Host] = field(default_factory=dict)
     """Empty where they have not been measured."""
+    host_limit: int | None = None
+    """The bytes of each host, if the verdict is to count them."""
     uncounted: tuple[str, ...] = ()
     """The user's settings that these numbers leave out."""
     peers: Peers = Peers()

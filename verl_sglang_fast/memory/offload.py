@@ -16,16 +16,11 @@ def plan_offload(job: Job, replicas: Mapping[range, Choices]) -> OffloadPlan:
         return plan
     cases = {(gpu, choices) for ranks, choices in replicas.items() for gpu in distinct_gpus(job, ranks)}
 
-    def spares(trial: OffloadPlan) -> list[int]:
-        found = [phases(job, gpu, 0, replace(choices, offload=trial)) for gpu, choices in cases]
-        return [usage.spare for each in found for usage in each.values()]
-
-    # Training may be short already, with every sequence at its longest. Then it must get no shorter.
-    least = [min(0, spare) for spare in spares(plan)]
-
     def if_it_fits(trial: OffloadPlan) -> OffloadPlan:
-        fits = all(spare >= floor for spare, floor in zip(spares(trial), least, strict=True))
-        return trial if fits else plan
+        for gpu, choices in cases:
+            if any(usage.spare < 0 for usage in phases(job, gpu, 0, replace(choices, offload=trial)).values()):
+                return plan
+        return trial
 
     for part in KEEPING_ORDER:
         if job.chooses_offload and part in offloadable:

@@ -51,8 +51,8 @@ def usual_channels(job: Job) -> int:
     return max(_FEWEST_CHANNELS, channels_within(USUAL_ROOM, job.peers.local))
 
 
-def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True) -> dict[str, Usage]:
-    """All but the launch are as they are from the second step on, when the optimizer's state exists."""
+def phases(job: Job, gpu: Gpu, rank: int, choices: Choices) -> dict[str, Usage]:
+    """With every sequence at its longest. All but the launch are from the second step on, when Adam's state exists."""
     engine = job.engine
     weights, cache = Part("engine weights", engine.weights, "computed"), Part(KV_CACHE, choices.kv, "computed")
     always = [
@@ -81,7 +81,7 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
     turns = []
     for model in models:
         tensors = resting + _visiting(model, models, choices.offload)
-        turns.append((tensors, model.activations if longest else model.likely_activations))
+        turns.append((tensors, model.activations))
     if turns:
         tensors, saved = max(turns, key=sum)
         found[TRAINING] = [*later, trainer(tensors), activations(saved), *asleep]
@@ -99,9 +99,9 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices, longest: bool = True
     return {name: Usage(rank, gpu.total, tuple(parts)) for name, parts in found.items()}
 
 
-def tightest(job: Job, ranks: range, choices: Choices, longest: bool = True) -> dict[str, Usage]:
+def tightest(job: Job, ranks: range, choices: Choices) -> dict[str, Usage]:
     """For each phase, the rank that has least to spare."""
-    each = [phases(job, gpu, rank, choices, longest) for gpu, rank in distinct_gpus(job, ranks).items()]
+    each = [phases(job, gpu, rank, choices) for gpu, rank in distinct_gpus(job, ranks).items()]
     return {name: min((found[name] for found in each), key=lambda usage: (usage.spare, usage.rank)) for name in each[0]}
 
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from verl_sglang_fast.log import aligned_lines
-from verl_sglang_fast.memory.budget import Budget, Decision
+from verl_sglang_fast.memory.budget import HOST_MEMORY, Budget, Decision
 from verl_sglang_fast.memory.job import GIB, KEEPING_ORDER, MIB, OPTIMIZER, Basis, Part, TrainerPart
 from verl_sglang_fast.memory.offload import offloaded_by_us
-from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Usage
+from verl_sglang_fast.memory.phases import KV_CACHE, Usage
 
 EVEN_ENOUGH = 0.9
 """SGLang refuses to start if one rank has less than this share of another's free memory."""
@@ -30,7 +30,7 @@ def settings(budget: Budget) -> dict[str, str]:
     job, decision = budget.job, budget.tightest
     kv, generation = budget.kv_bytes(decision), decision.phases["generation"]
     if job.fraction is not None:
-        why = f"yours; auto would be {decision.auto_fraction:g}"
+        why = f"yours; auto would be {decision.auto_fraction:g}" if decision.workable else "yours; no fraction can work"
     elif decision.capped and decision.tokens == job.useful_tokens:
         why = "auto: the most that fits; the KV cache takes only what the workload can fill"
     elif decision.fraction == job.most_fraction:
@@ -105,9 +105,11 @@ def terms(parts: Iterable[Part]) -> list[str]:
 def trouble(budget: Budget) -> str:
     """Why the job does not fit."""
     decision = budget.tightest
-    short = decision.shortfall
+    short = budget.shortfall
     assert short is not None
     missing = f"{gib(short.nbytes)} GiB ({short.nbytes:,} bytes)"
+    if short.where == HOST_MEMORY:
+        return f"The fullest node lacks {missing} of {HOST_MEMORY}."
     if (usage := short.usage) is None:
         text = f"A fraction of {decision.fraction:g} is {missing} too little for the weights and one whole sequence."
     else:
@@ -124,9 +126,7 @@ def trouble(budget: Budget) -> str:
 
 def remedy(overrides: list[str] | None) -> str:
     if overrides is None:
-        return (
-            "It needs larger cards or a smaller model: no offload flag, batch size or layout that we tried is enough."
-        )
+        return "It needs more memory or a smaller job: no offload flag, batch size or layout that we tried is enough."
     return f"It fits with: {' '.join(overrides)}"
 
 
@@ -141,13 +141,6 @@ def warnings(budget: Budget) -> list[str]:
             f"Ranks {uneven.ranks[0]} to {uneven.ranks[-1]} have from {least} to {most} GiB free, and the KV cache is "
             f"sized for {least}. SGLang refuses ranks that are over 10% apart, so its check is made a warning. "
             "If the trainer's stages do not explain the difference, look for other processes on these GPUs."
-        )
-    trainings = [decision.phases[TRAINING] for decision in budget.decisions if TRAINING in decision.phases]
-    worst = min(trainings, key=lambda usage: usage.spare, default=None)
-    if worst and worst.spare < 0 and budget.shortfall is None:
-        found.append(
-            f"With every sequence at its longest, rank {worst.rank} would lack about {gib(-worst.spare)} GiB in "
-            "training. If yours come near that, recompute activations or use smaller micro-batches."
         )
     if budget.short_hosts:
         name, need = max(budget.short_hosts.items(), key=lambda item: item[1] - budget.job.hosts[item[0]].free)

@@ -44,24 +44,22 @@ class Offloader:
         self._step_began = self._update_began = meter.waited_s
         self.last_step: OffloadTimes | None = None
         self._prefetches = plan.prefetch
-        following = dict(pairwise(role for role in SCORING_ORDER if role in stores))
+        self._late = plan.late
         for role, store in stores.items():
             store.keep(part.kind for part in self._kept if part.role == role)
             store.reserve_host()
-            overlaps = Overlaps(leaves_late=role in plan.late)
-            if plan.prefetch:
-                overlaps = replace(overlaps, lingers=role != "ref", next_to_score=stores.get(following.get(role, "")))
-            store.set_overlaps(overlaps)
+        self._set_overlaps(prefetch=False)
 
     @property
     def is_leaving(self) -> bool:
         """If so, the device was idle when that began, and has done nothing since but read the optimizer's state."""
         return any(store.is_leaving for store in self._stores.values())
 
-    def after_sleep(self) -> None:
-        """The actor's parameters come in while verl hands out the batch."""
+    def after_sleep(self, fetch_actor: bool = True) -> None:
+        """Parameters overlap only from here to the sync. A trainer may also score while the engine has the memory."""
+        self._set_overlaps(self._prefetches)
         actor = self._stores.get("actor")
-        if actor and self._prefetches:
+        if actor and fetch_actor and self._prefetches:  # they come in while verl hands out the batch
             with suppress(torch.OutOfMemoryError):  # SGLang answers for rank 0, and this rank may not be asleep yet
                 actor.prefetch()
             actor.notice_writes()
@@ -78,6 +76,7 @@ class Offloader:
             if checking:
                 with group.raise_on_all_ranks():
                     self._check_peaks(group, to_generate)
+        self._set_overlaps(prefetch=False)
         self._syncs += 1
 
     def after_sync(self) -> None:
@@ -94,6 +93,15 @@ class Offloader:
         )
         self._step_began = now
 
+    def _set_overlaps(self, prefetch: bool) -> None:
+        following = dict(pairwise(role for role in SCORING_ORDER if role in self._stores))
+        for role, store in self._stores.items():
+            overlaps = Overlaps(leaves_late=role in self._late)
+            if prefetch:
+                next_to_score = self._stores.get(following.get(role, ""))
+                overlaps = replace(overlaps, lingers=role != "ref", next_to_score=next_to_score)
+            store.set_overlaps(overlaps)
+
     def _check_peaks(self, group: RankGroup, to_generate: int) -> None:
         spare, peak = self._meter.free() - to_generate, self._meter.take_peak()
         sizes = {part: self._device_bytes(part) for part in self._kept}
@@ -107,8 +115,7 @@ class Offloader:
             if part.role in self._stores:
                 self._stores[part.role].stop_keeping(part.kind)
         self._prefetches = False  # the budget had counted on memory that is not there
-        for store in self._stores.values():
-            store.set_overlaps(Overlaps())
+        self._late = frozenset()
         if group.rank == 0:
             least, rank = min((free, rank) for rank, (_, free) in enumerate(found))
             logger.warning(

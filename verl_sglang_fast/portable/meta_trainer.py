@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,9 +21,13 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
+from verl_sglang_fast.glue.megatron.export import skip_adapter_search
 from verl_sglang_fast.glue.megatron.query_norm import leave_out_query_norm
+from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.trainer import Trainer
+
+_LAYER = re.compile(r"(.*?\.)\d+\.")
 
 
 @dataclass(frozen=True)
@@ -36,10 +42,32 @@ class Layout:
     mtp: bool = False
 
 
+@dataclass(frozen=True)
+class MetaTrainer(Trainer):
+    bridge: Any = None
+
+    def sample_export(self, repeats: dict[str, int]) -> Weights:
+        """An export with one layer of each kind. It notes in `repeats` for how many each of its tensors stands."""
+        layers = defaultdict(list)
+        for task in filter(None, _conversion_tasks(self.bridge, self.models)):
+            layer = _LAYER.match(task.global_param_name)
+            layers[layer[0] if layer else ""].append(task)
+        kinds = defaultdict(list)
+        for tasks in layers.values():
+            kinds[tuple(map(_without_layer, tasks))].append(tasks)
+        return self._one_of_each(list(kinds.values()), repeats)
+
+    def _one_of_each(self, kinds: list[list[list[Any]]], repeats: dict[str, int]) -> Weights:
+        for alike in kinds:
+            for name, tensor in _export(self.bridge, self.models, alike[0]):
+                repeats[name] = len(alike)
+                yield name, tensor
+
+
 @contextmanager
 def meta_trainer(
     folder: Path, layout: Layout, rank: int, ranks: int, trust_remote_code: bool = False
-) -> Iterator[Trainer]:
+) -> Iterator[MetaTrainer]:
     """No other rank exists, so its export covers only this rank's own pipeline stage."""
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     try:
@@ -59,15 +87,24 @@ def meta_trainer(
         with mock.patch.object(shim, "_model_name_or_path", str(folder), create=True):
             models = _build(bridge, layout)
         with mock.patch.multiple(dist, all_gather_object=_hear_only_ourselves, broadcast_object_list=mock.Mock()):
-
-            def export() -> Any:
-                tasks = bridge._model_bridge.build_conversion_tasks(bridge.hf_pretrained, models)
-                return bridge.export_hf_weights(models, conversion_tasks=tasks, show_progress=False)
-
-            yield Trainer(models, export)
+            skip_adapter_search(bridge)
+            yield MetaTrainer(models, lambda: _export(bridge, models, _conversion_tasks(bridge, models)), bridge=bridge)
     finally:
         parallel_state.destroy_model_parallel()
         dist.destroy_process_group()
+
+
+def _conversion_tasks(bridge: Any, models: Sequence[Any]) -> list[Any]:
+    return list(bridge._model_bridge.build_conversion_tasks(bridge.hf_pretrained, models))
+
+
+def _export(bridge: Any, models: Sequence[Any], tasks: list[Any]) -> Weights:
+    weights: Weights = bridge.export_hf_weights(models, conversion_tasks=tasks, show_progress=False)
+    return weights
+
+
+def _without_layer(task: Any) -> tuple[str, object]:
+    return _LAYER.sub(r"\1", task.global_param_name, count=1), getattr(task.param_weight, "shape", None)
 
 
 def _build(bridge: Any, layout: Layout) -> list[Any]:

@@ -17,7 +17,8 @@ from torch.nn import functional
 def _parameter(config: Any, shape: list[int], initialize: Any, **marks: Any) -> nn.Parameter:
     """`marks` are the attributes by which Megatron knows how a parameter is sharded and reduced."""
     parameter = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
-    initialize(parameter.data)
+    if not parameter.is_meta:
+        initialize(parameter.data)
     vars(parameter).update(marks)
     return parameter
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from verl_sglang_fast.errors import SyncError, name_some
 from verl_sglang_fast.trace.caches import Cache, CacheRecorder
@@ -107,13 +108,21 @@ class PassWatch:
         del sources  # one that the pass replaces must be freed
         self._recording = True
         try:
-            with recorder:
+            with _keeping_functions_compilable(), recorder:
                 result = forward(*args, **kwargs)
         finally:
             self._recording = False
         self._caches += recorder.caches()
         self._read |= recorder.read
         return result
+
+
+def _keeping_functions_compilable() -> AbstractContextManager[object]:
+    """An older PyTorch gives up compiling a function for good, if that first runs under a dispatch mode."""
+    if hasattr(TorchDispatchMode, "ignore_compile_internals"):
+        return nullcontext()
+    stance: AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return stance
 
 
 @contextmanager

@@ -38,6 +38,8 @@ def _every_number_is_that_gpu(cuda):
     set_device = cuda.set_device
     cuda.set_device = lambda device: set_device(0)
     cuda._parse_visible_devices = lambda: [] if os.environ.get(VARIABLE) == "" else [0]
+    if card := int(os.environ.get("TEST_CARD_BYTES", "0")):  # each rank has a part of the GPU, as its own card
+        cuda.mem_get_info = lambda device=None: (card - cuda.memory_reserved(0), card)
 
 
 @after_import("sglang.srt.entrypoints.engine", "sglang.srt.managers.data_parallel_controller")

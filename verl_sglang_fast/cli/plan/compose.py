@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
+import functools
 import importlib.util
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hydra import compose, initialize_config_dir
@@ -16,7 +17,8 @@ from omegaconf.errors import OmegaConfBaseException
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.verl.names import ROLLOUT
-from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine, nearest_key
+from verl_sglang_fast.intercept.old_overrides import compose_leniently
 
 _COUNTS = (
     "data.train_batch_size",
@@ -31,22 +33,21 @@ _COUNTS_OR_NULL = (
 )
 
 
-def compose_job(line: CommandLine, config_path: str | None = None) -> DictConfig:
-    """Whatever rollout the overrides name, the result names ours."""
+def compose_job(line: CommandLine, config_path: str | None = None) -> tuple[DictConfig, CommandLine]:
+    """Whatever rollout the overrides name, the result names ours. The line gains the old ones that Hydra refuses."""
     spec = importlib.util.find_spec("verl")
     assert spec is not None and spec.origin is not None
     folder = Path(spec.origin).parent / "trainer" / (config_path or "config")  # as Hydra does, from main_ppo's folder
-    overrides = line.without_removed()
+    name = line.config_name or "ppo_trainer"
     try:
         with initialize_config_dir(str(folder), version_base=None):
-            name = line.config_name or "ppo_trainer"
             try:
-                job = compose(name, overrides)
+                job, refused = compose_leniently(functools.partial(compose, name), line.overrides)
             except ConfigCompositionException as error:
-                raise ConfigError(f"{_refusal(error)}{_hint(error, name, overrides)}") from error
+                raise ConfigError(f"{refusal(error)}{_hint(error, name, line.overrides)}") from error
     except (HydraException, OmegaConfBaseException) as error:
-        raise ConfigError(_refusal(error)) from error
-    return as_our_job(job)
+        raise ConfigError(refusal(error)) from error
+    return as_our_job(job), replace(line, refused=refused)
 
 
 def as_our_job(job: DictConfig) -> DictConfig:
@@ -57,22 +58,19 @@ def as_our_job(job: DictConfig) -> DictConfig:
             if (value := OmegaConf.select(job, f"rollout.{key}")) is not None:  # at the experimental entry points
                 OmegaConf.update(job, f"{ROLLOUT}.{key}", value)
     except OmegaConfBaseException as error:
-        raise ConfigError(_refusal(error)) from error
+        raise ConfigError(refusal(error)) from error
     return job
 
 
 def check_counts(job: DictConfig) -> None:
     for key in (*_COUNTS, *_COUNTS_OR_NULL):
-        try:
-            value = OmegaConf.select(job, key)
-        except OmegaConfBaseException as error:
-            raise ConfigError(_refusal(error)) from error
+        value = OmegaConf.select(job, key)
         unused = key == "data.train_batch_size" and "async_training" in job  # that trainer demands a 0
         if (type(value) is not int or value < 1) and not (value is None and key in _COUNTS_OR_NULL) and not unused:
             raise ConfigError(f"{key} is {value!r}. Use a whole number of 1 or more.")
 
 
-def _refusal(error: Exception) -> str:
+def refusal(error: Exception) -> str:
     return f"Hydra cannot apply the overrides: {str(error).strip()}"
 
 
@@ -83,10 +81,4 @@ def _hint(error: Exception, config_name: str, overrides: Sequence[str]) -> str:
     if unknown is None:
         return ""
     groups = [each for each in overrides if "." not in each.partition("=")[0] and not each.startswith(f"{unknown[1]}=")]
-    keys = list(_keys(OmegaConf.to_container(compose(config_name, groups))))
-    return f"\nThe nearest key that verl has is {difflib.get_close_matches(unknown[1], keys, n=1, cutoff=0)[0]}."
-
-
-def _keys(section: object, prefix: str = "") -> Iterator[str]:
-    for name, value in section.items() if isinstance(section, dict) else ():
-        yield from _keys(value, f"{prefix}{name}.") if value and isinstance(value, dict) else [f"{prefix}{name}"]
+    return f"\nThe nearest key that verl has is {nearest_key(compose(config_name, groups), unknown[1])}."

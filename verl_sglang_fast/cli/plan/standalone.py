@@ -8,13 +8,15 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_sglang_fast.cli.plan.results import Budgeted, Traffic
+from verl_sglang_fast.cli.plan.capacity import capacity_of
+from verl_sglang_fast.cli.plan.question import Budgeted, Traffic
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.verl.autotune.tuner import Change, Measure, Tuner, as_overrides
 from verl_sglang_fast.glue.verl.config import parse_job
 from verl_sglang_fast.glue.verl.division import indivisible
 from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.glue.verl.path import standalone_job
+from verl_sglang_fast.glue.verl.server_arguments import server_arguments
 from verl_sglang_fast.glue.verl.spec import NO_ENGINE, JobSpec, Origin
 from verl_sglang_fast.memory.budget import Budget
 from verl_sglang_fast.memory.inputs import GpuSnapshot
@@ -55,7 +57,9 @@ def budget_standalone(
 
     budget = budget_of(job)
     changes = smallest_change(_changes(job), fits) if budget.shortfall else None
-    return Budgeted(budget, as_overrides(changes, origin) if changes else None, traffic)
+    gpus = job.rollout.own_nodes * job.rollout.own_gpus_per_node
+    capacity = capacity_of(job, fields, gpus, measure(server_arguments(job, fields)), budget_of)
+    return Budgeted(budget, as_overrides(changes, origin) if changes else None, traffic, capacity)
 
 
 def _changes(job: JobSpec) -> list[Change]:

@@ -20,6 +20,7 @@ _FIGURE = re.compile(r"([^\s:]+):(?:np\.\w+\()?(-?\d[\d.]*(?:e[-+]?\d+)?|nan\b)"
 _MORE_FIGURES = re.compile(f" - {_FIGURE.pattern}")
 _FROM_A_WORKER = re.compile(r"(.*?\bpid=\d+[^)\n]*\)\S* )?(.*)")
 _CARD = re.compile(r"sglang_fast: +generation, rank \d+: +([\d.,]+) GiB")
+_GAP = re.compile(r"sglang_fast: the engine's log-probabilities are within ([\d.]+)")
 _STEP, _UPDATE, _PATH = "timing_s/step", "timing_s/update_weights", f"{ROLLOUT_NAME}/path"
 _RENAMED = {"timing_s/timing_s/param_sync": _UPDATE}
 """From the names of the fully asynchronous trainer."""
@@ -46,11 +47,16 @@ class Run(Struct):
     gpu_peak_gib: float | None
     local_gb_per_s: float | None = None
     remote_gb_per_s: float | None = None
+    logprob_gap: float | None = None
+    """From our comparison in the first step, which stops a job that fails it."""
 
 
 class Trial(Struct):
+    passed: bool
+    """It is `proved`. Or the job's settings rule `direct` out, and the engine's probabilities are the trainer's."""
     proved: bool
     """Our run ended well, and each of its syncs passed the proof."""
+    why_not_direct: str | None
     runs: list[Run]
     planned_gpu_peak_gib: float | None
     versions: dict[str, str | None]
@@ -91,10 +97,17 @@ class Trial(Struct):
         ours = self.runs[-1]
         if self.proved:
             return "Every sync was proved bit-exact."
+        if self.passed:
+            return (
+                f"Passed: the engine's log-probabilities are within {ours.logprob_gap} of the trainer's. The job does "
+                f"not take direct ({self.why_not_direct}), so its syncs have no second path to be proved against."
+            )
         if ours.failure:
             return f"Not proved: the job failed under {ROLLOUT_NAME}. Its log has the cause."
+        if self.why_not_direct:
+            return "Not proved: the job does not take direct, and no probabilities were compared. Its log says why."
         if ours.path not in (None, "direct"):
-            return f"Not proved: the job took {ours.path}, which has no second path to compare with. Its log says why."
+            return f"Not proved: the job fell back to {ours.path}. Its log says why."
         return "Not proved: the log does not show a proof for every sync."
 
 
@@ -170,4 +183,5 @@ def summarise(rollout: str, failure: str | None, log: str) -> Run:
         gpu_peak_gib=None if card is None or least_free is None else card - least_free,
         local_gb_per_s=min(column(f"{ROLLOUT_NAME}/local_gb_per_s"), default=None),
         remote_gb_per_s=min(column(f"{ROLLOUT_NAME}/remote_gb_per_s"), default=None),
+        logprob_gap=max(map(float, _GAP.findall(log)), default=None),
     )

@@ -24,6 +24,8 @@ CORE_SEAMS.add_all(
     "_ParamAndGradBucketGroup.param_gather_handle _ParamAndGradBucketGroup.param_gather_dispatched",
 )
 CORE_SEAMS.add(MEGATRON, "megatron.core.optimizer:ChainedOptimizer.reload_model_params")
+CORE_SEAMS.add(MEGATRON, "megatron.core.dist_checkpointing.dict_utils:nested_values")
+CORE_SEAMS.add_all(MEGATRON, "megatron.core.dist_checkpointing.mapping", "ShardedTensor ShardedTensorFactory.build")
 
 OFFLOAD_SEAMS.add(OFFLOAD, "megatron.core.parallel_state:get_global_memory_buffer")
 OFFLOAD_SEAMS.add(OFFLOAD, "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBuffer.grad_data")

@@ -27,7 +27,7 @@ from verl_sglang_fast.glue.sglang import process_state, seams
 from verl_sglang_fast.glue.sglang.arguments import make_server_args, with_our_server_args
 from verl_sglang_fast.glue.sglang.dims import dims_of
 from verl_sglang_fast.glue.sglang.fp8 import leave_ragged_layers_unquantized
-from verl_sglang_fast.glue.sglang.pools import Pools, measure_pools
+from verl_sglang_fast.glue.sglang.pools import Pools, adapter_bytes, measure_pools
 from verl_sglang_fast.memory.inputs import EngineFootprint
 from verl_sglang_fast.memory.settings import build_with_most
 from verl_sglang_fast.trace.state import flat_storages
@@ -115,21 +115,22 @@ def _server_args(arguments: dict[str, Any]) -> Any:
 def measure_engine(folder: Path | str, arguments: dict[str, Any]) -> tuple[nn.Module, EngineFootprint]:
     """Rank 0's model and its sizes."""
 
-    def build(some: dict[str, Any]) -> tuple[MetaEngine, Pools]:
+    def build(some: dict[str, Any]) -> tuple[MetaEngine, Pools, int]:
         engine = meta_engine(folder, 0, **some)
-        return engine, measure_pools(engine.model, engine.config, engine.server_args, arguments)
+        pools = measure_pools(engine.model, engine.config, engine.server_args, arguments)
+        return engine, pools, adapter_bytes(engine.model, engine.config, engine.server_args)
 
     # For sparse attention, SGLang asks the GPU which kernels to pick. Hopper's have the larger cache.
     as_hopper = replaced(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     try:
         with nullcontext() if torch.cuda.is_available() else as_hopper:
-            (engine, pools), left_out = build_with_most(build, arguments, _ESSENTIAL.__contains__)
+            (engine, pools, adapter), left_out = build_with_most(build, arguments, _ESSENTIAL.__contains__)
     except Exception as error:
         raise ConfigError(
             f"SGLang cannot build this model on {arguments['tp_size']} GPUs: {describe(error)}"
         ) from error
     footprint = EngineFootprint(
-        weights=sum(flat.nbytes for flat in flat_storages(engine.model).values()),
+        weights=adapter + sum(flat.nbytes for flat in flat_storages(engine.model).values()),
         token_bytes=pools.token_bytes,
         plain_cache=pools.plain,
         attention_size=process_state.attention_size(),
@@ -137,6 +138,8 @@ def measure_engine(folder: Path | str, arguments: dict[str, Any]) -> tuple[nn.Mo
         multimodal=bool(engine.config.is_multimodal),
         dims=dims_of(engine.config),
         fixed_cache=pools.fixed,
+        adapter=adapter,
+        splits_attention=any(hasattr(module, "layer_communicator") for module in engine.model.modules()),
         left_out=tuple(f"{name} ({cause})" for name, cause in left_out.items()),
     )
     return engine.model, footprint

@@ -16,6 +16,7 @@ from torch import nn
 
 from verl_sglang_fast.glue.sglang import process_state, seams
 from verl_sglang_fast.memory.job import GIB
+from verl_sglang_fast.trace.operations import tensors_in
 
 _DRAFT_TOKENS = 4
 """SGLang's default for MTP."""
@@ -52,6 +53,33 @@ def measure_pools(model: nn.Module, config: Any, server_args: Any, asked: Mappin
     few, many = tokens_in(small), tokens_in(large)
     token_bytes = (large - small) * GIB / (many - few)
     return Pools(ceil(token_bytes), max(0, int(small * GIB - few * token_bytes)), plain=False)
+
+
+def adapter_bytes(model: nn.Module, config: Any, server_args: Any) -> int:
+    """SGLang's pool for LoRA adapters, which it makes between its weights and its cache."""
+    if not server_args.enable_lora:
+        return 0
+    from sglang.srt.lora.utils import EMBEDDING_NAMES, auto_detect_lora_target_modules, get_normalized_target_modules
+
+    if "all" in server_args.lora_target_modules:
+        targets = {*auto_detect_lora_target_modules(model), *EMBEDDING_NAMES}
+    else:
+        targets = get_normalized_target_modules(server_args.lora_target_modules)
+    attributes = SimpleNamespace(
+        base_hf_config=config.hf_text_config,
+        base_model=model,
+        dtype=config.dtype,
+        max_loras_per_batch=server_args.max_loras_per_batch,
+        max_lora_rank=server_args.max_lora_rank,
+        target_modules=targets,
+        tp_size=server_args.tp_size,
+        tp_rank=0,
+        eviction_policy="lru",
+        lora_added_tokens_size=0,
+    )
+    pool = _call_with_attributes(seams.ADAPTER_POOL.get(), attributes)
+    buffers = [value for name, value in vars(pool).items() if name.endswith("_buffer")]
+    return sum(tensor.nbytes for tensor in tensors_in(buffers))
 
 
 def _after_recurrent_state(runner: Any, server_args: Any, gib: float) -> float:

@@ -7,6 +7,7 @@ POOL_FOR_EACH_TAG = Feature("a memory pool for each tag", "the memory saver is l
 RAGGED_LAYERS = Feature("leaving ragged layers out of FP8", "they must be named in SGLANG_FP8_IGNORED_LAYERS")
 IDLE_WAIT = Feature("waiting for an idle scheduler", "a sleep just after the last response can kill the engine")
 STATE_POOL = Feature("the size of the pool for recurrent state", "the check before waking leaves it out")
+ADAPTER_SIZE = Feature("the size of the pool for LoRA adapters", "the budget leaves it out")
 
 _SRT = "sglang.srt"
 _REQUESTS = f"{_SRT}.managers.io_struct"
@@ -95,6 +96,10 @@ SIZE_STATE_POOL = SEAMS.add(
     TUNING,
     f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._handle_max_mamba_cache",
     f"{_RUNNER}.handle_max_mamba_cache",
+)
+ADAPTER_POOL = SEAMS.add(ADAPTER_SIZE, f"{_SRT}.lora.mem_pool:LoRAMemoryPool")
+SEAMS.add_all(
+    ADAPTER_SIZE, f"{_SRT}.lora.utils", "EMBEDDING_NAMES auto_detect_lora_target_modules get_normalized_target_modules"
 )
 SET_MOE_SETTINGS = SEAMS.add(TUNING, f"{_SRT}.layers.moe.utils:initialize_moe_config")
 MAKE_DISPATCHER = SEAMS.add(TUNING, f"{_SRT}.layers.moe.fused_moe_triton.layer:create_moe_dispatcher")

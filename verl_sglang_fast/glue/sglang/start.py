@@ -14,15 +14,10 @@ from verl_sglang_fast.receiver.passes import PassWatch
 
 
 def build_and_note_start(
-    build: Callable[..., nn.Module],
-    model_config: Any,
-    load_config: Any,
-    *args: Any,
-    finds_caches: bool = True,
-    **kwargs: Any,
+    build: Callable[..., nn.Module], model_config: Any, load_config: Any, *args: Any, **kwargs: Any
 ) -> nn.Module:
     model = build(model_config, load_config, *args, **kwargs)
-    passes = PassWatch(model, _kind_of_pass if finds_caches else None)
+    passes = PassWatch(model, _kind_of_pass)
     set_start(model, Start(passes, Path(model_config.model_path), load_config.load_format == "dummy"))
     return model
 

@@ -26,6 +26,8 @@ from verl_sglang_fast.glue.verl.spec import (
 )
 from verl_sglang_fast.options import PREFIX, Options
 
+TYPED_FRACTION = "custom._has_typed_fraction"
+"""Under the rollout. It is set where the command line is known, since the config alone does not show it."""
 _LAYER_COUNTS = ("num_layers", "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
 _ITEMSIZES = {"fp8": 1, "bf16": 2, "bfloat16": 2, "fp16": 2, "float16": 2}
 
@@ -48,6 +50,7 @@ def parse_rollout(rollout: Section, model: Section) -> RolloutSpec:
         options = Options.from_custom(rollout.get("custom"))
     with suppress(ConfigError):
         fraction = _users_fraction(rollout)
+    targets = setting(model, "target_modules", "all-linear")
     agent_loop = setting(rollout, "agent.default_agent_loop", "single_turn_agent")
     tp, disaggregated_sizes = _size(rollout, "tensor_model_parallel_size"), tuple[int, ...]()
     if setting(rollout, "disaggregation.enabled"):
@@ -78,6 +81,8 @@ def parse_rollout(rollout: Section, model: Section) -> RolloutSpec:
         enforce_eager=bool(setting(rollout, "enforce_eager")),
         frees_cache=bool(setting(rollout, "free_cache_engine")),
         lora=_lora(model),
+        lora_rank=max(_size(model, "lora_rank", default=0), _size(model, "lora.rank", default=0)),
+        lora_targets=("all",) if isinstance(targets, str) else tuple(targets),
         has_draft=_draft_algorithm(rollout) is not None,
         trains_draft=_trains_draft(rollout, model),
         draft_arguments=_draft_arguments(rollout),
@@ -92,15 +97,17 @@ def parse_trainer(config: DictConfig) -> TrainerSpec:
     nodes, gpus_per_node = _size(config, "trainer.nnodes"), _size(config, "trainer.n_gpus_per_node")
     prompts = max(_size(config, "data.train_batch_size"), _size(config, "data.gen_batch_size"))
     validates = setting(config, "trainer.val_before_train", True) or setting(config, "trainer.test_freq", 0) > 0
-    overlaps_steps = setting(config, "trainer.v1.trainer_mode", "sync") != "sync" or "async_training" in config
+    mode = setting(config, "trainer.v1.trainer_mode", "sync") if setting(config, "trainer.use_v1") else "sync"
+    overlaps_steps = mode != "sync" or "async_training" in config
     return TrainerSpec(
         nodes=nodes,
         gpus_per_node=gpus_per_node,
         models={role: _parse_model(config, role, nodes * gpus_per_node) for role in ROLES},
+        roles=_roles(config),
         prompts_at_once=None if validates or overlaps_steps else prompts,
         prompts_per_step=prompts,
         shares_gpus=bool(setting(config, "actor_rollout_ref.hybrid_engine", True)),
-        synchronous=bool(setting(config, "trainer.use_v1")) and not overlaps_steps,
+        synchronous=not overlaps_steps,
         scores_after_sleep=not any(
             setting(config, key) for key in ("reward.reward_model.enable", "distillation.enabled")
         ),
@@ -157,6 +164,17 @@ def setting(section: Section | None, key: str, default: Any = None) -> Any:
     return default if value is None else value
 
 
+def _roles(config: DictConfig) -> tuple[str, ...]:
+    """As verl's `need_reference_policy` and `need_critic` decide, which take ten seconds to import."""
+    roles = ["actor"]
+    needs_kl = setting(config, "algorithm.use_kl_in_reward") or setting(config, f"{ROLES['actor']}.use_kl_loss")
+    if needs_kl and not _lora(setting(config, "actor_rollout_ref.model")):  # with LoRA it is the actor itself
+        roles.append("ref")
+    if setting(config, "critic.enable", setting(config, "algorithm.adv_estimator") == "gae"):
+        roles.append("critic")
+    return tuple(roles)
+
+
 def _parse_model(config: DictConfig, role: str, ranks: int) -> ModelSpec:
     model = setting(config, ROLES[role], {})
     strategy = setting(model, "strategy", "")
@@ -171,6 +189,7 @@ def _parse_model(config: DictConfig, role: str, ranks: int) -> ModelSpec:
         itemsize = _itemsize(setting(backend, "model_dtype"))
         recomputes = bool(setting(config, "actor_rollout_ref.model.enable_gradient_checkpointing"))
     tp = _size(backend, "tensor_model_parallel_size")
+    ulysses = max(_size(each, "ulysses_sequence_parallel_size") for each in (backend, model))  # the latter is older
     has_mtp = bool(setting(config, "actor_rollout_ref.model.mtp.enable"))
     scorer = model if role == "ref" else setting(config, ROLLOUT)
     return ModelSpec(
@@ -184,7 +203,7 @@ def _parse_model(config: DictConfig, role: str, ranks: int) -> ModelSpec:
         ep=_size(backend, "expert_model_parallel_size"),
         etp=_size(backend, "expert_tensor_parallel_size", default=tp),
         vpp=setting(backend, "virtual_pipeline_model_parallel_size"),
-        ulysses=_size(backend, "ulysses_sequence_parallel_size"),
+        ulysses=1 if strategy == "megatron" else ulysses,
         fsdp_size=setting(backend, "fsdp_size", -1),
         itemsize=itemsize,
         param_offload=bool(setting(backend, "param_offload")),
@@ -203,6 +222,8 @@ def _parse_model(config: DictConfig, role: str, ranks: int) -> ModelSpec:
         mini_batch=_size(model, "ppo_mini_batch_size"),
         training=_parse_micro_batch(model, "ppo", dynamic="use_dynamic_bsz"),
         scoring=_parse_micro_batch(scorer, "log_prob", dynamic="log_prob_use_dynamic_bsz"),
+        saves=tuple(setting(model, "checkpoint.save_contents", ())),
+        saves_shards=strategy != "megatron" or bool(setting(backend, "use_dist_checkpointing")),
     )
 
 
@@ -224,6 +245,7 @@ def _parse_optimizer(optim: Section, backend: Section) -> OptimizerSpec:
         precision_aware=precision_aware,
         gradient_itemsize=gradient,
         moments_itemsize=moments,
+        on_cpu=bool(chosen("optimizer_cpu_offload")),
         host_fraction=chosen("optimizer_offload_fraction", 0) if chosen("optimizer_cpu_offload") else 0,
     )
 
@@ -242,7 +264,7 @@ def _users_fraction(rollout: Section) -> float | None:
     if value is None:
         name = "gpu_memory_utilization"
         value = setting(rollout, name)
-        if value in (None, "auto", DEFAULT_FRACTION):
+        if value in (None, "auto") or (value == DEFAULT_FRACTION and not setting(rollout, TYPED_FRACTION)):
             return None
     if type(value) not in (int, float) or not 0 < value <= 1:
         raise ConfigError(

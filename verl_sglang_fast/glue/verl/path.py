@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from verl_sglang_fast import ROLLOUT_NAME
-from verl_sglang_fast.glue.verl.spec import JobSpec
+from verl_sglang_fast.glue.verl.spec import ROLES, JobSpec
 from verl_sglang_fast.options import PREFIX
 
 VERLS_DELTAS = "delta_sharded"
@@ -82,6 +82,8 @@ def _why_stream(job: JobSpec) -> str | None:
     actor = job.trainer.actor
     if actor.quantized_by:
         return f"with {actor.quantized_by}, the trainer's parameters are quantized"
-    if actor.megatron_fsdp or actor.strategy == "fsdp":
+    if actor.megatron_fsdp:
         return "direct needs Megatron's DDP or FSDP2"
+    if actor.strategy == "fsdp":
+        return f"direct needs Megatron's DDP or FSDP2, which is {ROLES['actor']}.strategy=fsdp2"
     return None

@@ -8,6 +8,8 @@ from typing import Any
 
 from verl_sglang_fast.glue.verl.spec import JobSpec
 
+_VERLS_BLOCKS = "verls_fp8_blocks"
+
 
 def server_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
     """`fields` are the model's config.json."""
@@ -22,12 +24,29 @@ def server_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
         "disable_cuda_graph": rollout.enforce_eager,
     }
     if rollout.quantization == "fp8":
+        arguments.update({"quantization": "fp8", _VERLS_BLOCKS: True})
+    if rollout.lora == "adapter":
+        arguments.update(enable_lora=True, max_lora_rank=rollout.lora_rank, lora_target_modules=rollout.lora_targets)
+    return {**arguments, **rollout.sglang_arguments, **rollout.draft_arguments, **our_arguments(job, fields)}
+
+
+def with_verls_blocks(arguments: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete `server_arguments` for SGLang. It is a step of its own because it imports verl, which is slow."""
+    complete = dict(arguments)
+    if complete.pop(_VERLS_BLOCKS, False):
         from verl.utils.sglang.sglang_fp8_utils import build_sglang_fp8_quant_config
 
         blocks = {"quantization_config": build_sglang_fp8_quant_config(fields)}
-        arguments.update(quantization="fp8", json_model_override_args=json.dumps(blocks))
-    ours = {**unquantized_arguments(job, fields), **untrained_draft_arguments(job)}
-    return {**arguments, **rollout.sglang_arguments, **rollout.draft_arguments, **ours}
+        complete.setdefault("json_model_override_args", json.dumps(blocks))
+    return complete
+
+
+def our_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that we add to verl's, whatever the budget says."""
+    arguments = {**unquantized_arguments(job, fields), **untrained_draft_arguments(job)}
+    if job.rollout.lora == "adapter" and "max_loras_per_batch" not in job.rollout.sglang_arguments:
+        arguments["max_loras_per_batch"] = 1  # verl serves one adapter, and SGLang would make room for eight
+    return arguments
 
 
 def untrained_draft_arguments(job: JobSpec) -> dict[str, Any]:

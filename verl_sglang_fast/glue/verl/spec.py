@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.options import Options
 
 ROLES = {"actor": "actor_rollout_ref.actor", "ref": "actor_rollout_ref.ref", "critic": "critic"}
 """Where each model's settings are, for messages and remedies."""
 DEFAULT_FRACTION = 0.5
-"""verl's. It cannot be told from a 0.5 that the user wrote, so both are tuned."""
+"""verl's. We tune it, unless the user has typed it."""
 NO_ENGINE = "no engine"
 """For `plan`, the mode of a trainer's GPUs when all replicas are on others."""
 
@@ -52,6 +53,9 @@ class RolloutSpec:
     enforce_eager: bool
     frees_cache: bool
     lora: Literal["adapter", "merged"] | None
+    lora_rank: int
+    lora_targets: tuple[str, ...]
+    """As SGLang names them."""
     has_draft: bool
     trains_draft: bool
     """The draft model is the trainer's own MTP layer, and not a model from elsewhere or a table of n-grams."""
@@ -66,6 +70,11 @@ class RolloutSpec:
     @property
     def engine_size(self) -> int:
         return self.tp * self.dp
+
+    @property
+    def attention_groups(self) -> int:
+        """With DP attention, each has a KV cache of its own."""
+        return self.dp if self.sglang_arguments.get("enable_dp_attention") else 1
 
     @property
     def needs_tuning(self) -> bool:
@@ -95,6 +104,8 @@ class OptimizerSpec:
     gradient_itemsize: int
     moments_itemsize: int
     """Of both together."""
+    on_cpu: bool
+    """It is Megatron's optimizer for the CPU, whatever its `host_fraction`."""
     host_fraction: float
     """Of the parameters, whose optimizer runs on the CPU."""
 
@@ -136,6 +147,10 @@ class ModelSpec:
     training: MicroBatch
     scoring: MicroBatch
     """For log-probabilities."""
+    saves: tuple[str, ...]
+    """The contents of its checkpoints."""
+    saves_shards: bool
+    """Its `model` is not in Hugging Face's format."""
 
     @property
     def is_megatron(self) -> bool:
@@ -144,6 +159,11 @@ class ModelSpec:
     @property
     def data_size(self) -> int:
         return max(1, self.ranks // (self.tp * self.pp * self.cp))
+
+    @property
+    def sequence_split(self) -> int:
+        """The ranks that share one sequence. verl multiplies a micro-batch's limit of tokens by this."""
+        return self.cp * self.ulysses
 
     @property
     def quantized_by(self) -> str | None:
@@ -160,13 +180,15 @@ class TrainerSpec:
     gpus_per_node: int
     models: Mapping[str, ModelSpec]
     """By role, whether or not the job uses that role."""
+    roles: tuple[str, ...]
+    """Those for which the job builds a model."""
     prompts_at_once: int | None
     """The most that the trainer has the engines work on together. None if only the engines limit that."""
     prompts_per_step: int
     shares_gpus: bool
     """With engines."""
     synchronous: bool
-    """It is verl's default trainer, whose every step generates, scores, trains and syncs, in that order."""
+    """Each step generates, scores, trains and syncs, in that order."""
     scores_after_sleep: bool
     """No reward model or teacher may take the GPUs between the engines' sleep and the trainer's first pass."""
 
@@ -177,6 +199,19 @@ class TrainerSpec:
     @property
     def actor(self) -> ModelSpec:
         return self.models["actor"]
+
+    @property
+    def micro_batches(self) -> dict[str, tuple[ModelSpec, MicroBatch]]:
+        """Of each pass of a step, by how its keys begin."""
+        batches = {}
+        for role in self.roles:
+            model = self.models[role]
+            if role == "ref":
+                batches[f"{ROLES[role]}.log_prob"] = model, model.scoring
+            else:
+                batches[f"{ROLES[role]}.ppo"] = model, model.training
+        batches[f"{ROLLOUT}.log_prob"] = self.actor, self.actor.scoring
+        return batches
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from verl_sglang_fast.glue.verl09 import seams, variables
 from verl_sglang_fast.glue.verl09.fixes import disaggregation, heap, teachers, tokenizer, video
 from verl_sglang_fast.glue.verl09.preflight import command_line
 from verl_sglang_fast.import_hooks import after_import
-from verl_sglang_fast.intercept import hydra_job
+from verl_sglang_fast.intercept import hydra_job, old_overrides
 
 _last_prepared: list[object] = []
 
@@ -36,11 +36,12 @@ def _install() -> None:
     seams.GENERATE.wrap(video.send_processed_video)
     seams.CHECK_ROLLOUT.wrap(disaggregation.allow_under_our_name)
 
-    if any(word.endswith(f"rollout.name={ROLLOUT_NAME}") for word in sys.argv):
-        seams.COMPOSE_CONFIG.wrap(command_line.explain_removed_settings)
     if hydra_job.ORDER in os.environ:  # under `plan` or `try`, in a script that may have replaced PYTHONPATH
+        seams.COMPOSE_CONFIG.wrap(functools.partial(hydra_job.compose_config, old_overrides.compose_call_leniently))
         seams.RUN_JOB.wrap(hydra_job.run_job)
         after_import("ray")(hydra_job.guard_ray)
+    elif any(word.endswith(f"rollout.name={ROLLOUT_NAME}") for word in sys.argv):
+        seams.COMPOSE_CONFIG.wrap(command_line.explain_removed_settings)
 
     if variables.JOB in os.environ:
         _install_for_our_engines()

@@ -46,11 +46,9 @@ SEAMS.add_all(CORE, f"{_ROLLOUT}.replica", "RolloutReplicaRegistry.register(load
 VALIDATE_CONFIG = SEAMS.add(CORE, "verl.utils.config:validate_config(config)")
 RUN_PPO = SEAMS.add(CORE, "verl.trainer.main_ppo:run_ppo(config)")
 SEAMS.add(CORE, "verl.trainer.main_ppo:run_ppo(task_runner_class)")
-GRAD_OFFLOAD = SEAMS.add(VARIANT, "verl.workers.config.engine:EngineConfig.grad_offload")
 COMPOSE_CONFIG = SEAMS.add(OLD_SCRIPTS, "hydra._internal.hydra:Hydra.compose_config(overrides)")
 RUN_JOB = SEAMS.add(GENERATION_ONLY, "hydra._internal.hydra:run_job(config)")
 SEAMS.add(PLAN, "verl.utils.model:get_hf_auto_model_class")
-SEAMS.add_all(PLAN, "verl.trainer.ppo.utils", "need_critic need_reference_policy")
 
 # The classes that we subclass
 SEAMS.add_all(CORE, f"{_ROLLOUT}.replica", "RolloutMode.HYBRID RolloutMode.COLOCATED TokenOutput")

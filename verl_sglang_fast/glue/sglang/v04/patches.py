@@ -34,8 +34,7 @@ def _run_scheduler(sleep: str, *args: Any) -> None:
     if not HAS_LOADER_HOOK:
         _supply_loader_hook()
     mend_deepseek()
-    # Under a dispatch mode, these releases' PyTorch gives up compiling a function for good.
-    seams.BUILD_MODEL.wrap(functools.partial(build_and_note_start, finds_caches=False))
+    seams.BUILD_MODEL.wrap(build_and_note_start)
     seams.RANDOMISE.wrap(randomise_only_parameters)
     seams.BEFORE_SLEEP.wrap(our_scheduler.save_before_sleep)
     seams.AFTER_WAKING.wrap(our_scheduler.restore_after_waking)

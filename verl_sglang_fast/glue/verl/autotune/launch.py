@@ -10,7 +10,7 @@ from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.glue.verl.autotune.sizing import fixed_sleep
 from verl_sglang_fast.glue.verl.autotune.tuner import Measure, Tuner
 from verl_sglang_fast.glue.verl.names import ROLLOUT
-from verl_sglang_fast.glue.verl.server_arguments import unquantized_arguments, untrained_draft_arguments
+from verl_sglang_fast.glue.verl.server_arguments import our_arguments, unquantized_arguments
 from verl_sglang_fast.glue.verl.spec import DEFAULT_FRACTION, JobSpec
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory import report
@@ -65,15 +65,14 @@ def decide_launch(
 ) -> Outcome:
     """`fields` are the model's config.json."""
     tuner = Tuner(spec, snapshots, fields, measure)
-    unquantized = unquantized_arguments(spec, fields)
-    arguments = {**unquantized, **untrained_draft_arguments(spec)}
+    arguments = our_arguments(spec, fields)
     try:
         budget = tuner.budget()
     except Exception as error:  # a job that stock verl can run must not fail for want of a budget
         outcome = _untuned(spec, len(snapshots), arguments, describe(error))
     else:
         outcome = _tuned(tuner, budget, arguments)
-    if unquantized:
+    if unquantized_arguments(spec, fields):
         note = "The model's files are in FP8, and the engine holds it unquantized, as the trainer does."
         outcome = replace(outcome, warnings=(note, *outcome.warnings))
     return outcome

@@ -140,10 +140,11 @@ def _sequences(spec: JobSpec, running: int, caches: int) -> int:
 
 def _engine(spec: JobSpec, footprint: EngineFootprint, arguments: dict[str, Any], running: int, card: int) -> Engine:
     size, dims = spec.rollout.engine_size, footprint.dims
+    groups = size // footprint.attention_size  # each rank computes the logits of all of them
     graph_batch = 0
     if not arguments["disable_cuda_graph"]:
         largest = arguments.get("cuda_graph_max_bs") or arguments.get("cuda_graph_max_bs_decode") or 512
-        graph_batch = min(running, largest)
+        graph_batch = groups * min(running, largest)
     piecewise = not (arguments.get("disable_piecewise_cuda_graph") or arguments.get("disable_prefill_cuda_graph"))
     workspace = estimates.engine_workspace(dims, size, running, footprint.context, graph_batch, piecewise)
     if spec.rollout.has_draft:
@@ -155,7 +156,7 @@ def _engine(spec: JobSpec, footprint: EngineFootprint, arguments: dict[str, Any]
     chunk = arguments.get("chunked_prefill_size") or _PREFILL_CHUNK * (2 if card > 160 * GIB else 1)
     if chunk < 0:
         chunk = max(arguments.get("max_prefill_tokens") or 2 * _PREFILL_CHUNK, spec.rollout.prompt_length)
-    activations = estimates.engine_activations(dims, size, footprint.attention_size, chunk, running)
+    activations = estimates.engine_activations(dims, size, footprint.attention_size, chunk, groups * running)
     if arguments.get("attention_backend") not in ("triton", "torch_native"):
         activations += estimates.expanded_prefixes(
             dims, footprint.attention_size, running * spec.rollout.sequence_length

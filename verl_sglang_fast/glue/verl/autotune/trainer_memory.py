@@ -14,12 +14,7 @@ from verl_sglang_fast.memory.job import Model
 
 def model_of(spec: ModelSpec, rollout: RolloutSpec, counts: ParameterCounts, dims: ModelDims) -> Model:
     tensors = _megatron_tensors(spec, counts) if spec.is_megatron else _fsdp_tensors(spec, counts)
-    longest = rollout.sequence_length
-    return replace(
-        tensors,
-        activations=_activations(spec, rollout.samples, longest, counts, dims),
-        likely_activations=_activations(spec, rollout.samples, estimates.SHORTEST_LIKELY * longest, counts, dims),
-    )
+    return replace(tensors, activations=_activations(spec, rollout.samples, rollout.sequence_length, counts, dims))
 
 
 def growth_of(spec: ModelSpec, dims: ModelDims) -> int:
@@ -75,9 +70,9 @@ def _fsdp_tensors(spec: ModelSpec, counts: ParameterCounts) -> Model:
     )
 
 
-def _activations(spec: ModelSpec, samples: int, length: float, counts: ParameterCounts, dims: ModelDims) -> int:
+def _activations(spec: ModelSpec, samples: int, length: int, counts: ParameterCounts, dims: ModelDims) -> int:
     """The peak of its passes, when sequences have that many tokens."""
-    on_each_rank = length / (spec.cp * spec.ulysses) / spec.tp
+    on_each_rank = length / spec.sequence_split / spec.tp
 
     def tokens_in(batch: MicroBatch) -> int:
         if batch.dynamic and batch.max_tokens:
@@ -96,5 +91,22 @@ def _activations(spec: ModelSpec, samples: int, length: float, counts: Parameter
     tokens = tokens_in(spec.training)
     mini_batch = ceil(spec.mini_batch * samples * on_each_rank / spec.data_size)
     in_flight = min(tokens * (spec.pp - counts.stage), max(tokens, mini_batch))
-    saved = estimates.layer_input if spec.recomputes else estimates.layer_activations
-    return max(scoring, (counts.layers or dims.layers) * saved(dims, in_flight) + forward(tokens))
+    layers = counts.layers or dims.layers
+    recomputed, at_once = _recomputation(spec, layers)
+    saved = (layers - recomputed) * estimates.layer_activations(dims, in_flight)
+    saved += ceil(recomputed / at_once) * estimates.layer_input(dims, in_flight)
+    again = (at_once - 1) * estimates.layer_activations(dims, tokens) + forward(tokens)
+    return max(scoring, saved + again)
+
+
+def _recomputation(spec: ModelSpec, layers: int) -> tuple[int, int]:
+    """How many of a rank's layers the backward pass runs again, and how many of those at once."""
+    if not spec.recomputes:
+        return 0, 1
+    if not spec.is_megatron:
+        return layers, 1
+    chunks = spec.vpp or 1
+    number = min(spec.transformer.get("recompute_num_layers") or 1, ceil(layers / chunks))
+    if spec.transformer.get("recompute_method") == "block":
+        return min(layers, number * chunks), 1
+    return layers, number

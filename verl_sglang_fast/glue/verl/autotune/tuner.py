@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from math import lcm
+from math import ceil, lcm
 from typing import Any
 
 from verl_sglang_fast.errors import ConfigError
@@ -16,7 +16,7 @@ from verl_sglang_fast.glue.verl.division import indivisible, model_numbers
 from verl_sglang_fast.glue.verl.fp8_layout import cut_blocks
 from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.glue.verl.server_arguments import server_arguments
-from verl_sglang_fast.glue.verl.spec import NO_ENGINE, ROLES, JobSpec, Origin, TrainerSpec
+from verl_sglang_fast.glue.verl.spec import NO_ENGINE, ROLES, JobSpec, Origin, RolloutSpec, TrainerSpec
 from verl_sglang_fast.glue.verl.stack import is_available
 from verl_sglang_fast.memory.budget import Budget, decide, fits
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
@@ -30,7 +30,10 @@ Measure = Callable[[dict[str, Any]], EngineFootprint]
 """Takes SGLang's arguments."""
 
 _TP, _EP = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLES['actor']}.megatron.expert_model_parallel_size"
+_TRAINERS_TP = f"{ROLES['actor']}.megatron.tensor_model_parallel_size"
 _MOST_NODE_DOUBLINGS = 5
+_MOST_TENSOR_SHARDS = 8
+"""A trainer's must share a node."""
 _OPTIMIZER = f"{ROLES['actor']}.optim.override_optimizer_config"
 """verl 0.5 has no such section, and would ignore one."""
 _OPTIMIZER_ON_THE_CPU = {
@@ -52,18 +55,21 @@ class Tuner:
     fields: Mapping[str, Any]
     """The model's config.json."""
     measure: Measure
-    _footprints: dict[tuple[int, str | None], EngineFootprint] = field(default_factory=dict)
+    host_limit: int | None = None
+    _footprints: dict[tuple[object, ...], EngineFootprint] = field(default_factory=dict)
     _verdicts: dict[frozenset[tuple[str, Any]], bool] = field(default_factory=dict)
 
-    def budget(self) -> Budget:
-        return decide(self._job(self.spec))
+    def budget(self, changed: JobSpec | None = None) -> Budget:
+        return decide(self._job(changed or self.spec))
 
     def _job(self, spec: JobSpec) -> Job:
         """Of our `spec`, or of a changed one."""
-        arguments, kind = server_arguments(spec, self.fields), (spec.rollout.engine_size, spec.rollout.quantization)
+        rollout, arguments = spec.rollout, server_arguments(spec, self.fields)
+        kind = rollout.engine_size, rollout.attention_groups, rollout.ep, rollout.quantization
         if kind not in self._footprints:
             self._footprints[kind] = self.measure(arguments)
-        footprint, ranks = self._footprints[kind], len(self.snapshots)
+        footprint = self._footprints[kind]
+        ranks = len(self.snapshots)
         gpus = gpus_of(self.spec, ranks, self.snapshots, footprint)
         if spec is not self.spec:
             # What was measured beside the models stays as it was, whatever becomes of them.
@@ -72,32 +78,50 @@ class Tuner:
             gpus = tuple(replace(gpu, occupied=gpus[n % len(gpus)].occupied) for n, gpu in enumerate(changed))
         hosts = {snapshot.host: snapshot.host_memory for snapshot in self.snapshots if snapshot.host_memory}
         peers = expected_peers(spec, ranks, self.snapshots)
-        return replace(job_of(spec, ranks, gpus, footprint, arguments), hosts=hosts, peers=peers)
+        return replace(
+            job_of(spec, ranks, gpus, footprint, arguments), hosts=hosts, host_limit=self.host_limit, peers=peers
+        )
 
     def remedy(self) -> list[str] | None:
         """Hydra overrides, or None if no change that we know of is enough."""
         origin, trainer = self.spec.origin, self.spec.trainer
         if origin is None or trainer is None:
             return None
-        cheap, sizes = list(self._changes(trainer)), {} if self.spec.mode == NO_ENGINE else {_TP: self.spec.rollout.tp}
-        if trainer.actor.is_megatron and model_numbers(self.fields)["experts"]:
-            sizes[_EP] = trainer.actor.ep
+        found = None
+        if self.host_limit is not None and fits(replace(self._job(self.spec), host_limit=None)):
+            nodes = [{"trainer.nnodes": trainer.nodes << number} for number in range(1, _MOST_NODE_DOUBLINGS + 1)]
+            found = self._search([{f"{PREFIX}.offload": "auto"}, *nodes])
+        found = found or self._remedy_for_the_gpus(trainer)
+        return None if found is None else as_overrides(found, origin)
+
+    def _remedy_for_the_gpus(self, trainer: TrainerSpec) -> list[Change] | None:
+        assert self.spec.origin is not None
+        actor = trainer.actor
+        sizes = {} if self.spec.mode == NO_ENGINE else {_TP: self.spec.rollout.tp}
+        if actor.is_megatron and model_numbers(self.fields)["experts"]:
+            sizes[_EP] = actor.ep
+        if actor.is_megatron:
+            sizes[_TRAINERS_TP] = actor.tp
         layouts = self._larger_layouts(sizes, trainer.ranks, [])
-        cheap += layouts
-        if trainer.actor.is_megatron and trainer.actor.optimizer.host_fraction < 1 and origin.has(_OPTIMIZER):
+        cheap = [*self._changes(trainer), *layouts]
+        if actor.is_megatron and actor.optimizer.host_fraction < 1 and self.spec.origin.has(_OPTIMIZER):
             cheap.append(_OPTIMIZER_ON_THE_CPU)
 
-        def search(changes: list[Change]) -> list[Change] | None:
-            return smallest_change([change for change in changes if origin.not_yet(change)], self._fits)
-
-        found = search([*cheap, *self._fp8(layouts)])
+        found = self._search([*cheap, *self._fp8(layouts)])
         for doublings in range(1, _MOST_NODE_DOUBLINGS + 1):  # in bf16, which allows larger engines than FP8
-            if found is None:
-                nodes = [{"trainer.nnodes": trainer.nodes << doublings}]
-                more = [*nodes, *self._larger_layouts(sizes, trainer.ranks << doublings, [*layouts, *nodes])]
-                layouts, cheap = [*layouts, *more], [*cheap, *more]
-                found = search(cheap) if self._fits(cheap) else None
-        return None if found is None else as_overrides(found, origin)
+            if found is not None:
+                break
+            nodes = {"trainer.nnodes": trainer.nodes << doublings}
+            more = [nodes, *self._larger_layouts(sizes, trainer.ranks << doublings, [*layouts, nodes])]
+            layouts += more
+            cheap += more
+            if self._fits(cheap):
+                found = self._search(cheap)
+        return found
+
+    def _search(self, changes: list[Change]) -> list[Change] | None:
+        assert self.spec.origin is not None
+        return smallest_change(list(filter(self.spec.origin.not_yet, changes)), self._fits)
 
     def _changed(self, changes: list[Change]) -> JobSpec:
         assert self.spec.origin is not None
@@ -108,41 +132,38 @@ class Tuner:
         if key not in self._verdicts:
             spec = self._changed(changes)
             try:
-                self._verdicts[key] = self._is_valid(spec) and fits(self._job(spec))
+                self._verdicts[key] = is_valid(spec, self.fields) and fits(self._job(spec))
             except ConfigError:  # SGLang cannot split the model that way
                 self._verdicts[key] = False
         return self._verdicts[key]
-
-    def _is_valid(self, spec: JobSpec) -> bool:
-        return not indivisible(spec, self.fields) and not cut_blocks(spec, self.fields)
 
     def _cluster_for(self, spec: JobSpec) -> tuple[int, list[GpuSnapshot]]:
         """The changed job's number of ranks, and enough of its GPUs to fill whole replicas. Added nodes are alike."""
         old, new = self.spec.trainer, spec.trainer
         assert old is not None and new is not None
-        more_nodes, more_experts = new.nodes // old.nodes, new.actor.ep // old.actor.ep
-        more_shards = 1 if old.actor.is_megatron else more_nodes
+        more_nodes = dense_shards = expert_shards = new.nodes // old.nodes
+        if old.actor.is_megatron:
+            dense_shards = new.actor.tp // old.actor.tp
+            expert_shards = new.actor.ep * new.actor.etp // (old.actor.ep * old.actor.etp)
 
         @cache
         def divided(counts: ParameterCounts) -> ParameterCounts:
-            return replace(
-                counts, dense=counts.dense // more_shards, expert=counts.expert // more_experts // more_shards
-            )
+            return replace(counts, dense=counts.dense // dense_shards, expert=counts.expert // expert_shards)
 
         snapshots = []
         for snapshot in self.snapshots:
             parameters = {role: divided(counts) for role, counts in snapshot.parameters.items()}
             snapshots.append(replace(snapshot, parameters=parameters))
         ranks = len(snapshots)
-        return ranks * more_nodes, snapshots * (lcm(ranks, spec.rollout.engine_size) // ranks)
+        for number in range(ranks, lcm(ranks, spec.rollout.engine_size)):
+            twin = snapshots[number - ranks]
+            snapshots.append(replace(twin, host=f"{twin.host}+"))
+        return ranks * more_nodes, snapshots
 
     def _changes(self, trainer: TrainerSpec) -> Iterator[Change]:
         """From cheap to dear."""
         rollout = self.spec.rollout
-        if rollout.fraction is not None:
-            if rollout.sglang_arguments.get("mem_fraction_static") is not None:
-                yield {f"{ROLLOUT}.engine_kwargs.sglang.mem_fraction_static": None}
-            yield {f"{ROLLOUT}.gpu_memory_utilization": "auto"}
+        yield from own_fraction_removed(rollout)
         yield {f"{PREFIX}.bucket_mb": "auto"}
         yield {f"{PREFIX}.sleep": "auto"}
         yield {f"{ROLLOUT}.free_cache_engine": True}
@@ -158,27 +179,26 @@ class Tuner:
                 prefix = f"{ROLES[model.role]}.megatron.override_transformer_config.recompute"
                 yield {f"{prefix}_granularity": "full", f"{prefix}_method": "uniform", f"{prefix}_num_layers": 1}
 
-        batches = {}
-        for model in models:
-            if model.role == "ref":
-                batches[f"{ROLES['ref']}.log_prob"] = model.scoring
-            else:
-                batches[f"{ROLES[model.role]}.ppo"] = model.training
-        batches[f"{ROLLOUT}.log_prob"] = trainer.actor.scoring
-        for prefix, batch in batches.items():
-            yield {f"{prefix}_micro_batch_size_per_gpu": 1}
-            if (batch.max_tokens or 0) > rollout.sequence_length:
-                yield {f"{prefix}_max_token_len_per_gpu": rollout.sequence_length}
+        for prefix, (model, batch) in trainer.micro_batches.items():
+            least = ceil(rollout.sequence_length / model.sequence_split)
+            if not batch.dynamic:
+                yield {f"{prefix}_micro_batch_size_per_gpu": 1}
+            elif (batch.max_tokens or 0) > least:
+                yield {f"{prefix}_max_token_len_per_gpu": least}
+        if not self.fields.get("vision_config"):  # verl has the kernel only for some of those
+            yield {"actor_rollout_ref.model.use_fused_kernels": True}
 
     def _larger_layouts(self, sizes: dict[str, int], ranks: int, taken: list[Change]) -> list[Change]:
-        """Larger engines and more expert groups, as far as these GPUs allow. It updates `sizes`."""
+        """Larger engines, more expert groups and more tensor shards, as far as these GPUs allow. It updates `sizes`."""
         rollout, found = self.spec.rollout, list[Change]()
         for key in sizes:
             while 2 * sizes[key] <= ranks:
                 change = {key: 2 * sizes[key]}
+                if key == _TRAINERS_TP and 2 * sizes[key] > _MOST_TENSOR_SHARDS:
+                    break
                 if key == _TP and rollout.ep > 1:  # verl ties it to the engine's size
                     change[f"{ROLLOUT}.expert_parallel_size"] = 2 * sizes[key] * rollout.dp
-                if not self._is_valid(self._changed([*taken, *found, change])):
+                if not is_valid(self._changed([*taken, *found, change]), self.fields):
                     break
                 sizes[key] *= 2
                 found.append(change)
@@ -187,17 +207,31 @@ class Tuner:
     def _fp8(self, taken: list[Change]) -> list[Change]:
         """With the largest engine whose shards are whole blocks, if there is one."""
         spec = self._changed(taken)
-        if spec.rollout.quantization or self.spec.mode == NO_ENGINE:
-            return []
-        if self.fields.get("model_type") in _NOT_IN_FP8 or not is_available(FP8):
+        if spec.rollout.quantization or self.spec.mode == NO_ENGINE or not may_take_fp8(self.fields):
             return []
         tp = spec.rollout.tp
         while tp >= self.spec.rollout.tp:
             for ep in (1, tp * spec.rollout.dp):
-                if self._is_valid(replace(spec, rollout=replace(spec.rollout, quantization="fp8", tp=tp, ep=ep))):
+                in_fp8 = replace(spec.rollout, quantization="fp8", tp=tp, ep=ep)
+                if is_valid(replace(spec, rollout=in_fp8), self.fields):
                     return [{f"{ROLLOUT}.quantization": "fp8", _TP: tp, f"{ROLLOUT}.expert_parallel_size": ep}]
             tp //= 2
         return []
+
+
+def is_valid(spec: JobSpec, fields: Mapping[str, Any]) -> bool:
+    return not indivisible(spec, fields) and not cut_blocks(spec, fields)
+
+
+def may_take_fp8(fields: Mapping[str, Any]) -> bool:
+    return fields.get("model_type") not in _NOT_IN_FP8 and is_available(FP8)
+
+
+def own_fraction_removed(rollout: RolloutSpec) -> Iterator[Change]:
+    if rollout.fraction is not None:
+        if rollout.sglang_arguments.get("mem_fraction_static") is not None:
+            yield {f"{ROLLOUT}.engine_kwargs.sglang.mem_fraction_static": None}
+        yield {f"{ROLLOUT}.gpu_memory_utilization": "auto"}
 
 
 def as_overrides(changes: list[Change], origin: Origin) -> list[str]:

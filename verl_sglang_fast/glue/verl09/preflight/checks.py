@@ -20,8 +20,8 @@ from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.glue.verl.path import ruled_out
 from verl_sglang_fast.glue.verl.spec import ROLES, JobSpec
 from verl_sglang_fast.glue.verl.stack import V09, check_stack, features_of
+from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine, Edit, keep_a_typed_fraction, needed_edits
 from verl_sglang_fast.glue.verl09.preflight.nodes import check_nodes_when_ray_starts
-from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine, stale_settings
 from verl_sglang_fast.glue.verl09.trainer.offload_mode import choose_offload
 from verl_sglang_fast.glue.verl09.variables import SECTION
 from verl_sglang_fast.log import logger
@@ -36,34 +36,37 @@ _IGNORED_LAYERS = "SGLANG_FP8_IGNORED_LAYERS"
 
 def check_config(config: DictConfig, line: CommandLine | None = None, quiet_about_stack: bool = False) -> None:
     """Runs on the driver, where the model's folder need not be."""
+    launching = line is None and HydraConfig.initialized()
+    if launching:
+        line = CommandLine(HydraConfig.get().job.config_name, list(HydraConfig.get().overrides.task))
+    line = line or CommandLine()
+    keep_a_typed_fraction(config, line)
     spec = parse_job(config)
     warnings = check_stack(V09, features_of(spec))
     if quiet_about_stack:
         warnings.clear()
-    launching = line is None and HydraConfig.initialized()
-    if launching:
-        line = CommandLine(HydraConfig.get().job.config_name, list(HydraConfig.get().overrides.task))
     fields = read_config_if_here(Path(spec.rollout.model_path).expanduser())
-    for warning in (*warnings, *review(config, spec, line or CommandLine(), fields)):
+    for warning in (*warnings, *review(config, spec, needed_edits(config, spec, line), fields)):
         logger.warning("sglang_fast: %s", warning)
     if launching and spec.trainer:
         check_nodes_when_ray_starts(spec.trainer.nodes)
 
 
-def review(config: DictConfig, spec: JobSpec, line: CommandLine, fields: Mapping[str, Any]) -> list[str]:
+def review(config: DictConfig, spec: JobSpec, edits: list[Edit], fields: Mapping[str, Any]) -> list[str]:
     """Raise if the job cannot run. Otherwise return what it will ignore. `fields` are the model's config.json."""
-    stale = list(stale_settings(config, line))
     faults = [*option_faults(config.actor_rollout_ref.rollout), *_faults(spec, fields)]
     bad_sizes = list(size_faults(config))
     undivided = bad_sizes or indivisible(spec, fields)
     cut = None if undivided else cut_blocks(spec, fields, sizing_variables(config))
     if cut and not _leaves_layers_unquantized(config, fields):
         faults.append(cut)
-    fatal = faults or undivided or any(setting.fatal for setting in stale)
-    meant = {key: value for setting in stale for key, value in setting.meant.items()}
+    fatal = faults or undivided or any(edit.fatal for edit in edits)
+    meant = {key: value for edit in edits for key, value in edit.meant.items()}
     if meant and spec.origin and not bad_sizes:  # not a second message for the same cause
         undivided = undivided and indivisible(spec.origin.changed(meant), fields)
-    found = [*(setting.message for setting in stale), *faults, *undivided]
+    found = [*(edit.message for edit in edits), *faults, *undivided]
+    if config.algorithm.adv_estimator == "grpo" and spec.rollout.samples == 1:
+        found.append(f"GRPO has no baseline with one sample a prompt. Write {ROLLOUT}.n=4 or more.")
     if fatal:
         raise ConfigError.listing(found)
     if cut:
@@ -96,6 +99,8 @@ def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
     yield from ruled_out(replace(spec, trainer=None) if rollout.own_nodes else spec)
     if torch_is_for_rocm():
         yield ROCM_REFUSAL
+    if rollout.quantization not in (None, "fp8"):
+        yield f"{ROLLOUT}.quantization is {rollout.quantization!r}. With SGLang, verl takes only fp8 or null."
     if engine.get("enable_eplb"):
         yield (
             "SGLang's expert rebalancing moves experts while it runs, after which no sync puts them right. "

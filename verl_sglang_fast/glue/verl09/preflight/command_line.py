@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from verl_sglang_fast.glue.seam import Function, argument_of
 from verl_sglang_fast.glue.verl.names import ROLLOUT, follow, is_ours
+from verl_sglang_fast.intercept.old_overrides import compose_call_leniently
 
 
 def explain_removed_settings(hydras_compose: Function, *args: Any, **kwargs: Any) -> Any:
@@ -14,20 +14,14 @@ def explain_removed_settings(hydras_compose: Function, *args: Any, **kwargs: Any
 
     See https://hydra.cc/docs/advanced/override_grammar/basic/
     """
-    try:
-        return hydras_compose(*args, **kwargs)
-    except Exception:
-        overrides = argument_of("overrides", hydras_compose, args, kwargs)
-        if not overrides:
-            raise
-    from verl_sglang_fast.glue.verl09.preflight.checks import check_config
-    from verl_sglang_fast.glue.verl09.preflight.stale import CommandLine
+    config, refused = compose_call_leniently(hydras_compose, args, kwargs)
+    if refused:
+        from verl_sglang_fast.glue.verl09.preflight.checks import check_config
+        from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine
 
-    call = inspect.signature(hydras_compose).bind(*args, **kwargs)
-    line = CommandLine(call.arguments.get("config_name"), overrides)
-    call.arguments["overrides"] = line.without_removed()
-    check_config(hydras_compose(*call.args, **call.kwargs), line)
-    return hydras_compose(*args, **kwargs)
+        name, overrides = (argument_of(each, hydras_compose, args, kwargs) for each in ("config_name", "overrides"))
+        check_config(config, CommandLine(name, overrides, refused))
+    return config
 
 
 def hand_over_generation(hydras_run: Function, *args: Any, **kwargs: Any) -> Any:

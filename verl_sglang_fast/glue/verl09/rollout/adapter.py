@@ -172,9 +172,9 @@ class FastServerAdapter(ServerAdapter):
             if not self.spec.frees_cache:
                 self._offloader.end_update()
 
-    def after_sleep(self) -> None:
+    def after_sleep(self, fetch_actor: bool) -> None:
         if self._offloader:
-            self._offloader.after_sleep()
+            self._offloader.after_sleep(fetch_actor)
 
     def last_switch(self) -> Switch:
         offload = self._offloader.last_step if self._offloader else None

@@ -17,8 +17,10 @@ from verl_sglang_fast.glue.verl09.rollout.adapter import FastServerAdapter, Swit
 from verl_sglang_fast.glue.verl09.rollout.workers import rollout_worker
 from verl_sglang_fast.memory.job import GIB
 
-_unlogged: list[object] = []
+_synced: list[object] = []
 """The replicas of the last standalone sync, until its metrics are logged."""
+_slept: set[object] = set()
+"""Those beside the trainer that have slept in this step, and so get a sync before its end."""
 
 
 @runtime_checkable
@@ -32,26 +34,36 @@ class TimedReplica(Protocol):
 
 
 def note_standalone_sync(replicas: Sequence[object]) -> None:
-    _log_with_the_next_record()
-    _unlogged[:] = replicas
+    _log_with_verls_records()
+    _synced[:] = replicas
+
+
+def note_sleep(replica: object) -> None:
+    _log_with_verls_records()
+    _slept.add(replica)
 
 
 def take_step_metrics(replicas: Sequence[object], update_s: float | None = None) -> dict[str, float]:
     figures = step_metrics(replicas, update_s)
-    _unlogged.clear()
+    _synced.clear()
+    _slept.clear()
     return figures
 
 
 @functools.cache
-def _log_with_the_next_record() -> None:
-    """The fully asynchronous trainer and the one-step-off one ask for no metrics of a sync.
+def _log_with_verls_records() -> None:
+    """Only verl's default trainer asks for the metrics of a sync. All others, a recipe's too, log through this.
 
-    See https://github.com/verl-project/verl/blob/v0.9.1/verl/experimental/separation/ray_trainer.py
+    See https://github.com/verl-project/verl/blob/v0.9.1/verl/trainer/ppo/ray_trainer.py#L1802
     """
 
     @seams.LOG_METRICS.wrap
     def add_ours(verls_log: Function, tracking: object, data: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return verls_log(tracking, {**data, **take_step_metrics(_unlogged)}, *args, **kwargs)
+        if _synced:
+            data = {**data, **take_step_metrics(_synced)}
+        elif _slept and "timing_s/step" in data:
+            data = {**data, **take_step_metrics(list(_slept), data.get("timing_s/update_weights"))}
+        return verls_log(tracking, data, *args, **kwargs)
 
 
 def step_metrics(replicas: Sequence[object], update_s: float | None = None) -> dict[str, float]:

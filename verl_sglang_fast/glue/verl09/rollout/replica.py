@@ -25,14 +25,14 @@ from verl_sglang_fast.glue.verl.spec import JobSpec, Origin, RolloutSpec
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.glue.verl09.rollout.adapter import ReplicaInfo
 from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import FastCheckpointEngine
-from verl_sglang_fast.glue.verl09.rollout.metrics import note_standalone_sync
+from verl_sglang_fast.glue.verl09.rollout.metrics import note_sleep, note_standalone_sync
 from verl_sglang_fast.glue.verl09.rollout.server import LAUNCH_KEY, FastHttpServer
 from verl_sglang_fast.glue.verl09.rollout.standalone import build_if_members_changed
 from verl_sglang_fast.glue.verl09.rollout.tuning import Tuning, tune
 from verl_sglang_fast.glue.verl09.rollout.workers import rollout_worker, trainers_by_role
 from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine, meter, stores_of, trainer_of
 from verl_sglang_fast.log import log_block
-from verl_sglang_fast.memory.job import GIB, PARAMETERS
+from verl_sglang_fast.memory.job import GIB
 from verl_sglang_fast.offload.offloader import Offloader
 
 _tunings: WeakKeyDictionary[Any, asyncio.Future[Tuning]] = WeakKeyDictionary()
@@ -49,7 +49,7 @@ class FastReplica(SGLangReplica):
         root = config._get_root() if isinstance(config, DictConfig) else None
         self._job = root if isinstance(root, DictConfig) and "actor_rollout_ref" in root else None
         self._trainer: Any = None
-        self._fetches_actor = False
+        self._prefetches = self._fetches_actor = self._syncs_each_step = False
 
     async def init_hybrid(self, worker_group: Any) -> None:
         self._trainer = worker_group
@@ -114,16 +114,19 @@ class FastReplica(SGLangReplica):
         summaries: list[dict[str, str]] = await asyncio.gather(
             *(run_in_worker(each, connect, info) for each in workers)
         )
-        if spec.trainer and spec.trainer.scores_after_sleep and spec.rollout.frees_cache:
-            self._fetches_actor = launch.offload.prefetch and ("actor", PARAMETERS) not in launch.offload.kept
+        self._syncs_each_step = bool(spec.trainer and spec.trainer.synchronous)
+        self._prefetches = launch.offload.prefetch
+        self._fetches_actor = bool(spec.trainer and spec.trainer.scores_after_sleep and spec.rollout.frees_cache)
         return summaries[0]
 
     async def sleep(self) -> None:
         started = time.perf_counter()
         await super().sleep()
-        if self._fetches_actor:
-            await asyncio.gather(*(run_in_worker(worker, _after_sleep) for worker in self.workers))
+        if self._prefetches:
+            await asyncio.gather(*(run_in_worker(each, _after_sleep, self._fetches_actor) for each in self.workers))
         self.sleep_s = time.perf_counter() - started
+        if self._syncs_each_step:
+            note_sleep(self)
 
     async def abort_all_requests(self, *args: Any, **kwargs: Any) -> Any:
         self._paused_at = time.perf_counter()
@@ -175,8 +178,8 @@ def _connect_trainer(actor: object, info: ReplicaInfo) -> Any:
     return worker.rollout.connect(trainer_of(worker.actor.engine), info, offloader)
 
 
-def _after_sleep(actor: object) -> None:
-    rollout_worker(actor).rollout.after_sleep()
+def _after_sleep(actor: object, fetch_actor: bool) -> None:
+    rollout_worker(actor).rollout.after_sleep(fetch_actor)
 
 
 def _connect_checkpoint_engine(actor: Any, info: ReplicaInfo) -> Any:

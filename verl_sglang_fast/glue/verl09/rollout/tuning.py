@@ -15,6 +15,7 @@ from verl.utils.fs import copy_to_local
 
 from verl_sglang_fast.glue.verl.autotune.launch import Launch, Outcome, decide_launch
 from verl_sglang_fast.glue.verl.remote import run_in_worker
+from verl_sglang_fast.glue.verl.server_arguments import with_verls_blocks
 from verl_sglang_fast.glue.verl.spec import JobSpec
 from verl_sglang_fast.glue.verl09.rollout.workers import own_gpu, trainers_by_role
 from verl_sglang_fast.glue.verl09.trainer.engine import offloadable_parts
@@ -84,6 +85,6 @@ def _decide(spec: JobSpec, snapshots: list[GpuSnapshot]) -> Outcome:
     def measure(server_arguments: dict[str, Any]) -> EngineFootprint:
         from verl_sglang_fast.glue.sglang import meta_model
 
-        return meta_model.measure_engine(folder, server_arguments)[1]
+        return meta_model.measure_engine(folder, with_verls_blocks(server_arguments, fields))[1]
 
     return decide_launch(spec, snapshots, fields, measure)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from verl_sglang_fast.glue.seam import OFFLOAD
@@ -39,12 +38,12 @@ def choose_offload(job: JobSpec) -> OffloadMode:
     return OffloadMode(wanted)
 
 
-def expected_offloadable(job: JobSpec, roles: Iterable[str]) -> frozenset[TrainerPart]:
+def expected_offloadable(job: JobSpec) -> frozenset[TrainerPart]:
     """For `plan`. A launch asks the models themselves."""
     if job.trainer is None or choose_offload(job).mode == "stock":
         return frozenset()
     parts = set()
-    for role in roles:
+    for role in job.trainer.roles:
         model = job.trainer.models[role]
         trains = role != "ref"
         if not model.is_megatron or _model_facts(model, trains).obstacle():
@@ -65,7 +64,7 @@ def _model_facts(model: ModelSpec, trains: bool) -> ModelFacts:
 
 def _optimizer_facts(optimizer: OptimizerSpec) -> OptimizerFacts:
     return OptimizerFacts(
-        runs_on_cpu=bool(optimizer.host_fraction),
+        runs_on_cpu=optimizer.on_cpu,
         is_distributed_adam=optimizer.name == "adam",
         has_fp8_moments=optimizer.moments_itemsize not in _UNQUANTIZED_MOMENTS,
     )
