@@ -59,9 +59,9 @@ class SizedServer:
         budget = Tuner(parse_job(job), snapshots, self.fields, lambda a: measure_engine(self.folder, a)[1]).budget()
         decision = budget.tightest
         predicted = {"weights": budget.job.engine.weights / GIB, "pools": budget.kv_bytes(decision) / GIB}
-        os.environ["PYTHONPATH"] = os.pathsep.join(
-            [str(Path(__file__).with_name("shared_gpu")), os.environ["PYTHONPATH"]]
-        )
+        folders = [str(Path(__file__).with_name("shared_gpu")), *os.environ["PYTHONPATH"].split(os.pathsep)]
+        folders.insert(0, folders.pop(1))  # the portable stack's `sitecustomize` runs the next one, and must be first
+        os.environ["PYTHONPATH"] = os.pathsep.join(folders)
         os.environ.update(TEST_SHARED_GPU="0", TEST_CARD_BYTES=str(card), CUDA_VISIBLE_DEVICES="0,1")
         os.environ["TEST_LISTED_GPUS"] = "0,1"
         ranks = {"tp_size": 2, "dp_size": groups, "enable_dp_attention": groups > 1, "disable_custom_all_reduce": True}

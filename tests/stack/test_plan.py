@@ -9,6 +9,7 @@ import pytest
 from harness import published
 from harness.jobs import ACTOR, GRPO, MEGATRON, OFFLOADED, OURS, ROLLOUT, verl_job
 from harness.processes import started
+from transformers import SeedOssConfig
 
 from verl_sglang_fast.cli import main
 from verl_sglang_fast.glue.verl.config import parse_job
@@ -86,6 +87,15 @@ def test_other_kinds_of_job(plan, overrides, path, share):
         if share
         else figures["engine_weights_gib"] < 0.9 * whole
     )
+
+
+@pytest.mark.stack
+def test_a_model_that_sglang_takes_from_transformers(tmp_path, plan):
+    SeedOssConfig(num_hidden_layers=2, architectures=["SeedOssForCausalLM"], dtype="bfloat16").save_pretrained(
+        tmp_path / "seed"
+    )
+    figures = plan(f"{ACTOR}.strategy=fsdp2", f"{ROLLOUT}.tensor_model_parallel_size=1", f"{MODEL}={tmp_path / 'seed'}")
+    assert figures["engine_weights_gib"] == pytest.approx(figures["stock_received_gib_per_rank"], rel=0.01)
 
 
 @pytest.mark.stack

@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ JOB, REFUSED, OUTCOME = "job.json", "refused.json", "outcome.json"
 GUARDED = "guarded-{}"
 """A file for each process in which Ray cannot start the user's own job, by its id."""
 
+_FORWARDING_S = 2
+"""For Ray to print its workers' last lines, which hold the last step."""
 _ROLLOUT = "actor_rollout_ref.rollout"
 _OF_THE_PROCESS = ("${oc.env:", "${hydra:", "${now:")
 _OF_THE_MODEL = ("HF_", "HUGGINGFACE_", "SGLANG_FP8_IGNORED_LAYERS", "SGLANG_SHARED_EXPERT_TP1")
@@ -113,7 +116,8 @@ def run_job(hydras_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         traceback.print_exc()
         outcome = {"raised": type(getattr(error, "cause", None) or error).__name__}
     if "ray" in sys.modules:
-        sys.modules["ray"].shutdown()  # it prints the last lines of the workers
+        time.sleep(_FORWARDING_S)
+        sys.modules["ray"].shutdown()
     _report_and_wait(order, outcome)
 
 

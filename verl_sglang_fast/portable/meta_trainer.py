@@ -110,8 +110,9 @@ def _without_layer(task: Any) -> tuple[str, object]:
 def _build(bridge: Any, layout: Layout) -> list[Any]:
     leave_out_query_norm()
     provider = bridge.to_megatron_provider(load_weights=False)
+    without_mtp = {name: None for name in ("mtp_num_layers", "mtp_hybrid_override_pattern") if hasattr(provider, name)}
     overrides = {
-        **({} if layout.mtp else {"mtp_num_layers": None}),
+        **({} if layout.mtp else without_mtp),
         **layout.transformer,
         **MEGATRON_WITHOUT_FUSIONS,
         "context_parallel_size": layout.cp,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,20 @@ from verl_sglang_fast.errors import ConfigError
 _MODEL = "actor_rollout_ref.model.path"
 
 
-def find_folder(path: str, cwd: Path = Path()) -> Path:
-    """Of a model on the Hugging Face hub, it fetches only config.json, or takes that from the cache."""
+def find_folder(path: str, cwd: Path = Path(), with_code: bool = False) -> Path:
+    """Of a model on the Hugging Face hub, it fetches no weights. Offline, it uses the cache."""
     folder = cwd / Path(path).expanduser()
     if folder.exists():
         return folder.resolve()
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     missing = f"there is no folder {folder}"
     try:
-        return Path(hf_hub_download(path, "config.json")).parent
+        folder = Path(hf_hub_download(path, "config.json")).parent
+        if with_code:
+            with suppress(OSError, httpx.HTTPError):  # most models need none, and the build says if this one does
+                snapshot_download(path, revision=folder.name, allow_patterns="*.py")
+        return folder
     except errors.HFValidationError as error:  # not an id either
         raise ConfigError(f"{missing}. Set {_MODEL} to one that holds the model's config.json.") from error
     except (errors.LocalEntryNotFoundError, httpx.TransportError) as error:

@@ -109,7 +109,7 @@ def _checked(config: DictConfig, edits: list[str], hardware: Hardware, cwd: Path
     made = [Edit(message) for message in edits]  # a refusal lists them too
     stack_warnings = check_stack(V09, features_of(spec) | {TUNING, PLAN})
     try:
-        source = find_folder(spec.rollout.model_path, cwd)
+        source = find_folder(spec.rollout.model_path, cwd, spec.rollout.trust_remote_code)
         fields = read_config(source)
     except ConfigError as unread:
         try:

@@ -99,8 +99,8 @@ class Trial(Struct):
             return "Every sync was proved bit-exact."
         if self.passed:
             return (
-                f"Passed: the engine's log-probabilities are within {ours.logprob_gap} of the trainer's. The job does "
-                f"not take direct ({self.why_not_direct}), so its syncs have no second path to be proved against."
+                f"Passed: the engine's log-probabilities are within {ours.logprob_gap} of the trainer's. Only a sync "
+                f"by direct is proved bit for bit, and this job takes {ours.path}: {self.why_not_direct}."
             )
         if ours.failure:
             return f"Not proved: the job failed under {ROLLOUT_NAME}. Its log has the cause."

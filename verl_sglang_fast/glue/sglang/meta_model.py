@@ -20,6 +20,7 @@ from sglang.srt.distributed import parallel_state
 from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from verl_sglang_fast.errors import ConfigError, describe
 from verl_sglang_fast.glue.seam import replaced
@@ -44,6 +45,15 @@ class MetaEngine:
     model: nn.Module
     config: Any
     server_args: Any
+
+
+class _KeepOnMeta(TorchFunctionMode):
+    """For a model that it takes from transformers, SGLang builds on meta tensors itself, and then allocates them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.empty_like and args[0].is_meta:
+            kwargs = {**(kwargs or {}), "device": "meta"}
+        return function(*args, **(kwargs or {}))
 
 
 def meta_engine(folder: Path | str, rank: int, **arguments: Any) -> MetaEngine:
@@ -89,6 +99,7 @@ def meta_engine(folder: Path | str, rank: int, **arguments: Any) -> MetaEngine:
     with (
         set_default_torch_dtype(config.dtype),
         torch.device("meta"),
+        _KeepOnMeta(),
         without_dispatcher if exchanges else nullcontext(),
     ):
         model = loader._initialize_model(config, LoadConfig(), quantization)

@@ -85,5 +85,5 @@ def _why_stream(job: JobSpec) -> str | None:
     if actor.megatron_fsdp:
         return "direct needs Megatron's DDP or FSDP2"
     if actor.strategy == "fsdp":
-        return f"direct needs Megatron's DDP or FSDP2, which is {ROLES['actor']}.strategy=fsdp2"
+        return f"direct needs Megatron's DDP or FSDP2, as with {ROLES['actor']}.strategy=fsdp2"
     return None
