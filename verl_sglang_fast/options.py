@@ -20,7 +20,8 @@ _CHOICES = {
     "sleep": ("auto", "keep", "drop", "backup"),
     "offload": ("flags", "auto", "stock"),
 }
-_SMALLEST_BUCKET_MB, _LARGEST_BUCKET_MB = 1 / 64, 8192
+_SMALLEST_BUCKET_MB = 1 / 64
+_LARGEST_BUCKET_MB = 8192
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+            value = getattr(self, name)
+            if value not in choices:
                 raise ConfigError(f"{PREFIX}.{name} is {value!r}. Use one of: {', '.join(choices)}.")
         size: Any = DEFAULT_BUCKET_MB if self.bucket_mb == "auto" else self.bucket_mb
         if type(size) not in (int, float) or not _SMALLEST_BUCKET_MB <= size <= _LARGEST_BUCKET_MB:

@@ -97,13 +97,15 @@ def import_as_a_job_would() -> None:
 
 
 def _version_in_source(path: Path) -> str | None:
-    if version := _read(path / "version" / "version").strip():  # verl
+    version = _read(path / "version" / "version").strip()
+    if version:  # verl
         return version
     parts = dict(_MEGATRON_LINE.findall(_read(path / "package_info.py")))
     if {"MAJOR", "MINOR", "PATCH"} <= parts.keys():
         return f"{parts['MAJOR']}.{parts['MINOR']}.{parts['PATCH']}{parts.get('PRE_RELEASE', '')}"
     for file in ("_version.py", "version.py"):
-        if line := _VERSION_LINE.search(_read(path / file)):
+        line = _VERSION_LINE.search(_read(path / file))
+        if line:
             return line[1]
     return None
 

@@ -15,7 +15,8 @@ from verl_sglang_fast.packages import Package, find_package
 VERL_05 = "0.5.0"
 SGLANG_04 = ("0.4.6.post5", "0.4.8.post1")
 """Our patches of these three replace code that other releases of their time wrote differently."""
-OLDEST_VERL, OLDEST_SGLANG = "0.9.0", "0.5.12"
+OLDEST_VERL = "0.9.0"
+OLDEST_SGLANG = "0.5.12"
 
 
 class Tested(NamedTuple):
@@ -97,7 +98,8 @@ def _is_release(found: str | None, release: str) -> bool:
 
 def _matches(found: str | None, release: str) -> bool:
     """SGLang's post-releases change code, so one that is named must be matched."""
-    have, want = _parse(found), Version(release)
+    have = _parse(found)
+    want = Version(release)
     return have is not None and have.release[: len(want.release)] == want.release and want.post in (None, have.post)
 
 

@@ -177,6 +177,7 @@ def dead_port():
         yield bound.getsockname()[1]
 
 
+@pytest.mark.long
 def test_a_bad_id_a_gated_model_and_no_network_are_told_apart(hub, dead_port, tmp_path):
     assert "shows no such model (status 404)" in refusal(hub.server_port, tmp_path, "a/typo")
     assert "hub cannot be reached" in refusal(dead_port, tmp_path, "a/b")

@@ -42,6 +42,7 @@ def addresses_in_use():
     return found
 
 
+@pytest.mark.long
 def test_grpo_learns_on_the_direct_path(tmp_path, monkeypatch):
     """On two ranks, unless there is a GPU."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)

@@ -53,7 +53,7 @@ def test_try_submits_its_own_runs_of_a_recipe_that_generates_several_times_a_ste
     submit = f'{python} -m ray.scripts.scripts job submit --no-wait --address "http://$DASHBOARD"'
     script = f"{submit} -- {python} -m harness.own_recipe {shlex.join(overrides)}; touch after"
     head = [sys.executable, ray_head.__file__, "dashboard", "1"]
-    status, (_, our_log), report = try_command(files, device, ["bash", "-c", script], around=head)
+    status, (*_, our_log), report = try_command(files, device, ["bash", "-c", script], around=head)
     stock, ours = json.loads(report)["runs"]
     assert status == 0 and not (files / "after").exists() and not (files / "checkpoints").exists()
     assert (stock["steps"], ours["steps"], ours["proved_syncs"]) == (3, 3, 3)

@@ -25,10 +25,10 @@ class ResamplingTrainer(RayPPOTrainer):
         self.async_rollout_manager.generate_sequences = best_of_several
 
 
-class Runner(main_ppo_v0.TaskRunner.__ray_actor_class__):
+class Runner(main_ppo_v0.BaseTaskRunner):
     def run(self, config):
         vars(main_ppo_v0)["RayPPOTrainer"] = ResamplingTrainer
-        super().run(config)
+        main_ppo_v0.TaskRunner.__ray_actor_class__.run(self, config)
 
 
 @hydra.main(str(Path(util.find_spec("verl").origin).parent / "trainer/config"), "ppo_trainer", None)

@@ -17,6 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 from omegaconf import OmegaConf, open_dict
+from sglang.srt.server_args import ServerArgs
 from verl.experimental.teacher_loop import teacher_manager
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
@@ -30,6 +31,7 @@ from verl_sglang_fast.cli.plan.question import Hardware
 from verl_sglang_fast.cli.plan.run import question_for
 from verl_sglang_fast.cli.plan.work import build_and_plan
 from verl_sglang_fast.errors import ConfigError
+from verl_sglang_fast.glue.sglang.arguments import fields_of
 from verl_sglang_fast.glue.verl.autotune.tuner import Tuner
 from verl_sglang_fast.glue.verl.config import parse_job
 from verl_sglang_fast.glue.verl.names import ROLLOUT
@@ -60,6 +62,7 @@ class VerlConfig:
             "override_transformer_config": {field.name for field in dataclasses.fields(TransformerConfig)},
             "override_optimizer_config": {field.name for field in dataclasses.fields(OptimizerConfig)},
             "apply_chat_template_kwargs": {"enable_thinking"},
+            "sglang": fields_of(ServerArgs),
             "sglang_fast": {field.name for field in dataclasses.fields(Options)},
         }
         added = [override[1:].partition("=")[0] for override in overrides if override.startswith("+")]

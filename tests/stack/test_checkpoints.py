@@ -125,7 +125,7 @@ def planned_bytes(save, source, contents):
 
 @pytest.mark.stack
 @pytest.mark.parametrize(
-    "save", ["distributed", "fsdp2", *(pytest.param(n, marks=pytest.mark.long) for n in ("megatron's adapter", "fsdp"))]
+    "save", [name if name == "distributed" else pytest.param(name, marks=pytest.mark.long) for name in SAVES]
 )
 def test_a_faulty_save_raises_and_costs_no_older_checkpoint(checkpoints, tmp_path, save):
     kind, model, extra, contents = SAVES[save]

@@ -25,6 +25,7 @@ DOCTOR = [sys.executable, "-m", "verl_sglang_fast", "doctor"]
 
 
 @pytest.mark.stack
+@pytest.mark.long
 def test_every_node_of_a_cluster_is_checked(tmp_path):
     head, log = [sys.executable, str(Path(__file__).parents[1] / "harness/ray_head.py"), "two-nodes"], tmp_path / "log"
     with scratch_folder() as short:

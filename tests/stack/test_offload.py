@@ -171,6 +171,7 @@ def test_a_write_that_nothing_announces_is_kept_as_under_verls_own_moves(ranks, 
     assert found[0] == found[1] and found[0][0][-1] != untouched[0]
 
 
+@pytest.mark.long
 def test_transformer_engines_precision_aware_optimizer(checkpoints, tmp_path):
     settings = {"optimizer": {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16"}}
     with ranks_on("cpu", checkpoints("qwen3")[0], tmp_path / "store", kind="real_te.OffloadRank") as ranks:

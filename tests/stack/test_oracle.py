@@ -160,6 +160,7 @@ def test_the_host_copy_is_current_after_a_checkpoint_is_loaded(checkpoints, tmp_
 
 
 @pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.long
 def test_python_work_does_not_grow_with_tensors(checkpoints, offload):
     calls = []
     for experts in (8, 256):  # the same bytes

@@ -112,12 +112,17 @@ def test_an_adapter_takes_one_slot_and_is_all_that_a_sync_carries(plan):
 @pytest.mark.stack
 def test_a_short_cache_gets_layouts_that_hold_what_they_promise(plan):
     job = [*GRPO, *OFFLOADED, f"{MEGATRON}.expert_model_parallel_size=8", f"{ROLLOUT}.tensor_model_parallel_size=8"]
-    job += ["data.max_response_length=6000", f"{ROLLOUT}.gpu_memory_utilization=0.5"]
-    model = {"num_hidden_layers": 12, "vocab_size": 8192, "gb": 40}
+    job += [
+        "data.max_response_length=14000",
+        f"{MEGATRON}.tensor_model_parallel_size=4",
+        f"{MEGATRON}.expert_tensor_parallel_size=1",
+        f"{ROLLOUT}.gpu_memory_utilization=0.5",
+    ]
+    model = {"num_hidden_layers": 12, "n_routed_experts": 16, "vocab_size": 8192, "gb": 48}
     short = plan(*job, **model)
     best = short["layouts"][0]
     assert short["gpu_memory_utilization"] == 0.5 and 2 * short["held_sequences"] < best["sequences"]
-    assert short["held_sequences"] == short["kv_cache_tokens"] // (6000 + 512 + 16) < short["wanted_sequences"]
+    assert short["held_sequences"] == short["kv_cache_tokens"] // (14000 + 512 + 16) < short["wanted_sequences"]
     assert " ".join(best["overrides"]) in short["text"]
     changed = plan(*job, *best["overrides"], **model)
     assert changed["fits"] and changed["held_sequences"] == best["sequences"]

@@ -125,7 +125,7 @@ def test_fp8_comes_with_a_correction_and_a_layout_of_whole_blocks(home, recipe, 
     ],
 )
 def test_a_layout_that_cuts_a_block_is_refused_with_the_sizes_that_work(home, monkeypatch, recipe, message):
-    line = CommandLine(None, overrides(home, recipe, f"{ROLLOUT}.quantization=fp8", GPU_MEMORY_GB=80))
+    line = CommandLine(None, overrides(home, recipe, f"{ROLLOUT}.quantization=fp8", GPU_MEMORY_GB=96))
     config, fields = compose_job(line)[0], read_config(home / recipe)
     with pytest.raises(ConfigError, match=message):
         reviewed(config, line, fields)

@@ -36,8 +36,10 @@ MODULES = {
 
 
 def imports(path):
-    """Dotted names, also those that are imported inside functions."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Dotted names, also those that are imported inside functions, but not those that only annotations use."""
+    module = ast.parse(path.read_text())
+    module.body = [node for node in module.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

@@ -19,7 +19,8 @@ from verl_sglang_fast.packages import find_package, import_as_a_job_would
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 on success, 1 on failure or if the job does not fit, 2 for bad input, 128 + N after signal N."""
     parser = _parser()
-    words, script = list(sys.argv[1:] if argv is None else argv), None
+    words = list(sys.argv[1:] if argv is None else argv)
+    script = None
     if "--" in words and words[0] in ("plan", "try"):
         words, script = words[: words.index("--")], words[words.index("--") + 1 :]
     args, rest = parser.parse_known_args(words)
@@ -29,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if script and args.command == "plan" and re.match(r"[+~]|\w+[.@][\w.]+=|model_engine=", script[0]):
-        args.overrides, script = args.overrides + script, None  # overrides may follow -- too
+        # Overrides may follow -- too.
+        args.overrides = args.overrides + script
+        script = None
     if script and args.command == "plan" and (args.overrides or args.config_name or args.config_path):
         parser.error("give plan either Hydra's arguments or -- COMMAND. Further overrides go at the end of COMMAND.")
     if script == [] or (args.command == "try" and script is None):

@@ -107,7 +107,8 @@ class Submission:
                 placement[name] = json.loads(value) if isinstance(value, str) else value
         job = client.submit_job(entrypoint=entry_point, runtime_env=self.runtime_env, **placement)
         say(f"The script submits its job to Ray, so both runs go there, as the job {job}")
-        heard, has_ended = 0, False
+        heard = 0
+        has_ended = False
         try:
             while not has_ended:
                 time.sleep(_POLL_S)

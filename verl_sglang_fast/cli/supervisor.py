@@ -82,7 +82,8 @@ def supervised(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start `command` with its output in `log`. However the block ends, nothing that it started lives on."""
     keeper.adopt_orphans()
-    others, process = set(psutil.Process().children()), None
+    others = set(psutil.Process().children())
+    process = None
     handlers = _leave_on_signals()
     try:
         with log.open("ab") as output:

@@ -82,7 +82,8 @@ def run_script(
     if not shutil.which(command[0]):
         raise ConfigError(f"there is no program {command[0]!r}. After --, give a whole command, such as: bash run.sh")
     with scratch_folder() as name:
-        description, outcome = Path(name, hydra_job.JOB), Path(name, hydra_job.OUTCOME)
+        description = Path(name, hydra_job.JOB)
+        outcome = Path(name, hydra_job.OUTCOME)
         paths = [str(Path(hydra_job.__file__).parent), *filter(None, [script.environment.get("PYTHONPATH")])]
         env = {
             **script.environment,

@@ -20,7 +20,9 @@ from typing import Any, NoReturn
 
 ORDER = "VERL_SGLANG_FAST_INTERCEPT"
 """The variable that holds the order, as JSON: a folder, and for `try` a rollout and a number of steps."""
-JOB, REFUSED, OUTCOME = "job.json", "refused.json", "outcome.json"
+JOB = "job.json"
+REFUSED = "refused.json"
+OUTCOME = "outcome.json"
 GUARDED = "guarded-{}"
 """A file for each process in which Ray cannot start the user's own job, by its id."""
 

@@ -26,7 +26,8 @@ class Copier:
 
     def __init__(self, table: Table, device: torch.device) -> None:
         self._table = table
-        self._source_reach, self._target_reach = Reach(table, SOURCE), Reach(table, TARGET)
+        self._source_reach = Reach(table, SOURCE)
+        self._target_reach = Reach(table, TARGET)
         self._checked: tuple[PointerTable, PointerTable] | None = None
         self._launches = None
         if device.type == "cuda":

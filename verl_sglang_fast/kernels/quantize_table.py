@@ -42,8 +42,11 @@ def from_rows(rows: list[list[int]]) -> Table:
 
 def make_row(mode: int, tile: Tile, source: int, target: int, written: Rectangle) -> list[int]:
     """`written` is part of the tile, counted from the tile's first element, and lies "there" in the target."""
-    area, itemsize, across = tile.area, dtype_named(tile.dtypes[0]).itemsize, tile.blocks[1]
-    top, left = written.row // BLOCK, written.column // BLOCK
+    area = tile.area
+    itemsize = dtype_named(tile.dtypes[0]).itemsize
+    across = tile.blocks[1]
+    top = written.row // BLOCK
+    left = written.column // BLOCK
     rows = min(area.rows, count_blocks(written.row + written.rows) * BLOCK) - top * BLOCK
     columns = min(area.columns, count_blocks(written.column + written.columns) * BLOCK) - left * BLOCK
     offset = area.there + BLOCK * (top * area.row_stride + left * area.column_stride)
@@ -71,7 +74,8 @@ def scales_needed(table: Table) -> int:
 def writes_of(table: Table) -> Table:
     """A copy table that writes the same bytes as these quantizing rows."""
     copies = table[table[:, MODE] != MEASURE]
-    copies[:, COUNTS + 1], copies[:, COUNTS + 2] = copies[:, ROWS], copies[:, COLUMNS]
+    copies[:, COUNTS + 1] = copies[:, ROWS]
+    copies[:, COUNTS + 2] = copies[:, COLUMNS]
     copies[:, DTYPES + 2] = 0
     return copies[:, : plain.COLUMNS]
 
@@ -82,7 +86,8 @@ def load_table(data: bytes) -> Table:
         raise SyncError(f"a quantizing table of {len(data)} bytes is not a whole number of rows")
     table = np.frombuffer(data, dtype=np.int64).reshape(-1, WIDTH).copy()
     reads = table[:, : plain.COLUMNS].copy()
-    reads[:, TARGET : TARGET + 2], reads[:, TARGET_STRIDES : TARGET_STRIDES + 3] = 0, 8
+    reads[:, TARGET : TARGET + 2] = 0
+    reads[:, TARGET_STRIDES : TARGET_STRIDES + 3] = 8
     for side in (reads, writes_of(table)):
         plain.load_table(side.tobytes())
     sane = (table >= 0).all() and (table[:, MODE:] < plain.MOST_ELEMENTS).all() and (table[:, MODE] == QUANTIZE).all()

@@ -32,7 +32,8 @@ class QuantizingCopier:
 
     def __init__(self, table: Table, device: torch.device, notes: BlockNotes) -> None:
         copies, self._table = split(table)
-        self._copier, self._notes = Copier(copies, device), notes
+        self._copier = Copier(copies, device)
+        self._notes = notes
         if scales_needed(self._table) > len(notes.scales):
             raise SyncError("a scheduled copy would write outside the buffer of scales")
         self._source_reach, self._target_reach = Reach(self._table, SOURCE), Reach(writes_of(self._table), TARGET)
@@ -55,7 +56,8 @@ class QuantizingCopier:
             for row in self._table.tolist():
                 _quantize_row(row, sources, targets, self._notes)
         else:
-            scales, maxima = self._notes.scales, self._notes.maxima
+            scales = self._notes.scales
+            maxima = self._notes.maxima
             for launch in self._launches:
                 launch.run(sources.on_device, targets.on_device, scales, maxima, self._aligned)
         self._copier.run(sources, targets)
@@ -67,7 +69,8 @@ def _quantize_row(row: list[int], sources: PointerTable, targets: PointerTable, 
     mode, top, left, rows, columns, first_scale, scales_in_a_row = row[MODE:]
     address = int(sources.addresses[source]) + source_offset
     values = box_at(address, [height, width], source_strides[1:], DTYPE_CODES[dtypes[0]])
-    down, across = count_blocks(height), count_blocks(width)
+    down = count_blocks(height)
+    across = count_blocks(width)
     padded = torch.zeros(down * BLOCK, across * BLOCK, dtype=torch.float32)
     padded[:height, :width] = values.to(DTYPE_CODES[dtypes[1]]).to(DTYPE_CODES[dtypes[2]])
     blocks = padded.view(down, BLOCK, across, BLOCK)

@@ -25,7 +25,8 @@ DTYPE_CODES = (torch.int8, torch.int16, torch.int32, torch.int64, torch.float32,
 _ITEMSIZES = np.array([dtype.itemsize for dtype in DTYPE_CODES])
 MOST_ELEMENTS = 1 << 30
 """In one row, so that the kernel can count in 32 bits."""
-_MOST_TENSORS, _MOST_BYTES = 1 << 24, 1 << 48
+_MOST_TENSORS = 1 << 24
+_MOST_BYTES = 1 << 48
 
 
 def make_table(copies: Iterable[Copy]) -> Table:
@@ -35,7 +36,8 @@ def make_table(copies: Iterable[Copy]) -> Table:
         if len(set(dtypes)) == 1:
             dtypes = [next(raw for raw in DTYPE_CODES if raw.itemsize == dtypes[0].itemsize)] * 3
         codes = [DTYPE_CODES.index(dtype) for dtype in dtypes]
-        source_size, target_size = dtypes[0].itemsize, dtypes[2].itemsize
+        source_size = dtypes[0].itemsize
+        target_size = dtypes[2].itemsize
         for move in _boxes(whole):
             dims = ((1, 0, 0),) * (3 - len(move.dims)) + move.dims
             rows.append(
@@ -55,8 +57,10 @@ def block_table(
 ) -> Table:
     """Runs of bytes from one buffer to another. All figures are multiples of eight."""
     table = np.zeros((len(sizes), COLUMNS), dtype=np.int64)
-    table[:, SOURCE_OFFSET], table[:, TARGET_OFFSET] = source_offsets, target_offsets
-    table[:, COUNTS : COUNTS + 2], table[:, COUNTS + 2] = 1, sizes // 8
+    table[:, SOURCE_OFFSET] = source_offsets
+    table[:, TARGET_OFFSET] = target_offsets
+    table[:, COUNTS : COUNTS + 2] = 1
+    table[:, COUNTS + 2] = sizes // 8
     table[:, SOURCE_STRIDES + 2] = table[:, TARGET_STRIDES + 2] = 8
     table[:, DTYPES:] = DTYPE_CODES.index(torch.int64)
     return table
@@ -77,7 +81,8 @@ def _is_sane(table: Table) -> bool:
     sane = (counts.prod(axis=1) >= 1) & (counts.prod(axis=1) <= MOST_ELEMENTS)
     sane &= ((counts == 1) | (table[:, TARGET_STRIDES : TARGET_STRIDES + 3] > 0)).all(axis=1)
     for side, strides, dtype in ((SOURCE, SOURCE_STRIDES, DTYPES), (TARGET, TARGET_STRIDES, DTYPES + 2)):
-        offsets, steps = table[:, side + 1], table[:, strides : strides + 3]
+        offsets = table[:, side + 1]
+        steps = table[:, strides : strides + 3]
         sane &= (table[:, side] < _MOST_TENSORS) & (offsets + (counts * steps).sum(axis=1) < _MOST_BYTES)
         sane &= (offsets | np.bitwise_or.reduce(steps, axis=1)) % _ITEMSIZES[table[:, dtype]] == 0
     return bool(sane.all())

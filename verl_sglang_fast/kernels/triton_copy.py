@@ -20,11 +20,15 @@ _PROGRAMS_PER_TASK = tl.constexpr(4)
 """Programs of 16 KiB come closest to a plain copy's speed. Sharing a task keeps the look-up table small."""
 
 # A kernel can read only those globals that are constexpr.
-_SOURCE, _TARGET = tl.constexpr(columns.SOURCE), tl.constexpr(columns.TARGET)
-_COUNTS, _COLUMNS = tl.constexpr(columns.COUNTS), tl.constexpr(columns.COLUMNS)
-_SOURCE_STRIDES, _TARGET_STRIDES = tl.constexpr(columns.SOURCE_STRIDES), tl.constexpr(columns.TARGET_STRIDES)
+_SOURCE = tl.constexpr(columns.SOURCE)
+_TARGET = tl.constexpr(columns.TARGET)
+_COUNTS = tl.constexpr(columns.COUNTS)
+_COLUMNS = tl.constexpr(columns.COLUMNS)
+_SOURCE_STRIDES = tl.constexpr(columns.SOURCE_STRIDES)
+_TARGET_STRIDES = tl.constexpr(columns.TARGET_STRIDES)
 _FIRST_TASK = tl.constexpr(columns.DTYPES)  # a launch has one set of dtypes, which frees this column
-_BLOCK, _TILE = tl.constexpr(1024), tl.constexpr(64)
+_BLOCK = tl.constexpr(1024)
+_TILE = tl.constexpr(64)
 
 
 @dataclass
@@ -84,8 +88,12 @@ def _copy_kernel(
     n0 = tl.load(row + _COUNTS).to(tl.int32)
     n1 = tl.load(row + _COUNTS + 1).to(tl.int32)
     n2 = tl.load(row + _COUNTS + 2).to(tl.int32)
-    s0, s1, s2 = tl.load(row + _SOURCE_STRIDES), tl.load(row + _SOURCE_STRIDES + 1), tl.load(row + _SOURCE_STRIDES + 2)
-    t0, t1, t2 = tl.load(row + _TARGET_STRIDES), tl.load(row + _TARGET_STRIDES + 1), tl.load(row + _TARGET_STRIDES + 2)
+    s0 = tl.load(row + _SOURCE_STRIDES)
+    s1 = tl.load(row + _SOURCE_STRIDES + 1)
+    s2 = tl.load(row + _SOURCE_STRIDES + 2)
+    t0 = tl.load(row + _TARGET_STRIDES)
+    t1 = tl.load(row + _TARGET_STRIDES + 1)
+    t2 = tl.load(row + _TARGET_STRIDES + 2)
     first = (program - tl.load(row + _FIRST_TASK).to(tl.int32) * _PROGRAMS_PER_TASK) * SHARE
     stop = tl.minimum(first + SHARE, n0 * n1 * n2)
 

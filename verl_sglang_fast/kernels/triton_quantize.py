@@ -21,13 +21,22 @@ _LEAST_MAXIMUM = 1e-10
 """verl's, which keeps the scale of a block of zeros from being zero."""
 
 # A kernel can read only those globals that are constexpr.
-_SOURCE, _TARGET, _COUNTS = tl.constexpr(plain.SOURCE), tl.constexpr(plain.TARGET), tl.constexpr(plain.COUNTS)
-_SOURCE_STRIDES, _TARGET_STRIDES = tl.constexpr(plain.SOURCE_STRIDES), tl.constexpr(plain.TARGET_STRIDES)
+_SOURCE = tl.constexpr(plain.SOURCE)
+_TARGET = tl.constexpr(plain.TARGET)
+_COUNTS = tl.constexpr(plain.COUNTS)
+_SOURCE_STRIDES = tl.constexpr(plain.SOURCE_STRIDES)
+_TARGET_STRIDES = tl.constexpr(plain.TARGET_STRIDES)
 _FIRST_BLOCK = tl.constexpr(plain.DTYPES)  # a launch has one set of dtypes, which frees this column
-_FIRST_ROW, _FIRST_COLUMN = tl.constexpr(wide.FIRST_ROW), tl.constexpr(wide.FIRST_COLUMN)
-_ROWS, _COLUMNS, _WIDTH = tl.constexpr(wide.ROWS), tl.constexpr(wide.COLUMNS), tl.constexpr(wide.WIDTH)
-_FIRST_SCALE, _SCALES_IN_A_ROW = tl.constexpr(wide.FIRST_SCALE), tl.constexpr(wide.SCALES_IN_A_ROW)
-_QUANTIZE_SPLIT, _MEASURE, _BLOCK = tl.constexpr(wide.QUANTIZE_SPLIT), tl.constexpr(wide.MEASURE), tl.constexpr(BLOCK)
+_FIRST_ROW = tl.constexpr(wide.FIRST_ROW)
+_FIRST_COLUMN = tl.constexpr(wide.FIRST_COLUMN)
+_ROWS = tl.constexpr(wide.ROWS)
+_COLUMNS = tl.constexpr(wide.COLUMNS)
+_WIDTH = tl.constexpr(wide.WIDTH)
+_FIRST_SCALE = tl.constexpr(wide.FIRST_SCALE)
+_SCALES_IN_A_ROW = tl.constexpr(wide.SCALES_IN_A_ROW)
+_QUANTIZE_SPLIT = tl.constexpr(wide.QUANTIZE_SPLIT)
+_MEASURE = tl.constexpr(wide.MEASURE)
+_BLOCK = tl.constexpr(BLOCK)
 
 
 @dataclass
@@ -59,7 +68,8 @@ def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
     kinds = np.column_stack([table[:, plain.DTYPES : wide.MODE + 1], _in_words(table)])
     launches = []
     for kind in np.unique(kinds, axis=0):
-        rows, (*codes, mode, in_words) = table[(kinds == kind).all(axis=1)], kind.tolist()
+        rows = table[(kinds == kind).all(axis=1)]
+        (*codes, mode, in_words) = kind.tolist()
         blocks = np.multiply(*wide.blocks_of(rows))
         rows[:, plain.DTYPES] = np.cumsum(blocks) - blocks
         row_of_block = np.repeat(np.arange(len(rows), dtype=np.int32), blocks)
@@ -97,9 +107,12 @@ def _quantize_kernel(
     IN_WORDS: tl.constexpr,
 ) -> None:
     row = rows + tl.load(row_of_block + tl.program_id(0)).to(tl.int64) * _WIDTH
-    height, width = tl.load(row + _COUNTS + 1).to(tl.int32), tl.load(row + _COUNTS + 2).to(tl.int32)
-    block, across = tl.program_id(0) - tl.load(row + _FIRST_BLOCK).to(tl.int32), (width + _BLOCK - 1) // _BLOCK
-    i, j = block // across * _BLOCK + tl.arange(0, _BLOCK), block % across * _BLOCK + tl.arange(0, _BLOCK)
+    height = tl.load(row + _COUNTS + 1).to(tl.int32)
+    width = tl.load(row + _COUNTS + 2).to(tl.int32)
+    block = tl.program_id(0) - tl.load(row + _FIRST_BLOCK).to(tl.int32)
+    across = (width + _BLOCK - 1) // _BLOCK
+    i = block // across * _BLOCK + tl.arange(0, _BLOCK)
+    j = block % across * _BLOCK + tl.arange(0, _BLOCK)
     note = tl.load(row + _FIRST_SCALE) + block // across * tl.load(row + _SCALES_IN_A_ROW) + block % across
 
     source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
@@ -120,9 +133,12 @@ def _quantize_kernel(
         scale = maximum / largest_code
         codes = tl.clamp(values * (1.0 / scale), -largest_code, largest_code).to(tl.float8e4nv)
         tl.store(scales + note, scale)
-        top, left = tl.load(row + _FIRST_ROW).to(tl.int32), tl.load(row + _FIRST_COLUMN).to(tl.int32)
-        bottom, right = top + tl.load(row + _ROWS).to(tl.int32), left + tl.load(row + _COLUMNS).to(tl.int32)
-        in_rows, in_columns = (i >= top) & (i < bottom), _below(j, right, IN_WORDS) & ~_below(j, left, IN_WORDS)
+        top = tl.load(row + _FIRST_ROW).to(tl.int32)
+        left = tl.load(row + _FIRST_COLUMN).to(tl.int32)
+        bottom = top + tl.load(row + _ROWS).to(tl.int32)
+        right = left + tl.load(row + _COLUMNS).to(tl.int32)
+        in_rows = (i >= top) & (i < bottom)
+        in_columns = _below(j, right, IN_WORDS) & ~_below(j, left, IN_WORDS)
         target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
         target -= top * tl.load(row + _TARGET_STRIDES + 1) + left * tl.load(row + _TARGET_STRIDES + 2)
         writes = _addresses(target, row + _TARGET_STRIDES, i, j, tl.float8e4nv, IN_WORDS)

@@ -11,7 +11,8 @@ from verl_sglang_fast.layout.manifest import Spec
 from verl_sglang_fast.layout.moves import Move, join, make_move
 
 BLOCK = 128
-CODE_DTYPE, SCALE_DTYPE = "float8_e4m3fn", "float32"
+CODE_DTYPE = "float8_e4m3fn"
+SCALE_DTYPE = "float32"
 
 _ROW, _MATRIX = 1 << 32, 1 << 64
 """Strides that no tensor fills, so that one number holds an element's matrix, row and column."""
@@ -67,7 +68,8 @@ def rectangles(move: Move, shape: tuple[int, ...]) -> Iterator[Rectangle]:
     grid = make_move(0, 0, [(prod(stacked), height * width, _MATRIX), (height, width, _ROW), (width, 1, 1)])
     for here, there, dims in join(grid, move):
         steps = {a: (n, b) for n, a, b in dims}
-        (rows, row_stride), (columns, column_stride) = steps.pop(_ROW, (1, 0)), steps.pop(1, (1, 0))
+        (rows, row_stride) = steps.pop(_ROW, (1, 0))
+        (columns, column_stride) = steps.pop(1, (1, 0))
         for offsets in product(*([(i * a, i * b) for i in range(n)] for a, (n, b) in steps.items())):
             matrix, inside = divmod(here + sum(a for a, _ in offsets), _MATRIX)
             row, column = divmod(inside, _ROW)

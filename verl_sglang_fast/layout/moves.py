@@ -156,7 +156,9 @@ def _intersect(left: Move, right: Move) -> Iterator[Move]:
         yield from _intersect_equal_periods(left, right._replace(dims=((1, period, 0), *right.dims)))
     elif period % other == 0 and right.dims[0][0] >= period // other:
         # Regroup the rows of `right` so that each group is one period of `left`.
-        (count, _, step), inner, group = right.dims[0], right.dims[1:], period // other
+        (count, _, step) = right.dims[0]
+        inner = right.dims[1:]
+        group = period // other
         groups, rest = divmod(count, group)
         grouped = ((groups, period, group * step), (group, other, step), *inner)
         yield from _intersect_equal_periods(left, right._replace(dims=grouped))
@@ -169,12 +171,15 @@ def _intersect(left: Move, right: Move) -> Iterator[Move]:
 
 def _intersect_equal_periods(left: Move, right: Move) -> Iterator[Move]:
     """Row `i + shift` of `left` meets row `i` of `right` in the same way for every `i`."""
-    (left_rows, period, left_step), (right_rows, _, right_step) = left.dims[0], right.dims[0]
-    left_row, right_row = _row(left, 0), _row(right, 0)
+    (left_rows, period, left_step) = left.dims[0]
+    (right_rows, _, right_step) = right.dims[0]
+    left_row = _row(left, 0)
+    right_row = _row(right, 0)
     lowest = (right.here - left_row.end) // period + 1
     highest = (right_row.end - 1 - left.here) // period
     for shift in range(lowest, highest + 1):
-        first, last = max(0, -shift), min(right_rows, left_rows - shift)
+        first = max(0, -shift)
+        last = min(right_rows, left_rows - shift)
         if first < last:
             for here, there, dims in _intersect(_row(left, first + shift), _row(right, first)):
                 yield Move(here, there, ((last - first, left_step, right_step), *dims))

@@ -127,7 +127,8 @@ def decide(job: Job) -> Budget:
 
 def fits(job: Job) -> bool:
     """What `decide` would find, but quickly: replicas whose GPUs are alike are tried once."""
-    bucket, crowded = _bucket(job), _short_hosts(job, range(len(job.gpus)), OffloadPlan()) if job.hosts else {}
+    bucket = _bucket(job)
+    crowded = _short_hosts(job, range(len(job.gpus)), OffloadPlan()) if job.hosts else {}
     unlike = {frozenset(distinct_gpus(job, ranks)): ranks for ranks in _replicas(job)}
     if any(_decide(job, ranks, bucket, crowded).shortfall for ranks in unlike.values()):
         return False
@@ -162,7 +163,8 @@ def _decide(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> Dec
         return max(0, int(fraction * free) - engine.weights - engine.fixed_cache) // engine.token_bytes
 
     room = min(usage.spare for usage in tightest(job, ranks, choices).values() if usage.holds_cache)
-    lowest, highest = _up(fraction_for(least_kv)), _down(fraction_for(room))
+    lowest = _up(fraction_for(least_kv))
+    highest = _down(fraction_for(room))
     ceiling = min(highest, job.most_fraction)
     auto_tokens = max(tokens_at(ceiling), job.sequence_tokens)
     if job.useful_tokens is not None:

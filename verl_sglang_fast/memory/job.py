@@ -6,14 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-MIB, GIB = 1 << 20, 1 << 30
+MIB = 1 << 20
+GIB = 1 << 30
 SYNC_BUCKETS = 4
 """The most that a sync holds at once."""
 
 Basis = Literal["measured", "computed", "estimated"]
 
 
-PARAMETERS, GRADIENTS, OPTIMIZER = "parameters", "gradients", "optimizer state"
+PARAMETERS = "parameters"
+GRADIENTS = "gradients"
+OPTIMIZER = "optimizer state"
 SCORING_ORDER = ("actor", "ref", "critic")
 """That of the forward passes in a synchronous step. Then the critic trains, and then the actor."""
 

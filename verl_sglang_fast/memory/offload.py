@@ -11,7 +11,8 @@ from verl_sglang_fast.memory.phases import Choices, distinct_gpus, phases
 
 def plan_offload(job: Job, replicas: Mapping[range, Choices]) -> OffloadPlan:
     """`replicas` has each one's ranks, and its other settings."""
-    plan, offloadable = OffloadPlan(), offloaded_by_us(job)
+    plan = OffloadPlan()
+    offloadable = offloaded_by_us(job)
     if not offloadable or not job.training_is_known:
         return plan
     cases = {(gpu, choices) for ranks, choices in replicas.items() for gpu in distinct_gpus(job, ranks)}
@@ -37,7 +38,8 @@ def plan_offload(job: Job, replicas: Mapping[range, Choices]) -> OffloadPlan:
 
 def offloaded_by_us(job: Job) -> set[TrainerPart]:
     """The parts that would leave the GPU, if every rank that has them can offload them itself."""
-    ours, verls = set(), set()
+    ours = set()
+    verls = set()
     for model in {model for gpu in job.gpus for model in gpu.models}:
         for kind, nbytes in model.leaving().items():
             if nbytes and kind in model.ours:

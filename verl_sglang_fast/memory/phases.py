@@ -54,7 +54,8 @@ def usual_channels(job: Job) -> int:
 def phases(job: Job, gpu: Gpu, rank: int, choices: Choices) -> dict[str, Usage]:
     """With every sequence at its longest. All but the launch are from the second step on, when Adam's state exists."""
     engine = job.engine
-    weights, cache = Part("engine weights", engine.weights, "computed"), Part(KV_CACHE, choices.kv, "computed")
+    weights = Part("engine weights", engine.weights, "computed")
+    cache = Part(KV_CACHE, choices.kv, "computed")
     always = [
         gpu.occupied,
         Part("engine process and graphs", engine.process + engine.workspace, "estimated"),
@@ -122,7 +123,8 @@ def at_launch(gpu: Gpu) -> int:
 def _visiting(model: Model, models: list[Model], plan: OffloadPlan) -> int:
     """The most bytes of offloaded tensors that are on the GPU in one of this model's passes."""
     others = {other.role: other.leaving() for other in models if other is not model}
-    training, scoring = sum(model.leaving().values()), 0
+    training = sum(model.leaving().values())
+    scoring = 0
     if plan.prefetch:
         scoring = sum(each.leaving()[PARAMETERS] for each in models)
         if model.role == "critic" and "actor" in others:

@@ -27,8 +27,10 @@ def decisions(budget: Budget) -> list[str]:
 
 def settings(budget: Budget) -> dict[str, str]:
     """Each decision for the tightest replica, with its arithmetic."""
-    job, decision = budget.job, budget.tightest
-    kv, generation = budget.kv_bytes(decision), decision.phases["generation"]
+    job = budget.job
+    decision = budget.tightest
+    kv = budget.kv_bytes(decision)
+    generation = decision.phases["generation"]
     if job.fraction is not None:
         why = f"yours; auto would be {decision.auto_fraction:g}" if decision.workable else "yours; no fraction can work"
     elif decision.capped and decision.tokens == job.useful_tokens:
@@ -66,7 +68,8 @@ def name_parts(parts: Iterable[TrainerPart]) -> str:
 
 
 def _exchange(budget: Budget) -> str:
-    peers, kinds = budget.job.peers, []
+    peers = budget.job.peers
+    kinds = []
     if peers.local:
         kinds.append(f"~{peers.local:,} local peers on {budget.channels} channels ({gib(budget.exchange_room)} GiB)")
     if peers.remote:
@@ -75,7 +78,8 @@ def _exchange(budget: Budget) -> str:
 
 
 def _offload(budget: Budget) -> dict[str, str]:
-    plan, ours = budget.offload, offloaded_by_us(budget.job)
+    plan = budget.offload
+    ours = offloaded_by_us(budget.job)
     if not ours:
         return {}
     lines = {"offload": f"we offload {name_parts(ours - plan.kept)}"}
@@ -110,7 +114,8 @@ def trouble(budget: Budget) -> str:
     missing = f"{gib(short.nbytes)} GiB ({short.nbytes:,} bytes)"
     if short.where == HOST_MEMORY:
         return f"The fullest node lacks {missing} of {HOST_MEMORY}."
-    if (usage := short.usage) is None:
+    usage = short.usage
+    if usage is None:
         text = f"A fraction of {decision.fraction:g} is {missing} too little for the weights and one whole sequence."
     else:
         text = f"Rank {usage.rank} lacks {missing} for {short.where}: {arithmetic(usage)}."
@@ -118,7 +123,8 @@ def trouble(budget: Budget) -> str:
         return text
     ranges = [other.workable for other in budget.decisions if other.workable]
     if len(ranges) == len(budget.decisions):
-        lowest, highest = max(low for low, _ in ranges), min(high for _, high in ranges)
+        lowest = max(low for low, _ in ranges)
+        highest = min(high for _, high in ranges)
         if lowest <= highest:
             return f"{text} Fractions from {lowest:g} to {highest:g} can work."
     return f"{text} No one fraction can work."
@@ -135,7 +141,8 @@ def warnings(budget: Budget) -> list[str]:
     found = [
         f"Not counted in full, as the model cannot be built with it here: {each}." for each in budget.job.uncounted
     ]
-    if uneven := next(filter(is_uneven, budget.decisions), None):
+    uneven = next(filter(is_uneven, budget.decisions), None)
+    if uneven:
         least, most = map(gib, uneven.free)
         found.append(
             f"Ranks {uneven.ranks[0]} to {uneven.ranks[-1]} have from {least} to {most} GiB free, and the KV cache is "

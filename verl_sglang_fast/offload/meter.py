@@ -46,7 +46,8 @@ class Meter:
             yield
             return
         synchronize(self._device)  # until then the GPU computes
-        started, self._timing = time.perf_counter(), True
+        started = time.perf_counter()
+        self._timing = True
         try:
             yield
             synchronize(self._device)
@@ -63,7 +64,8 @@ class Meter:
 
     def note_peak(self, role: str) -> None:
         """verl logs PyTorch's high-water mark, so we never reset it, and see only a peak that raises it."""
-        free, allocated = self.free(), self._allocated()
+        free = self.free()
+        allocated = self._allocated()
         if allocated["peak"] > self._most_allocated:
             self._peaks.append(Peak(free + allocated["current"] - allocated["peak"], role))
             self.least_free = min(self.least_free, self._peaks[-1].free)
@@ -71,7 +73,8 @@ class Meter:
 
     def take_peak(self) -> Peak | None:
         """The highest since the last call."""
-        peaks, self._peaks = self._peaks, []
+        peaks = self._peaks
+        self._peaks = []
         return min(peaks, default=None)
 
     def _allocated(self) -> dict[str, int]:

@@ -76,7 +76,8 @@ class Mirror:
             assert self.host is not None
             allocate(self.storage, self.nbytes)
             self._copy(self.storage.data_ptr(), self.host.data_ptr())
-            self._arriving, self._hosts_fingerprint = True, None
+            self._arriving = True
+            self._hosts_fingerprint = None
 
     def start_offload(self) -> None:
         if self._leaving or not self.device_bytes:
@@ -96,16 +97,19 @@ class Mirror:
                 self._copy_to_host()
                 self._wait()
             self.storage.resize_(0)
-            self._leaving, self._hosts_fingerprint = False, None
+            self._leaving = False
+            self._hosts_fingerprint = None
 
     def mark_changed(self) -> None:
-        self._arriving, self._hosts_fingerprint = False, None
+        self._arriving = False
+        self._hosts_fingerprint = None
 
     def notice_writes(self) -> None:
         if self._arriving:
             self._copies.wait_for(self._queued)
         if self._arriving or self._leaving:
-            self._arriving, self._hosts_fingerprint = False, fingerprint(self.storage)
+            self._arriving = False
+            self._hosts_fingerprint = fingerprint(self.storage)
 
     def release_host(self) -> None:
         self._wait()

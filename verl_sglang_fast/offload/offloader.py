@@ -103,7 +103,8 @@ class Offloader:
             store.set_overlaps(overlaps)
 
     def _check_peaks(self, group: RankGroup, to_generate: int) -> None:
-        spare, peak = self._meter.free() - to_generate, self._meter.take_peak()
+        spare = self._meter.free() - to_generate
+        peak = self._meter.take_peak()
         sizes = {part: self._device_bytes(part) for part in self._kept}
         mine = parts_to_offload(sizes, spare, peak, self._margin)
         found = group.all_gather((mine, min(spare, peak.free if peak else spare)))

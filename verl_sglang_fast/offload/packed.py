@@ -90,7 +90,8 @@ class PackedTensors:
             self._reserved = PinnedMemory(nbytes, self._device)
 
     def start_fetch(self) -> None:
-        tensors, self._leaving = self._tensors(), []
+        tensors = self._tensors()
+        self._leaving = []
         if self._pack is None and all(tensor.device == self._device for tensor in tensors):
             return
         if self._pack is None or not _lie_at(tensors, self._pack.on_device):

@@ -134,5 +134,6 @@ def _skip_remote_experts(module: Any) -> None:
 def _memory_saver(module: Any) -> None:
     from verl_sglang_fast.portable.memory_saver import HostMemorySaver
 
-    make_adapter, saver = module.TorchMemorySaverAdapter.create, HostMemorySaver()
+    make_adapter = module.TorchMemorySaverAdapter.create
+    saver = HostMemorySaver()
     module.TorchMemorySaverAdapter.create = staticmethod(lambda enable: saver if enable else make_adapter(False))

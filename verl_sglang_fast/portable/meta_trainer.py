@@ -126,7 +126,8 @@ def _build(bridge: Any, layout: Layout) -> list[Any]:
     }
     provider.apply_overrides_and_finalize(dtype=torch.bfloat16, overrides=overrides)
     provider._pg_collection = ProcessGroupCollection.use_mpu_process_groups()
-    first, last = parallel_state.is_pipeline_first_stage(), parallel_state.is_pipeline_last_stage()
+    first = parallel_state.is_pipeline_first_stage()
+    last = parallel_state.is_pipeline_last_stage()
     with _AllocateOnMeta():
         if layout.vpp is None:
             return [provider.provide(first, last)]

@@ -44,8 +44,10 @@ def _normalize(config: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None,
 class TENorm(nn.Module):
     def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
         super().__init__()
-        self.weight, self.bias = _norm_weight(config, hidden_size), _norm_bias(config, hidden_size)
-        self._config, self.eps = config, eps
+        self.weight = _norm_weight(config, hidden_size)
+        self.bias = _norm_bias(config, hidden_size)
+        self._config = config
+        self.eps = eps
 
     def forward(self, hidden: Tensor) -> Tensor:
         return _normalize(self._config, hidden, self.weight, self.bias, self.eps)
@@ -65,7 +67,8 @@ class TERowParallelLinear(RowParallelLinear):
 class TELayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
         super().__init__(input_size, output_size, config=config, **kwargs)
-        self.layer_norm_weight, self.layer_norm_bias = _norm_weight(config, input_size), _norm_bias(config, input_size)
+        self.layer_norm_weight = _norm_weight(config, input_size)
+        self.layer_norm_bias = _norm_bias(config, input_size)
         for name in ("weight", "bias"):  # the norm comes first in an export
             self._parameters[name] = self._parameters.pop(name)
 

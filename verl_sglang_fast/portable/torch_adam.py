@@ -10,7 +10,8 @@ from verl_sglang_fast.import_hooks import after_import
 @after_import("megatron.core.optimizer.distrib_optimizer")
 def _state_before_the_first_step(module: Any) -> None:
     """To load a checkpoint, Megatron asks a fresh optimizer for its step count, and this one has none yet."""
-    torch, describe = module.torch, module.DistributedOptimizer.state_dict
+    torch = module.torch
+    describe = module.DistributedOptimizer.state_dict
 
     def state_dict(distributed: Any) -> Any:
         adam = distributed.optimizer

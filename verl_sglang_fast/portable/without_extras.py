@@ -25,7 +25,8 @@ def _builds_without_mamba_kernels(module: Any) -> None:
             def __init__(self, size: int, eps: float, device: Any, dtype: Any, **_: Any) -> None:
                 super().__init__(size, eps, device=device, dtype=dtype)
 
-        module.HAVE_MAMBA_SSM, module.ExtendedRMSNorm = True, ExtendedRMSNorm
+        module.HAVE_MAMBA_SSM = True
+        module.ExtendedRMSNorm = ExtendedRMSNorm
 
 
 @before_import("megatron.bridge")

@@ -64,7 +64,8 @@ class Coverage:
 
     def examine(self, trace: LoadTrace, manifest: list[Spec]) -> Uncovered:
         """After a dry run of a sync, find what it leaves out, and which of that the files have."""
-        self._is_known, self._poisoned = True, {}
+        self._is_known = True
+        self._poisoned = {}
         model = self._loader.model
         with self._loader.rearranged.as_built():
             missed = unwritten(model, trace)
@@ -140,7 +141,8 @@ class Coverage:
 def unwritten(model: nn.Module, trace: LoadTrace) -> list[str]:
     """The weights, and the parts of weights, that still depend on the engine's own values after a load."""
     targets = {flat.untyped_storage(): name for name, flat in trace.targets.items()}
-    overwritten, rebound = set(trace.overwritten), set(trace.rebound)
+    overwritten = set(trace.overwritten)
+    rebound = set(trace.rebound)
     found = []
     for name, tensor in _weights(model):
         target = targets.get(tensor.untyped_storage())
@@ -167,7 +169,8 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _filling_gaps(files: LoadTrace, sync: LoadTrace) -> set[str]:
     """The files' tensors that the loader puts only where a sync puts none, with no cast that would need scales."""
-    used, unfit = set(), set()
+    used = set()
+    unfit = set()
     for target, pieces in files.wanted.items():
         synced = Provenance()
         for piece in sync.wanted.get(target, ()):

@@ -32,7 +32,8 @@ class DerivedTensors:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Put it around the loader's dry run, to learn which calls it makes, and with which arguments."""
-        self._calls, self._targets = [], set()
+        self._calls = []
+        self._targets = set()
         with ExitStack() as stack:
             for module in self._model.modules():
                 if hasattr(type(module), _HOOK) and _HOOK not in vars(module):
@@ -50,7 +51,8 @@ class DerivedTensors:
         except NotDirect:
             return  # the planner then names a tensor that it cannot copy
         if not alone.obstacle and set(alone.overwritten) == alone.wanted.keys():
-            self._targets, self._rebinds = opaque & alone.wanted.keys(), bool(alone.copied_back)
+            self._targets = opaque & alone.wanted.keys()
+            self._rebinds = bool(alone.copied_back)
 
     def left_to_copies(self, trace: LoadTrace) -> dict[str, list[Piece]]:
         """What each target wants. They all stay listed, since the copies know them by number."""
@@ -67,7 +69,8 @@ class DerivedTensors:
                 before.copy_back(bindings_of(self._model))
 
     def _record(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nested, self._inside = self._inside, True
+        nested = self._inside
+        self._inside = True
         if not nested:
             self._calls.append(partial(hook, *args, **kwargs))
         try:

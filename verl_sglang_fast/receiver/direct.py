@@ -79,7 +79,9 @@ class _Quantizing:
 
 def _elements_of(post_op: PostOp, targets: PointerTable, device: torch.device) -> Tensor:
     number, move, steps = post_op
-    dtype, shape, strides = dtype_named(str(steps[-1])), [n for n, _, _ in move.dims], [a for _, a, _ in move.dims]
+    dtype = dtype_named(str(steps[-1]))
+    shape = [n for n, _, _ in move.dims]
+    strides = [a for _, a, _ in move.dims]
     sane = 0 <= number < len(targets.sizes) and move.here >= 0 and all(size > 0 for size in shape + strides)
     if not sane or move.end * dtype.itemsize > int(targets.sizes[number]):
         raise SyncError("scheduled arithmetic would write outside its tensor")

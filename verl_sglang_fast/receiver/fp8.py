@@ -56,7 +56,9 @@ def check_blocks(model: nn.Module, trace: LoadTrace, manifest: list[Spec]) -> No
     """Both paths would put a code beside another block's scale alike, so no proof could see it."""
     shapes = {spec.name: spec.shape for spec in manifest}
     pieces = {trace.targets[name].untyped_storage(): found for name, found in trace.wanted.items()}
-    parameters, wrong, dropped = dict(model.named_parameters(remove_duplicate=False)), [], []
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    wrong = []
+    dropped = []
     for name, codes in parameters.items():
         scales = parameters.get(scale_name(name))
         if scales is not None and _is_fp8(codes) and codes.untyped_storage() in pieces:
@@ -125,7 +127,8 @@ def _corners(move: Move) -> Iterator[tuple[int, int]]:
 def _locate(element: int, shape: Shape) -> tuple[int, set[int]]:
     """The number of its block, and its row and column in that, unordered since a loader may transpose."""
     matrix, inside = divmod(element, prod(shape[-2:]))
-    (row, column), (down, across) = divmod(inside, shape[-1]), scale_shape(shape)[-2:]
+    (row, column) = divmod(inside, shape[-1])
+    (down, across) = scale_shape(shape)[-2:]
     return (matrix * down + row // BLOCK) * across + column // BLOCK, {row % BLOCK, column % BLOCK}
 
 

@@ -18,7 +18,8 @@ class ForwardGuard:
 
     def close(self) -> None:
         if self._attributes.get("forward") is not _refuse:
-            self._forward, self._attributes["forward"] = self._attributes.get("forward"), _refuse
+            self._forward = self._attributes.get("forward")
+            self._attributes["forward"] = _refuse
 
     def open(self) -> None:
         del self._attributes["forward"]

@@ -123,9 +123,11 @@ class Loader:
         except NotDirect as obstacle:
             return str(obstacle)
         names = sorted(cut.wanted.keys() | whole.wanted.keys())
-        if wrong := [name for name in names if set(cut.wanted.get(name, ())) != set(whole.wanted.get(name, ()))]:
+        wrong = [name for name in names if set(cut.wanted.get(name, ())) != set(whole.wanted.get(name, ()))]
+        if wrong:
             return f"it would get {name_some(wrong)} wrong"
-        if unknown := [name for name in names if any(isinstance(origin, Opaque) for origin, _ in cut.wanted[name])]:
+        unknown = [name for name in names if any(isinstance(origin, Opaque) for origin, _ in cut.wanted[name])]
+        if unknown:
             return f"a dry run cannot show that it would get {name_some(unknown)} right"
         return whole.obstacle or cut.obstacle
 

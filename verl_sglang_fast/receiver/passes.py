@@ -60,7 +60,8 @@ class PassWatch:
 
     def check_none_was_read(self) -> None:
         """A pass that a CUDA graph replays runs no Python, but the passes before its capture were watched."""
-        if read := [name for name, tensor in self._valueless.items() if tensor.untyped_storage() in self._read]:
+        read = [name for name, tensor in self._valueless.items() if tensor.untyped_storage() in self._read]
+        if read:
             raise _no_value(read)
 
     def _watch_model(self) -> None:

@@ -18,7 +18,8 @@ class PostProcessingCheck:
         """It stays, since that step will do the same after every sync."""
 
     def watch(self) -> None:
-        self._watching, self._ran = True, False
+        self._watching = True
+        self._ran = False
 
     @contextmanager
     def around_step(self) -> Iterator[None]:

@@ -57,7 +57,8 @@ class _Form:
         """Give up memory that the later form has replaced, for views of the new. False if too much would be left."""
         theirs = {data.untyped_storage() for data in later.data.values()}
         free = theirs - {data.untyped_storage() for data in self.data.values()}
-        extra, total = 0, sum(data.nbytes for data in self.data.values())
+        extra = 0
+        total = sum(data.nbytes for data in self.data.values())
         for name, data in self.data.items():
             if data.untyped_storage() in theirs:
                 continue
@@ -163,7 +164,8 @@ def _copy_results(layer: str, results: _Form, built: _Form, served: _Form) -> No
         is_new = value is not built.others.get(name)
         if is_new and not (_is_a_setting(value) and value == served.others.get(name)):
             _refuse(f"makes a new {name} of {layer} after loading, which we cannot put in the old one's place")
-    old, copies = {data.untyped_storage() for data in served.data.values()}, []
+    old = {data.untyped_storage() for data in served.data.values()}
+    copies = []
     for name, value in results.data.items():
         place = served.data.get(name)
         if place is None or (place.shape, place.dtype) != (value.shape, value.dtype):

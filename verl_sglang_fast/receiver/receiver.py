@@ -154,7 +154,8 @@ class Receiver:
                 self._poisoned = [*self._droppable, *(self.sleep_backup.dropped if sleep_drops else ())]
                 poison(self._poisoned)
             case say.Inspect(with_digests):
-                poisoned, self._poisoned = self._poisoned, []
+                poisoned = self._poisoned
+                self._poisoned = []
                 return inspect(loader.model, self._targets, poisoned, self.sleep_backup.unlisted, with_digests)
             case say.WatchPostProcessing():
                 self._post_processing.watch()
@@ -166,11 +167,17 @@ class Receiver:
         return None
 
     def _trace_loader(self, manifest: list[Spec]) -> say.LoaderTraced:
-        self._targets, self._droppable, self._tables, self._watch = [], [], None, None
-        self._as_traced, self._may_rebind, self._loads = True, True, 0
+        self._targets = []
+        self._droppable = []
+        self._tables = None
+        self._watch = None
+        self._as_traced = True
+        self._may_rebind = True
+        self._loads = 0
         self._map_only([])
         self.sleep_backup.drop([], lambda: False)
-        loader, model = self._loader, self._loader.model
+        loader = self._loader
+        model = self._loader.model
         try:
             with loader.rearranged.as_built():
                 trace = loader.trace(manifest)
@@ -185,7 +192,8 @@ class Receiver:
             return say.LoaderTraced({}, str(obstacle), uncovered, [], self.sleep_backup.nbytes)
         uncovered = self._coverage.examine(trace, manifest)
         droppable = [name for name in trace.overwritten if shows_poison(trace.targets[name])]
-        self._targets, self._droppable = list(trace.targets.values()), [trace.targets[name] for name in droppable]
+        self._targets = list(trace.targets.values())
+        self._droppable = [trace.targets[name] for name in droppable]
         self._may_rebind = bool(trace.rebound or trace.copied_back)
         self._watch = EngineWatch(model, self._targets, trace.inputs)
         self.sleep_backup.drop(self._droppable, self._watch.intact)
@@ -247,7 +255,10 @@ class Receiver:
 
     def _close_ring(self) -> None:
         """While a block is mapped here, the trainer cannot really free it."""
-        ring, self._ring, self._slots, self._slot_pointers = self._ring, None, [], []
+        ring = self._ring
+        self._ring = None
+        self._slots = []
+        self._slot_pointers = []
         if ring is not None:
             self._memory.close(ring)
 

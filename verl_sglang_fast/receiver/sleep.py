@@ -49,7 +49,8 @@ class SleepBackup:
     def restore(self) -> None:
         for tensor, saved in self._saved or ():
             tensor.copy_(saved)
-        self._restored, self._saved = self._saved is not None, None
+        self._restored = self._saved is not None
+        self._saved = None
 
     def confirm(self, slept: bool) -> None:
         """Call it at each sync. Once it has raised it always does, since what was not saved is gone."""
@@ -64,7 +65,8 @@ class SleepBackup:
 
     def _all_but(self, dropped: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that the model lists, and their neighbours."""
-        model, skipped = self._model, [*dropped, *self._never_saved]
+        model = self._model
+        skipped = [*dropped, *self._never_saved]
         storages = [flat for flat in flat_storages(model).values() if flat.device == self._device]
         # SGLang saves registered buffers itself.
         whole_buffers = [b for b in model.buffers() if b.nbytes == b.untyped_storage().nbytes() and b.is_contiguous()]

@@ -25,7 +25,8 @@ def load_stream(load: Load, channel: Channel, slots: list[Tensor], device: torch
     reader = _Reader(channel, slots, device)
     tensors = reader.tensors()
     load(tensors)
-    if (left := next(tensors, None)) is not None:
+    left = next(tensors, None)
+    if left is not None:
         raise SyncError(f"load_weights returned without reading {left[0]}")
     if not reader.finished:
         raise SyncError("load_weights swallowed an error in the stream of weights")
@@ -63,7 +64,8 @@ class _Reader:
         split = (last.offset + (last.count - 1) * last.pitch) * dtype_named(last.dtype).itemsize
         tensors = _views(slot[:split].clone(), [*runs, replace(last, count=last.count - 1)])
         tensors += _views(slot[split : bucket.nbytes].clone(), [replace(last, offset=0, count=1)])
-        copied, rest = mark(self._device), zip(bucket.names, tensors, strict=True)
+        copied = mark(self._device)
+        rest = zip(bucket.names, tensors, strict=True)
         # Load rather than wait: the copy cannot run until the trainer's time slice on the GPU ends.
         while not copied.query() and (some := list(islice(rest, _TENSORS_BETWEEN_LOOKS))):
             yield from some
@@ -73,7 +75,8 @@ class _Reader:
 
     def _assemble(self, first: Chunk) -> Tensor:
         tensor = torch.empty(first.spec.shape, dtype=dtype_named(first.spec.dtype), device=self._device)
-        rest, chunk = tensor.view(-1).view(torch.uint8), first
+        rest = tensor.view(-1).view(torch.uint8)
+        chunk = first
         while True:
             rest[: chunk.nbytes].copy_(self._slots[chunk.slot][: chunk.nbytes])
             synchronize(self._device)
@@ -92,6 +95,7 @@ def _views(memory: Tensor, runs: list[Run]) -> list[Tensor]:
     typed = {dtype: memory.view(dtype_named(dtype)) for dtype in {run.dtype for run in runs}}
     tensors: list[Tensor] = []
     for run in runs:
-        shape, strides = (run.count, *run.shape), (run.pitch, *row_major(run.shape))
+        shape = (run.count, *run.shape)
+        strides = (run.pitch, *row_major(run.shape))
         tensors += typed[run.dtype].as_strided(shape, strides, run.offset).unbind()
     return tensors

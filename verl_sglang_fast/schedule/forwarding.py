@@ -40,7 +40,8 @@ def forwarding_groups(topology: Topology, outlines: Sequence[Outline]) -> dict[i
     alike = defaultdict(list)
     for rank in topology.rollout_ranks:
         alike[outlines[rank].wanted].append(rank)
-    size, groups = _group_size(topology, outlines), {}
+    size = _group_size(topology, outlines)
+    groups = {}
     for ranks in alike.values():
         count = max(1, len(ranks) // size)
         for number in range(count):
@@ -79,13 +80,16 @@ def share_out(needs: list[Need], count: int, quantized: Collection[str]) -> list
     owners: dict[str, int] = {}
     position = 0
     for need in needs:
-        if (codes := codes_of.get(need.exported.tensor)) is not None:
+        codes = codes_of.get(need.exported.tensor)
+        if codes is not None:
             if codes not in owners:
                 owners[codes] = (position + together[codes] // 2) // each
                 position += together[codes]
             shares[owners[codes]].append(need)
             continue
-        start, numel, itemsize = 0, need.move.numel, need.itemsize
+        start = 0
+        numel = need.move.numel
+        itemsize = need.itemsize
         while start < numel:
             owner = position // each
             fitting = -(-((owner + 1) * each - position) // (itemsize * _CUT_ELEMENTS)) * _CUT_ELEMENTS

@@ -131,7 +131,10 @@ class Planner:
         needed[exported].append((target, region))
 
     def _pull(self, rank: int, need: Need, index: ShardIndex) -> None:
-        target, exported, region, found = need.target, need.exported, need.move.flipped(), 0
+        target = need.target
+        exported = need.exported
+        region = need.move.flipped()
+        found = 0
         for holder, source, (origin, held) in index.lookup(rank, exported.tensor, region):
             for move in join(region, held):
                 found += move.numel
@@ -159,10 +162,12 @@ class Planner:
 
 @cache
 def _route(steps: Steps) -> tuple[tuple[str, str, str], Steps]:
-    if (split := split_steps(steps)) is None:
+    split = split_steps(steps)
+    if split is None:
         chain = ", ".join(str(step) for step, _ in groupby(steps))
         raise NotDirect(f"goes through arithmetic on values that its data type would round: {chain}")
     casts, rest = split
-    if (route := cast_route(casts)) is None:
+    route = cast_route(casts)
+    if route is None:
         raise NotDirect(f"goes through casts that the copy kernel cannot replay: {' to '.join(casts)}")
     return route, rest

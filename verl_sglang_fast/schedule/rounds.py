@@ -88,9 +88,12 @@ def cut(batch: Batch, rounds: int) -> list[Portion]:
     Filling rounds in checkpoint order instead would have one pipeline stage send while the others wait.
     """
     portions = [Portion() for _ in range(rounds)]
-    portion_bytes, position = aligned(-(-batch.nbytes // rounds)), 0
+    portion_bytes = aligned(-(-batch.nbytes // rounds))
+    position = 0
     for number, region in enumerate(batch.regions):
-        itemsize, numel, done = region.wire_itemsize, region.move.numel, 0
+        itemsize = region.wire_itemsize
+        numel = region.move.numel
+        done = 0
         while done < numel:
             index, offset = divmod(position + done * itemsize, portion_bytes)
             count = min(numel - done, (portion_bytes - offset) // itemsize)

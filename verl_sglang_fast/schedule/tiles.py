@@ -58,7 +58,8 @@ class Tile(NamedTuple):
     def scale_move(self) -> Move:
         """From the exported tensor's scales to `SCALES`."""
         *_, height, width = scale_shape(self.exported.shape)
-        area, (down, across) = self.area, self.blocks
+        area = self.area
+        (down, across) = self.blocks
         first = (area.matrix * height + area.row // BLOCK) * width + area.column // BLOCK
         return make_move(first, self.first_scale, [(down, width, across), (across, 1, 1)])
 
@@ -87,7 +88,8 @@ class Tiles:
             raise NotDirect(f"the export interleaves {exported.name} too finely to be quantized in a copy")
         *_, height, width = exported.shape
         whole = _is_whole(area.row, area.rows, height) and _is_whole(area.column, area.columns, width)
-        name, tile = f"<codes {len(self.by_name)}>", Tile(exported, area, source, dtypes, not whole, self.scales)
+        name = f"<codes {len(self.by_name)}>"
+        tile = Tile(exported, area, source, dtypes, not whole, self.scales)
         self.by_name[name] = tile
         self.scales += tile.blocks[0] * tile.blocks[1]
         self.held.setdefault(exported.name, []).append(Piece(Ref(name, (CODE_DTYPE,)), tile.code_move))

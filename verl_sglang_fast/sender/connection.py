@@ -73,7 +73,8 @@ class EngineConnector:
 
         `meanwhile` runs while the request is on its way, and its result comes with the link.
         """
-        request, link = None, None
+        request = None
+        link = None
         with ExitStack() as stack:
             try:
                 with self._group.raise_on_all_ranks():

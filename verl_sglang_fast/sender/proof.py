@@ -41,13 +41,15 @@ class Proof:
 
     def check_same(self, direct: Digests, stream: Digests) -> None:
         with self._group.raise_on_all_ranks():
-            if wrong := differing(direct, stream):
+            wrong = differing(direct, stream)
+            if wrong:
                 raise NotDirect(f"the proof found a difference in {name_some(wrong)}")
 
     def check_no_noise_is_left(self, before: Digests, after: Digests, poisoned: Collection[str]) -> None:
         """The digests are from two loads of the same weights, one on each side of a proof that failed."""
         with self._group.raise_on_all_ranks():
-            if wrong := sorted(set(differing(before, after)).intersection(before, after).difference(poisoned)):
+            wrong = sorted(set(differing(before, after)).intersection(before, after).difference(poisoned))
+            if wrong:
                 raise SyncError(
                     f"the engine's loader gives another {name_some(wrong)} each time, so the proof's test values "
                     f"may be left in it. Set {PREFIX}.path=stream for this model."
@@ -59,7 +61,8 @@ class Proof:
         self._warn_of_nans(seen)
         with self._group.raise_on_all_ranks():
             # Only now are these known as weights, in whose digests all NaNs count alike.
-            if wrong := [name for name in differing(before, seen.digests) if name not in seen.with_nan]:
+            wrong = [name for name in differing(before, seen.digests) if name not in seen.with_nan]
+            if wrong:
                 raise SyncError(
                     f"a dry run of the engine's loader really changed {name_some(wrong)}, as a thread or a kernel of "
                     "its own can. Set actor_rollout_ref.rollout.name=sglang for this model."

@@ -48,7 +48,8 @@ def send_stream(link: Link, weights: Weights, bucket_bytes: int, device: torch.d
 @torch.no_grad()
 def pack_export(weights: Weights, ring: Slots | None, device: torch.device) -> tuple[list[Spec], int]:
     """It reads to the end even if the tensors go nowhere: other ranks wait in the export's collectives."""
-    manifest, nbytes = [], 0
+    manifest = []
+    nbytes = 0
     packer = None if ring is None else _Packer(ring, device)
     for name, tensor in weights:
         if isinstance(tensor, DTensor):
@@ -76,21 +77,24 @@ class _Packer:
     def add(self, spec: Spec, tensor: Tensor) -> None:
         if self._ring.broken:
             return
-        nbytes, dtype = tensor.nbytes, tensor.dtype
+        nbytes = tensor.nbytes
+        dtype = tensor.dtype
         if self._bucket is not None and self._bucket.nbytes + nbytes > self._capacity:
             self.flush()
         if nbytes > self._capacity:
             self._send_in_chunks(spec, tensor)
             return
         if self._bucket is None:
-            self._bucket, self._typed = Bucket(self._ring.acquire()), {}
+            self._bucket = Bucket(self._ring.acquire())
+            self._typed = {}
         bucket = self._bucket
         if dtype not in self._typed:
             self._typed[dtype] = self._ring.slots[bucket.slot].view(dtype)
         offset = (bucket.slot * self._capacity + bucket.nbytes) // dtype.itemsize  # from the start of the ring
         self._typed[dtype].as_strided(spec.shape, row_major(spec.shape), offset).copy_(tensor)
         bucket.names.append(spec.name)
-        runs, pitch = bucket.runs, -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        runs = bucket.runs
+        pitch = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
         if runs and runs[-1].shape == spec.shape and runs[-1].dtype == spec.dtype:
             runs[-1].count += 1
         else:

@@ -115,7 +115,8 @@ class Sync:
 
     def stream(self, weights: Weights) -> tuple[list[Spec], int]:
         """Pass these through the engine's loader. Returns what they were, and the bytes that all engine ranks got."""
-        setup, exported = self._setup, list[Spec]()
+        setup = self._setup
+        exported: list[Spec] = []
         if self._quantizer is not None:
             if not self.loader.manifest and not self.loader.quantized:
                 with self.group.raise_on_all_ranks():
@@ -142,7 +143,8 @@ class Sync:
     def check_was_quantized(self, quantized: frozenset[str]) -> None:
         """After a load of an export that was not known in advance, in which these tensors went in FP8."""
         with self.group.raise_on_all_ranks():
-            if missed := sorted(self.loader.quantized - quantized):
+            missed = sorted(self.loader.quantized - quantized)
+            if missed:
                 raise SyncError(
                     f"the engine holds {name_some(missed)} in FP8, but the model's checkpoint has no such tensors, so "
                     "they went unquantized. Turn off actor_rollout_ref.rollout.quantization for this job."

@@ -117,7 +117,8 @@ class CacheRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
-        inputs, results = tensors_in((args, kwargs)), tensors_in(result)
+        inputs = tensors_in((args, kwargs))
+        results = tensors_in(result)
         if isinstance(op, OpOverload) and all(map(is_plain, inputs + results)):
             self._note(op, args, kwargs, inputs, results)
         return result

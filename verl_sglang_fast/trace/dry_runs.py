@@ -97,16 +97,19 @@ def trace_export(
         # First and for real: the trainer keeps what it sets up here, and FSDP puts its shards back in place.
         with EagerValueReads(ModelState.of(ObjectGraph(models)).tensors()) as eager:
             weights = export()
-        graph, everything = ObjectGraph(models), ObjectGraph(models, deep=True)
+        graph = ObjectGraph(models)
+        everything = ObjectGraph(models, deep=True)
         everything.add_callable(export)
-        state, before = ModelState.of(graph), Bindings(graph)
+        state = ModelState.of(graph)
+        before = Bindings(graph)
         _declare_sources(tracer, state)
         with _undoing(everything, tracer):
             with _tracing(tracer):
                 _record_export(tracer, follow(weights), manifest, held)
             changed = before.rebound(Bindings(ObjectGraph(models)))
         del weights  # what the export's first part made must not look like state that outlives it
-    if blind_spot := eager.blind_spot or _blind_spot(tracer):
+    blind_spot = eager.blind_spot or _blind_spot(tracer)
+    if blind_spot:
         raise NotDirect(f"in the trainer's export, {blind_spot}")
     changed += [name for name, tensor in zip(state.names, state.tensors(), strict=True) if tracer.track(tensor).written]
     obstacle = f"the trainer's export changes its own {name_some(changed)}" if changed else None
@@ -116,8 +119,10 @@ def trace_export(
 
 def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], object] | None = None) -> LoadTrace:
     """Dry-run `load`, or else `model.load_weights`, on meta tensors."""
-    tracer, graph = Tracer(gaps_are_remote=False), ObjectGraph([model], deep=True)
-    storages, before = storages_in(graph), Bindings(graph)
+    tracer = Tracer(gaps_are_remote=False)
+    graph = ObjectGraph([model], deep=True)
+    storages = storages_in(graph)
+    before = Bindings(graph)
     buffers = {name: tracer.track(flat) for name, flat in storages.items()}
 
     def weights() -> Iterator[tuple[str, Tensor]]:
@@ -142,9 +147,11 @@ def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], objec
         for name, pieces in wanted.items()
         if not buffers[name].old_values_used and sum(piece.move.numel for piece in pieces) == storages[name].numel()
     ]
-    targets, outside = {name: storages[name] for name in wanted}, tracer.outside
+    targets = {name: storages[name] for name in wanted}
+    outside = tracer.outside
     trace = LoadTrace(targets, wanted, overwritten, rebound, copied_back, outside.any_written, outside.inputs())
-    if blind_spot := _blind_spot(tracer):
+    blind_spot = _blind_spot(tracer)
+    if blind_spot:
         raise Unsure(f"in the engine's load_weights, {blind_spot}", trace)
     return trace
 
@@ -164,7 +171,8 @@ def _record_export(tracer: Tracer, weights: Weights, manifest: list[Spec], held:
         with _untraced():
             manifest.append(Spec.of(name, tensor))
             held.pop(name, None)
-            if pieces := tracer.read(_plain(tensor)):
+            pieces = tracer.read(_plain(tensor))
+            if pieces:
                 held[name] = pieces
 
 

@@ -134,7 +134,8 @@ class ObjectGraph:
     def _add_object(self, binding: Binding, value: Any, depth: float) -> None:
         name = binding.name
         kind: type = type(value)
-        is_open, slots = _is_open(kind), _slots(kind)
+        is_open = _is_open(kind)
+        slots = _slots(kind)
         owners: list[Any] = []
         if kind is FunctionType:
             for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):

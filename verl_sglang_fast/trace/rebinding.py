@@ -65,7 +65,8 @@ class Bindings:
         return not same_memory(later._bound[name].data, self._bound[name].data)
 
     def _is_replaced_by_like(self, name: str, later: Bindings) -> bool:
-        old, new = self._bound[name], later._bound[name]
+        old = self._bound[name]
+        new = later._bound[name]
         return (
             self._has_moved(name, later)
             and (new.data.shape, new.data.dtype) == (old.data.shape, old.data.dtype)

@@ -25,7 +25,8 @@ from verl_sglang_fast.trace.outside import OutsideUse
 from verl_sglang_fast.trace.state import is_plain
 from verl_sglang_fast.trace.value_reads import depends_on_values
 
-aten, functional = torch.ops.aten, torch.ops._c10d_functional
+aten = torch.ops.aten
+functional = torch.ops._c10d_functional
 _ARITHMETIC = {getattr(aten, name + suffix): name for name in ("add", "sub", "exp", "neg") for suffix in ("", "_")}
 _CHANNELS_LAST_DIMS = 4
 
@@ -116,7 +117,8 @@ class Tracer(TorchDispatchMode):
             return self._collective(op, args, kwargs, inputs)
         if not any(map(self.tracks, inputs)):
             return self._run_untracked(op, args, kwargs, inputs)
-        if step := self._as_step(op, args, kwargs):
+        step = self._as_step(op, args, kwargs)
+        if step:
             if "out" in kwargs:
                 return self._compute(step, self._copy(kwargs["out"], args[0]))
             return self._compute(step, args[0] if op._schema.is_mutable else self._clone(args[0]))
@@ -237,7 +239,8 @@ class Tracer(TorchDispatchMode):
     def _pad(self, tensor: Tensor, padding: list[int], value: float = 0) -> Any:
         if min(padding) < 0:
             return NotImplemented
-        shape, inside = list(tensor.shape), [slice(None)] * tensor.dim()
+        shape = list(tensor.shape)
+        inside = [slice(None)] * tensor.dim()
         for axis, before, after in zip(range(tensor.dim() - 1, -1, -1), padding[::2], padding[1::2], strict=False):
             inside[axis] = slice(before, before + shape[axis])
             shape[axis] += before + after
@@ -250,7 +253,8 @@ class Tracer(TorchDispatchMode):
         name = _ARITHMETIC.get(op.overloadpacket)
         if name is None or len(args) > 2 or kwargs.get("alpha", 1) != 1:
             return None
-        tensor, in_trainer = args[0], self._gaps_are_remote
+        tensor = args[0]
+        in_trainer = self._gaps_are_remote
         if not isinstance(tensor, Tensor) or dtype_name(tensor.dtype) not in CASTABLE:
             return None
         out = kwargs.get("out", tensor)
@@ -302,7 +306,8 @@ class Tracer(TorchDispatchMode):
 
         named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
         rank = dist.ProcessGroup.unbox(named["process_group"]).rank()
-        outputs, name = tensors_in(args[0]), op.overloadpacket.__name__
+        outputs = tensors_in(args[0])
+        name = op.overloadpacket.__name__
         if name in ("allgather_", "_allgather_base_"):
             source = tensors_in(args[1])[0]
             mine = self._clone(source)  # the input may be part of the output

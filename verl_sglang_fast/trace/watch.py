@@ -24,13 +24,15 @@ class EngineWatch:
     """An engine's parameters, and all else that its loader writes, must stay where they are."""
 
     def __init__(self, model: nn.Module, written: Iterable[Tensor], inputs: OutsideInputs) -> None:
-        self._model, self._storages = model, set(map(Tensor.untyped_storage, written))
+        self._model = model
+        self._storages = set(map(Tensor.untyped_storage, written))
         graph = ObjectGraph([model], deep=True)
         self._state, self._objects = self._find(graph)
         self._additions = _Additions(model, graph)
         self._inputs = inputs
         tensors = self._state.tensors()
-        self._geometry, self._addresses = geometry(tensors), list(map(Tensor.data_ptr, tensors))
+        self._geometry = geometry(tensors)
+        self._addresses = list(map(Tensor.data_ptr, tensors))
 
     def intact(self) -> bool:
         """Whether all that the dry run saw is still in its place. The model may have gained more."""
@@ -53,7 +55,8 @@ class EngineWatch:
         state, objects = self._find(ObjectGraph([self._model], deep=True))
         if state.names != self._state.names or not objects.differ_only_in_containers(self._objects):
             return False
-        self._state, self._objects = state, objects
+        self._state = state
+        self._objects = objects
         self._additions.look_again()
         return True
 
@@ -71,7 +74,9 @@ class TrainerWatch:
     def __init__(self, graph: ObjectGraph, sources: ModelState, inputs: OutsideInputs) -> None:
         parameters = [binding for binding in graph.tensors if isinstance(binding.value, nn.Parameter)]
         aliases, leaders = _aliases(graph, sources)
-        self._sources, self._aliases, self._leaders = sources, ModelState(aliases), ModelState(leaders)
+        self._sources = sources
+        self._aliases = ModelState(aliases)
+        self._leaders = ModelState(leaders)
         self._objects = _Objects(graph, [*sources.bindings, *aliases], parameters)
         self._registries = _registries(graph)
         self._sizes = list(map(len, self._registries))
@@ -165,7 +170,8 @@ class _Additions:
     def _note(self, graph: ObjectGraph) -> None:
         self._containers = [owner for owner in graph.containers if not isinstance(owner, tuple | Attributes)]
         self._sizes = list(map(len, self._containers))
-        nones, empties = [], []
+        nones = []
+        empties = []
         for owner in self._containers:
             for key, value in entries(owner) if type(owner) is dict else ():
                 if value is None:
@@ -199,7 +205,8 @@ def _aliases(graph: ObjectGraph, sources: ModelState) -> tuple[list[Binding], li
     # A source that is a parameter stays the same object in all its places, which is checked anyway.
     same = {id(binding.value) for binding in sources.bindings if isinstance(binding.value, nn.Parameter)}
     everything = ModelState([*sources.bindings, *(other for other in graph.tensors if id(other.value) not in same)])
-    aliases, leaders = [], []
+    aliases = []
+    leaders = []
     for group in overlapping(everything.tensors()):
         leader, *others = sorted(group)
         if leader < len(sources.bindings):

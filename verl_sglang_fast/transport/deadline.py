@@ -66,10 +66,12 @@ def collectives_within(timeout: timedelta, device: torch.device) -> Iterator[Pro
 
 @contextmanager
 def _watching(progress: Progress, seconds: float, unblock: Callable[[], None]) -> Iterator[None]:
-    ended, stuck = threading.Event(), threading.Event()
+    ended = threading.Event()
+    stuck = threading.Event()
 
     def watch() -> None:
-        seen, still = progress.steps, 0
+        seen = progress.steps
+        still = 0
         while not ended.wait(seconds / 10):
             seen, still = progress.steps, still + 1 if progress.steps == seen else 0
             if still == 10:

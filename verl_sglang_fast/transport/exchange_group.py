@@ -21,7 +21,8 @@ from verl_sglang_fast.transport.nccl import Run
 from verl_sglang_fast.transport.nccl_memory import REMOTE_CHANNELS, USUAL_ROOM, channels_to_each, channels_within
 from verl_sglang_fast.transport.rank_group import RankGroup
 
-LOCAL, REMOTE = "local", "remote"
+LOCAL = "local"
+REMOTE = "remote"
 _TIMED_ROUNDS = 4
 _MOST_TIMED_BYTES = {"cuda": 256 << 20, "cpu": 8 << 20}
 
@@ -43,7 +44,8 @@ class Splits(NamedTuple):
     def runs(self, peers: NDArray[np.int64]) -> list[Run]:
         """Of the ranks that have bytes and a number in `peers`, where the others have -1."""
         order = np.argsort(self.ranks)
-        numbers, nbytes = peers[self.ranks[order]], self.nbytes[order]
+        numbers = peers[self.ranks[order]]
+        nbytes = self.nbytes[order]
         offsets = np.cumsum(nbytes) - nbytes
         used = (numbers >= 0) & (nbytes > 0)
         return list(zip(numbers[used].tolist(), offsets[used].tolist(), nbytes[used].tolist(), strict=True))
@@ -158,7 +160,8 @@ class ExchangeGroup:
     def _add_route(self, traffic: Traffic, members: list[int], channels: int, to_each_remote_peer: int = 1) -> None:
         peers = _numbered(self._group.size, members, {*traffic.sent, *traffic.received})
         sent, received = map(Splits.of, traffic.scaled(0, 1))
-        outgoing, incoming = self._buffer(sent), self._buffer(received)
+        outgoing = self._buffer(sent)
+        incoming = self._buffer(received)
 
         def greet(communicator: Communicator) -> None:
             communicator.start(outgoing, sent.runs(peers), incoming, received.runs(peers))
@@ -178,7 +181,8 @@ class ExchangeGroup:
 
     def _time_rounds(self, traffic: Traffic) -> int:
         sent, received = map(Splits.of, traffic)
-        outgoing, incoming = self._buffer(sent).fill_(_mark(self._group.rank)), self._buffer(received)
+        outgoing = self._buffer(sent).fill_(_mark(self._group.rank))
+        incoming = self._buffer(received)
         ends = []
         for _ in range(1 + _TIMED_ROUNDS):  # the first brings the ranks into step
             with self.carrying(outgoing, sent, incoming, received):

@@ -53,7 +53,8 @@ class GlooCommunicator:
         self._started.append(self._group.broadcast(data, 0))
 
     def wait(self, deadline: float) -> None:
-        started, self._started = self._started, []
+        started = self._started
+        self._started = []
         for work in started:
             wait_until(deadline, work)
 

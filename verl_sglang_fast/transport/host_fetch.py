@@ -120,8 +120,10 @@ class HostFetch:
 def split_table(table: Table, layout: HostLayout, most_staged: int) -> tuple[list[Run], Table, Table]:
     """The runs to stage, the rows that then read the staging buffer, and the rows that still read the sources."""
     sources = table[:, SOURCE]
-    allocations, starts = layout.allocations[sources], layout.offsets[sources] + table[:, SOURCE_OFFSET]
-    ends, nbytes = starts + columns.span_bytes(table, SOURCE), columns.source_bytes(table)
+    allocations = layout.allocations[sources]
+    starts = layout.offsets[sources] + table[:, SOURCE_OFFSET]
+    ends = starts + columns.span_bytes(table, SOURCE)
+    nbytes = columns.source_bytes(table)
 
     # Overlapping spans are the interleaved slices of one tensor.
     rows = np.lexsort((starts, allocations))
@@ -132,18 +134,23 @@ def split_table(table: Table, layout: HostLayout, most_staged: int) -> tuple[lis
     firsts, lengths = _join(allocations[rows], starts[rows], ends[rows], _LONGEST_GAP)
     stops = np.append(firsts[1:], len(rows))
     shortest = min(_SHORTEST_RUN, nbytes.sum() * _SHORTEST_RUN_SHARE)
-    runs, used = [], 0
-    staged, is_staged = table.copy(), np.zeros(len(table), dtype=bool)
+    runs = []
+    used = 0
+    staged = table.copy()
+    is_staged = np.zeros(len(table), dtype=bool)
     for number in np.argsort(-lengths, kind="stable"):
-        members, length = rows[firsts[number] : stops[number]], int(lengths[number])
+        members = rows[firsts[number] : stops[number]]
+        length = int(lengths[number])
         if length < shortest:
             break
-        first, start = members[0], int(starts[members[0]])
+        first = members[0]
+        start = int(starts[members[0]])
         at = aligned(used) + start % ALIGNMENT  # so that the kernel can still read it in whole words
         if aligned(at + length) > most_staged:
             continue
         runs.append(Run(int(sources[first]), int(table[first, SOURCE_OFFSET]), length, at))
-        staged[members, SOURCE], staged[members, SOURCE_OFFSET] = 0, starts[members] - start + at
+        staged[members, SOURCE] = 0
+        staged[members, SOURCE_OFFSET] = starts[members] - start + at
         is_staged[members] = True
         used = at + length
     return runs, staged[is_staged], table[~is_staged]

@@ -21,7 +21,8 @@ from verl_sglang_fast.errors import SyncError
 Run = tuple[int, int, int]
 """A peer, and the offset and the length of its bytes in a buffer."""
 
-_SUCCESS, _IN_PROGRESS = 0, 7
+_SUCCESS = 0
+_IN_PROGRESS = 7
 _UINT8 = 1
 _UNDEFINED = -(2**31)
 _SPIN_S = 0.1
@@ -66,12 +67,14 @@ class NcclCommunicator:
         self._device = device
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._handle = c_void_p()
-        config, unique = _config(channels, to_each_remote_peer), _UniqueId.from_buffer_copy(name)
+        config = _config(channels, to_each_remote_peer)
+        unique = _UniqueId.from_buffer_copy(name)
         with torch.cuda.device(device):
             self._settle(_library().ncclCommInitRankConfig(byref(self._handle), size, unique, rank, byref(config)))
 
     def start(self, outgoing: Tensor, sends: Iterable[Run], incoming: Tensor, receives: Iterable[Run]) -> None:
-        library, stream = _library(), self._next_stream()
+        library = _library()
+        stream = self._next_stream()
         with torch.cuda.device(self._device):
             _check(library.ncclGroupStart())
             try:
@@ -87,12 +90,14 @@ class NcclCommunicator:
             self._settle(status)
 
     def start_broadcast(self, data: Tensor) -> None:
-        address, stream = data.data_ptr(), self._next_stream()
+        address = data.data_ptr()
+        stream = self._next_stream()
         with torch.cuda.device(self._device):
             self._settle(_library().ncclBroadcast(address, address, data.nbytes, _UINT8, 0, self._handle, stream))
 
     def wait(self, deadline: float) -> None:
-        done, spin_until = self._stream.record_event(), time.monotonic() + _SPIN_S
+        done = self._stream.record_event()
+        spin_until = time.monotonic() + _SPIN_S
         while not done.query():
             now = time.monotonic()
             if now > deadline:
@@ -103,7 +108,8 @@ class NcclCommunicator:
 
     def close(self) -> None:
         """It also ends a kernel that waits for a peer, and needs no other member to be alive."""
-        handle, self._handle = self._handle, c_void_p()
+        handle = self._handle
+        self._handle = c_void_p()
         if handle:
             with torch.cuda.device(self._device):
                 _library().ncclCommAbort(handle)
@@ -140,7 +146,8 @@ def _config(channels: int, to_each_remote_peer: int) -> _Config:
 
 def _check(status: int) -> None:
     if status not in (_SUCCESS, _IN_PROGRESS):
-        kind, last = _library().ncclGetErrorString(status), _library().ncclGetLastError(None)
+        kind = _library().ncclGetErrorString(status)
+        last = _library().ncclGetLastError(None)
         raise SyncError(f"NCCL failed: {kind.decode()}. {last.decode(errors='replace')}".strip())
 
 

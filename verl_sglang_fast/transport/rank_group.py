@@ -49,7 +49,8 @@ class RankGroup:
     def __init__(self, timeout_s: float, world: World | None = None) -> None:
         """A rank may wait that long for its engine, and must then still have time to tell the others."""
         self.world = world or TrainerWorld()
-        self.rank, self.size = self.world.rank, self.world.size
+        self.rank = self.world.rank
+        self.size = self.world.size
         self.timeout = timedelta(seconds=1.5 * timeout_s)
         self._patience = timedelta(seconds=min(_PATIENCE_S, timeout_s))
         self._control: Group = None
@@ -156,9 +157,11 @@ class RankGroup:
 
     def _maxima(self, values: Tensor, group: Group, timeout: timedelta) -> Tensor:
         """In log2(size) steps, each with a peer twice as far away. Gloo's own all-reduce is a ring over all ranks."""
-        deadline, theirs = time.monotonic() + timeout.total_seconds(), torch.empty_like(values)
+        deadline = time.monotonic() + timeout.total_seconds()
+        theirs = torch.empty_like(values)
         for step in range((self.size - 1).bit_length()):
-            ahead, behind = (self.rank + 2**step) % self.size, (self.rank - 2**step) % self.size
+            ahead = (self.rank + 2**step) % self.size
+            behind = (self.rank - 2**step) % self.size
             for work in (group.recv([theirs], behind, step), group.send([values], ahead, step)):
                 wait_until(deadline, work)
             torch.maximum(values, theirs, out=values)

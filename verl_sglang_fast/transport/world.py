@@ -39,9 +39,11 @@ class TrainerWorld:
     """The ranks of the default process group, or this process alone if there is none. Each sends and receives."""
 
     def __init__(self) -> None:
-        self.rank, self.size = 0, 1
+        self.rank = 0
+        self.size = 1
         if dist.is_initialized():
-            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
         self.trainer_ranks = self.rollout_ranks = range(self.size)
         self.address: str | None = None  # verl's own group of these ranks has gloo too
 
@@ -61,7 +63,8 @@ class JoinedWorld:
     def __init__(
         self, store: dist.Store, rank: int, trainer_ranks: int, rollout_ranks: int, address: str | None
     ) -> None:
-        self.rank, self.size = rank, trainer_ranks + rollout_ranks
+        self.rank = rank
+        self.size = trainer_ranks + rollout_ranks
         self.trainer_ranks, self.rollout_ranks = range(trainer_ranks), range(trainer_ranks, self.size)
         self._store = store
         self._serials = itertools.count()
@@ -81,7 +84,8 @@ class JoinedWorld:
 
     def header_group(self, timeout: timedelta) -> Group:
         """For the first trainer rank, as its rank 0, and the rollout ranks."""
-        rank, size = [0, *self.rollout_ranks].index(self.rank), 1 + len(self.rollout_ranks)
+        rank = [0, *self.rollout_ranks].index(self.rank)
+        size = 1 + len(self.rollout_ranks)
         return gloo_group(self._prefixed("headers"), rank, size, timeout, self.address)
 
     def _prefixed(self, name: str) -> dist.Store:

@@ -18,7 +18,9 @@ from verl_sglang_fast.cli.bench.server import Server, resident_bytes
 from verl_sglang_fast.kernels.checksum import differing
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 
-SYNCS, _SWITCHES, _SAMPLE = 7, 3, 200
+SYNCS = 7
+_SWITCHES = 3
+_SAMPLE = 200
 
 
 class Arena:
@@ -76,7 +78,8 @@ class Arena:
         # Stock's switch can take half a minute, so one is both timed and watched. Watching can only slow it.
         host_peak = peak(lambda: resident_bytes(processes), lambda: switches.append(checked(switch)), interval_s=0.01)
         found = Contender(median(syncs), all(verdicts), switch_s=median(switches), first_sync_s=first)
-        found.sync_runs_s, found.switch_runs_s = syncs, switches
+        found.sync_runs_s = syncs
+        found.switch_runs_s = switches
         found.extra_host_bytes = max(0, host_peak - resident)
         if self._device.type == "cuda":
             before = self._settled_gpu_bytes()

@@ -67,7 +67,8 @@ class FlattenedBucket(ServerAdapter):
         for name, tensor in weights:
             if batch and size + tensor.nbytes > self.bucket_bytes:
                 await self._send(batch)
-                batch, size = [], 0
+                batch = []
+                size = 0
             batch.append((name, tensor.detach()))
             size += tensor.nbytes
         await self._send(batch)

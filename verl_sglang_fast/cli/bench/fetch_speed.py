@@ -68,7 +68,8 @@ def time_rounds(rounds: list[ExchangeRound], device: torch.device) -> FetchSpeed
     outbox.sent = None
 
     nbytes = int(source_bytes(table).sum())
-    fetches, copies = [], []
+    fetches = []
+    copies = []
     for _ in range(_RUNS):
         fetches.append(timed(lambda: exchange.run(outbox, sources, outbox), device))
         copies.append(timed(lambda: on_device[:nbytes].copy_(host[:nbytes], non_blocking=True), device))
@@ -79,7 +80,8 @@ def _sent_right(sent: list[Tensor], rounds: list[ExchangeRound], sources: Pointe
     """Against the kernel alone, reading a copy on the device. No source byte is zero, so zeros mark the padding."""
     for found, step in zip(sent, rounds, strict=True):
         device = found.device
-        inbox, expected = torch.zeros(step.fetched, dtype=torch.uint8, device=device), torch.zeros_like(found)
+        inbox = torch.zeros(step.fetched, dtype=torch.uint8, device=device)
+        expected = torch.zeros_like(found)
         Copier(step.fetch, device).run(sources, PointerTable.of([inbox], device))
         Copier(step.fan_out, device).run(PointerTable.of([inbox], device), PointerTable.of([expected], device))
         if not torch.equal(found[expected != 0], expected[expected != 0]):

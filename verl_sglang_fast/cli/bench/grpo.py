@@ -42,7 +42,8 @@ class Step(NamedTuple):
 
 
 def time_grpo(contenders: list[Contender], device: str, folder: Path, log: Path) -> GrpoResults:
-    runs, parameters = {}, 0
+    runs = {}
+    parameters = 0
     for number, contender in enumerate(contenders):
         name = contender.name
         Progress().say(f"Training with {name}. Log: {log}")
@@ -54,16 +55,19 @@ def time_grpo(contenders: list[Contender], device: str, folder: Path, log: Path)
         runs[name] = summarise(logged, events)
         Progress().say(f"{name}: a step takes {runs[name].step_s:.2f} s, and its switch {runs[name].switch_s:.3f} s")
         parameters = max(event.amount for event in events if event.what == "parameters")
-    card, nbytes = torch.cuda.get_device_name() if device == "cuda" else "the CPU", _MOVED_BYTES * parameters
+    card = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    nbytes = _MOVED_BYTES * parameters
     return GrpoResults(card, runs, parameters, nbytes, nbytes / _copy_speed(torch.device(device)))
 
 
 def summarise(logged: list[Metrics], events: list[Event]) -> GrpoRun:
-    steps, began = [], 0.0
+    steps = []
+    began = 0.0
     for metrics, update in zip(logged, [event for event in events if event.what == "update"], strict=True):
         steps.append(_step(metrics, [event for event in events if began < event.ended <= update.started]))
         began = update.ended
-    steps, counted = steps[_WARM_STEPS:], logged[_WARM_STEPS:]
+    steps = steps[_WARM_STEPS:]
+    counted = logged[_WARM_STEPS:]
     updates = [metrics["timing_s/update_weights"] for metrics in logged]
     return GrpoRun(
         update_weights_s=median(updates),
@@ -83,7 +87,8 @@ def _step(metrics: Metrics, events: list[Event]) -> Step:
     (sleep,) = (event for event in events if event.what == "sleep")
     last_response = max(event.ended for event in events if event.what == "response")
     scoring = min(event.started for event in events if event.what == "scoring")
-    sleep_s, update_s = sleep.ended - sleep.started, metrics["timing_s/update_weights"]
+    sleep_s = sleep.ended - sleep.started
+    update_s = metrics["timing_s/update_weights"]
     offload_s = sum(
         event.ended - event.started for event in events if event.what == "offload" and event.ended > scoring
     )
@@ -129,7 +134,8 @@ def _overrides(device: str, contender: Contender) -> list[str]:
 def _copy_speed(device: torch.device) -> float:
     """Bytes a second, from pinned host memory."""
     source = torch.zeros(1 << 30, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    target, times = source.to(device, copy=True), []
+    target = source.to(device, copy=True)
+    times = []
     for _ in range(5):
         started = time.perf_counter()
         target.copy_(source, non_blocking=True)

@@ -73,7 +73,8 @@ class GrpoResults(Struct):
 
     def _notes(self) -> list[str]:
         notes = ["The plugin does not touch generation or training, so their differences are noise, in the step too."]
-        flags, auto = self._run_of("fast-offloaded"), self._run_of("fast-auto")
+        flags = self._run_of("fast-offloaded")
+        auto = self._run_of("fast-auto")
         if flags:
             over_copy = flags.switch_s / self.plain_copy_s
             notes.append(f"The switch under offload=flags takes {over_copy:.2f}x a plain copy of 16 bytes a parameter.")
@@ -87,7 +88,8 @@ class GrpoResults(Struct):
 
     def _chart(self) -> str:
         scale = _CHART_WIDTH / max(sum(run.parts_s.values()) for run in self.rollouts.values())
-        width, lines = max(map(len, self.rollouts)), []
+        width = max(map(len, self.rollouts))
+        lines = []
         for name, run in self.rollouts.items():
             bar = "".join(mark * round(scale * run.parts_s[part]) for part, mark in _MARKS.items())
             lines.append(f"{name:{width}}  {bar}")

@@ -26,7 +26,8 @@ from verl_sglang_fast.portable.meta_trainer import Layout, meta_trainer
 from verl_sglang_fast.schedule.planner import Copy, find_pulls
 from verl_sglang_fast.trace.dry_runs import trace_load
 
-_RANK, _ENGINE_SIZE = 5, 16
+_RANK = 5
+_ENGINE_SIZE = 16
 _LATER_LAYER = re.compile(r"layers\.([5-9]|\d\d)\.")
 """The sources of the first five layers, three dense and two with experts, take 53 GB."""
 
@@ -56,7 +57,9 @@ def main(device: torch.device) -> KernelResults:
 
 def _time(lists: list[list[Copy]], device: torch.device) -> KernelSpeed:
     torch.cuda.empty_cache()
-    runs, exact, alive = [], True, []
+    runs = []
+    exact = True
+    alive = []
     for copies in lists:
         table = make_table(copies)
         sources, targets = (

@@ -27,7 +27,8 @@ from verl_sglang_fast.sender.direct.rounds import PlainReader, Rounds
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 GPUS_PER_HOST = 8
-encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
+encode = msgspec.msgpack.encode
+decode = msgspec.msgpack.decode
 
 
 class Reply(NamedTuple):
@@ -70,8 +71,11 @@ def hosts_of(ranks: int) -> list[str]:
 
 def write_script(cluster: Cluster, rank: int, held: Held, bucket_bytes: int) -> Script:
     """For an offloaded rank that is the first of its set."""
-    ranks, size, most = sum(map(len, cluster.holders)), len(cluster.wanted), round_bytes(bucket_bytes, offloads=True)
-    topology, planners = Topology(hosts_of(ranks), range(ranks), range(ranks)), list(map(Planner, cluster.wanted))
+    ranks = sum(map(len, cluster.holders))
+    size = len(cluster.wanted)
+    most = round_bytes(bucket_bytes, offloads=True)
+    topology = Topology(hosts_of(ranks), range(ranks), range(ranks))
+    planners = list(map(Planner, cluster.wanted))
     wanted_bytes = [sum(need.nbytes for need in planner.needs) for planner in planners]
     set_of = {member: number for number, members in enumerate(cluster.holders) for member in members}
     outlines = [
@@ -95,7 +99,8 @@ def write_script(cluster: Cluster, rank: int, held: Held, bucket_bytes: int) -> 
 
     starts = {name: {piece.move.here for piece in pieces} for name, pieces in held.items()}
     same = {name: [each for each in cluster.shards(name) if each.piece.move.here in starts[name]] for name in held}
-    index, requests = ShardIndex(same, cluster.holders, topology.hosts), {}
+    index = ShardIndex(same, cluster.holders, topology.hosts)
+    requests = {}
     within = {kind: list(_within(share, held)) for kind, share in shares.items()}
     for receiver, kind in kind_of.items():
         planner = planners[kind[0]]
@@ -121,12 +126,11 @@ def write_script(cluster: Cluster, rank: int, held: Held, bucket_bytes: int) -> 
 
 def play(script: Script) -> list[bytes]:
     """Plan and cut the rounds as `CopySchedule` does. Returns the tables for the engine."""
-    group, everyone, cpu = (
-        scripted_group(script.rank, script.ranks, script.replies),
-        range(script.ranks),
-        torch.device("cpu"),
-    )
-    topology, most = Topology(hosts_of(script.ranks), everyone, everyone), round_bytes(script.bucket_bytes, True)
+    group = scripted_group(script.rank, script.ranks, script.replies)
+    everyone = range(script.ranks)
+    cpu = torch.device("cpu")
+    topology = Topology(hosts_of(script.ranks), everyone, everyone)
+    most = round_bytes(script.bucket_bytes, True)
     pulls = plan_pulls(group, topology, decode(script.held, type=Held), decode(script.wanted, type=Held), (), most)
     rounds = Rounds(group, pulls.copies, PlainReader(), True, script.bucket_bytes, cpu)
     forwarding = Forwarding(group, pulls.forwarded, most, cpu)
@@ -157,7 +161,8 @@ class _ScriptedWorld:
     """It is its own process groups and their work too, so that all of `RankGroup`'s copies count."""
 
     def __init__(self, rank: int, size: int, replies: list[Reply]) -> None:
-        self.rank, self.size = rank, size
+        self.rank = rank
+        self.size = size
         self.trainer_ranks = self.rollout_ranks = range(size)
         self.address: str | None = None
         self._replies = iter(replies)

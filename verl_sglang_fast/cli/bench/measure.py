@@ -71,7 +71,9 @@ class Bench:
 
     def time_ours(self) -> None:
         """And slime's method, which also needs no host backup."""
-        server, trainer, device = self._plain, self.trainer, self._device
+        server = self._plain
+        trainer = self.trainer
+        device = self._device
         assert server is not None
         arena = Arena(server, trainer, device)
 

@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 def peak(read: Callable[[], int], work: Callable[[], object], interval_s: float = 0.0005) -> int:
     """The highest value of `read` while `work` runs."""
-    highest, done = read(), threading.Event()
+    highest = read()
+    done = threading.Event()
 
     def watch() -> None:
         nonlocal highest
@@ -35,8 +36,10 @@ def peak(read: Callable[[], int], work: Callable[[], object], interval_s: float 
 
 
 def costed(work: Callable[[], T]) -> tuple[T, Cost]:
-    process, results = psutil.Process(), []
-    before, started = process.memory_info().rss, time.thread_time()
+    process = psutil.Process()
+    results = []
+    before = process.memory_info().rss
+    started = time.thread_time()
     highest = peak(lambda: process.memory_info().rss, lambda: results.append(work()), interval_s=0.05)
     return results[0], Cost(time.thread_time() - started, highest - before)
 

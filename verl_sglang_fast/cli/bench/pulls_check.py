@@ -56,7 +56,8 @@ class PullsChecker:
         return matched == copy.move.numel
 
     def _sources_of(self, rank: int) -> list[Provenance]:
-        held, by_source = self._held_by_rank[rank], defaultdict(list)
+        held = self._held_by_rank[rank]
+        by_source = defaultdict(list)
         for exported, pieces in held.items():
             for origin, move in pieces:
                 if isinstance(origin, Ref):
@@ -64,7 +65,9 @@ class PullsChecker:
         return [_contents(by_source[name]) for name in source_names(held)]
 
     def _badly_tiled(self, written: list[tuple[int, Move]]) -> set[int]:
-        seen, counts, wrong = [Provenance() for _ in self._sizes], [0] * len(self._sizes), set()
+        seen = [Provenance() for _ in self._sizes]
+        counts = [0] * len(self._sizes)
+        wrong = set()
         for target, move in written:
             if seen[target].touches(move) or move.end > self._sizes[target]:
                 wrong.add(target)

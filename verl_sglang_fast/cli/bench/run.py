@@ -66,7 +66,8 @@ def run_bench(part: str, model: Path | None, contenders: list[str] | None, as_js
         else:
             results = _results_of(ScaleResults, ["scale"], "cpu", folder, log)
     print(msgspec.json.format(msgspec.json.encode(results).decode()) if as_json else results.as_text())
-    if wrong := results.wrong():
+    wrong = results.wrong()
+    if wrong:
         raise Failed(f"Wrong results from: {', '.join(wrong)}.", log)
 
 
@@ -83,13 +84,17 @@ def _workspace() -> Iterator[tuple[Path, Path]]:
 
 def _sync(kind: type[T], part: str, model: Path | None, device: str, folder: Path, log: Path) -> T:
     if model is not None:
-        name, fields = model.resolve().name, read_config(model)
+        name = model.resolve().name
+        fields = read_config(model)
     elif device == "cuda":
-        name, fields = "Moonlight-16B", PUBLISHED["Moonlight-16B"]
+        name = "Moonlight-16B"
+        fields = PUBLISHED["Moonlight-16B"]
     elif part == "fp8":
-        name, fields = "tiny Moonlight", tiny_config("moonlight", moe_intermediate_size=128, **REAL_MLA_HEADS)
+        name = "tiny Moonlight"
+        fields = tiny_config("moonlight", moe_intermediate_size=128, **REAL_MLA_HEADS)
     else:
-        name, fields = "tiny Moonlight", tiny_config("moonlight")
+        name = "tiny Moonlight"
+        fields = tiny_config("moonlight")
     _check_room(name, write_config(name, fields, folder / "model"), device)
     return _results_of(kind, ["measure", part, name, "cuda:0" if device == "cuda" else "cpu"], device, folder, log)
 
@@ -118,9 +123,13 @@ def _run_module(words: list[str], device: str, folder: Path, log: Path) -> None:
 
 def _check_room(name: str, model_bytes: int, device: str) -> None:
     if device == "cuda":
-        kind, needed, there = "GPU", 2 * model_bytes + _HEADROOM_BYTES, torch.cuda.get_device_properties().total_memory
+        kind = "GPU"
+        needed = 2 * model_bytes + _HEADROOM_BYTES
+        there = torch.cuda.get_device_properties().total_memory
     else:
-        kind, needed, there = "host", 5 * model_bytes, psutil.virtual_memory().available
+        kind = "host"
+        needed = 5 * model_bytes
+        there = psutil.virtual_memory().available
     if needed > there:
         raise ConfigError(
             f"{name} needs {needed / 2**30:,.0f} GiB of {kind} memory here, and there are {there / 2**30:,.0f}. "

@@ -52,7 +52,8 @@ class Job:
     apart: tuple[Apart, ...] = ()
 
 
-_FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
+_FIRST = "num_layers_in_first_pipeline_stage"
+_LAST = "num_layers_in_last_pipeline_stage"
 JOBS = {
     "Moonlight-16B": Job(8, Layout(tp=2, pp=2, ep=2, etp=2, transformer={_LAST: 13}), 4, apart=(Apart(8),)),
     "Qwen3-30B-A3B": Job(8, Layout(tp=4, ep=8), 4),
@@ -102,7 +103,9 @@ def traffic(pointers: list[steps.Receivers]) -> tuple[list[int], Counter[int]]:
 
 
 def links(pointers: list[steps.Receivers], ranks: int, local: bool) -> Links:
-    hosts, peers, nbytes = hosts_of(ranks), Counter[tuple[str, int]](), Counter[tuple[str, int]]()
+    hosts = hosts_of(ranks)
+    peers = Counter[tuple[str, int]]()
+    nbytes = Counter[tuple[str, int]]()
     for place in pointers:
         for receiver, senders in place.pulled.items():
             for sender, size in senders.items():
@@ -120,7 +123,9 @@ def count_job_rounds(pointers: list[steps.Receivers]) -> int:
 
 def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
     traced = trace_job(name, job, folder)
-    held, watched, pointers = traced.held, traced.watched, traced.pointers
+    held = traced.held
+    watched = traced.watched
+    pointers = traced.pointers
     received, sent = traffic(pointers)
 
     report_progress(f"{name}: cutting rounds")
@@ -131,7 +136,8 @@ def plan_job(name: str, job: Job, folder: Path) -> ScaleJob:
     }
 
     def planning(replicas: int, buckets_mb: Sequence[int]) -> dict[int, Cost]:
-        wanted, busiest = [place.wanted for place in pointers], max(watched, key=sent.__getitem__)
+        wanted = [place.wanted for place in pointers]
+        busiest = max(watched, key=sent.__getitem__)
         return _planning(partial(steps.script_of_sender, held, job.layout.pp, wanted, busiest, replicas), buckets_mb)
 
     return ScaleJob(

@@ -50,12 +50,14 @@ def script_of_first_rank(
     manifest: list[Spec], held: bytes, wanted: list[bytes], ranks: int, bucket_bytes: int
 ) -> Script:
     """The other ranks' shards follow from the first's: each has as many rows, until there are none left."""
-    first, shapes = decode(held, type=Held), {spec.name: spec.shape for spec in manifest}
+    first = decode(held, type=Held)
+    shapes = {spec.name: spec.shape for spec in manifest}
     own = dict(shards_of(0, first))
 
     def shards(name: str) -> list[Shard]:
         _, source, piece = own[name]
-        numel, each = prod(shapes[name]), piece.move.numel
+        numel = prod(shapes[name])
+        each = piece.move.numel
         moves = (make_move(start, 0, [(min(each, numel - start), 1, 1)]) for start in range(0, numel, each))
         return [Shard(rank, source, piece._replace(move=move)) for rank, move in enumerate(moves)]
 

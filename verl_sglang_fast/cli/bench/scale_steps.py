@@ -78,10 +78,12 @@ def traffic_apart(
     held: list[bytes], wanted: bytes, engine_size: int, rollout_ranks: int, place: int
 ) -> tuple[list[int], Counter[int]]:
     """For engines on GPUs of their own: the bytes that each rank with this place receives, and who sends them."""
-    trainer_ranks, ranks = len(held), len(held) + rollout_ranks
+    trainer_ranks = len(held)
+    ranks = len(held) + rollout_ranks
     topology = Topology(hosts_of(ranks), range(trainer_ranks), range(trainer_ranks, ranks))
     groups = [Holders([rank], decode(data, type=Held)) for rank, data in enumerate(held)]
-    index, planner = ShardIndex.of(groups, topology.hosts), Planner(decode(wanted, type=Held))
+    index = ShardIndex.of(groups, topology.hosts)
+    planner = Planner(decode(wanted, type=Held))
     needed = sum(need.nbytes for need in planner.needs)
     outlines = [
         Outline(data, sum(map(len, group.held.values())), b"", 0, ROUND_BYTES)
@@ -90,7 +92,9 @@ def traffic_apart(
     outlines += (
         Outline(b"", 0, b"%d" % (number % engine_size), needed, ROUND_BYTES) for number in range(rollout_ranks)
     )
-    peers_of, received, sent = forwarding_groups(topology, outlines), [], Counter[int]()
+    peers_of = forwarding_groups(topology, outlines)
+    received = []
+    sent = Counter[int]()
     for rank in topology.rollout_ranks[place::engine_size]:
         shares = dict(zip(peers_of[rank], share_out(planner.needs, len(peers_of[rank]), ()), strict=True))
         planner.pulls = Pulls()
@@ -106,8 +110,10 @@ def script_of_sender(
     held: list[bytes], stages: int, wanted: list[bytes], sender: int, replicas: int, bucket_bytes: int
 ) -> Script:
     """With `replicas` data-parallel copies of each pipeline stage."""
-    per_stage, holdings = len(held) // stages, [decode(data, type=Held) for data in held]
-    holders, shards = [], defaultdict(list)
+    per_stage = len(held) // stages
+    holdings = [decode(data, type=Held) for data in held]
+    holders = []
+    shards = defaultdict(list)
     for number, holding in enumerate(holdings):
         stage, inside = divmod(number, per_stage)
         holders.append([(stage * replicas + replica) * per_stage + inside for replica in range(replicas)])

@@ -38,8 +38,10 @@ def _watch_trainers(module: Any) -> None:
 
     from verl_sglang_fast.transport.device import synchronize
 
-    trainer, process = module.MegatronEngine, psutil.Process()
-    verls_eval_mode, at_first = trainer.eval_mode, process.memory_info().rss
+    trainer = module.MegatronEngine
+    process = psutil.Process()
+    verls_eval_mode = trainer.eval_mode
+    at_first = process.memory_info().rss
 
     def eval_mode(self: Any, **kwargs: Any) -> Any:
         _note("scoring", amount=process.memory_info().rss - at_first)

@@ -105,5 +105,6 @@ def _as_ddp(model: torch.nn.Module, flat: torch.Tensor) -> Any:
     chunk = DistributedDataParallel.__new__(DistributedDataParallel)
     torch.nn.Module.__init__(chunk)
     chunk.module = model
-    chunk.buffers, chunk.expert_parallel_buffers = [SimpleNamespace(param_data=flat, grad_data=flat.new_empty(0))], []
+    chunk.buffers = [SimpleNamespace(param_data=flat, grad_data=flat.new_empty(0))]
+    chunk.expert_parallel_buffers = []
     return chunk

@@ -31,7 +31,9 @@ class Size(NamedTuple):
 
 def needs(size: Size, sequence_tokens: int, device: str) -> dict[str, int]:
     """Bytes at the job's peak, on the "host" and, if it runs on one, on the "GPU"."""
-    saved_for_backward, logits = 40 * size.layers * size.hidden, 10 * size.vocabulary  # bytes for each token
+    # Bytes for each token.
+    saved_for_backward = 40 * size.layers * size.hidden
+    logits = 10 * size.vocabulary
     activations = MICRO_BATCH * sequence_tokens * (saved_for_backward + logits)
     job = (_TRAINER + _ENGINE + _TRANSIENT) * size.parameters + activations
     backup = _ENGINE * size.parameters

@@ -10,7 +10,8 @@ from verl_sglang_fast.cli.demo import capitals, fit, task
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS, default_device, sglang_arguments
 
 _PROMPTS_PER_STEP = 8
-_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+_ACTOR = "actor_rollout_ref.actor"
+_ROLLOUT = "actor_rollout_ref.rollout"
 
 
 def overrides(rollout: str, device: str, steps: int, ranks: int = 1) -> list[str]:

@@ -14,7 +14,8 @@ from verl_sglang_fast.errors import ConfigError, name_some
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.portable.environment import portable_environment
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 _SMALL_FILES = {
     *_VOCABULARIES,
@@ -84,7 +85,8 @@ def _shards(model: str, folder: Path, files: set[str]) -> set[str]:
     if not isinstance(pointers, dict) or not pointers:
         raise ConfigError(f"{folder / _INDEX} has no weight_map. Download it again.")
     shards = set(map(str, pointers.values()))
-    if missing := sorted(shard for shard in shards if shard not in files or "/" in shard):
+    missing = sorted(shard for shard in shards if shard not in files or "/" in shard)
+    if missing:
         raise ConfigError(f"{model} lacks weights that its index names: {name_some(missing)}. Download them.")
     return shards
 

@@ -75,7 +75,8 @@ def seams() -> Iterator[Finding]:
     from verl_sglang_fast.glue.verl.stack import installed_integration
 
     for seam in installed_integration().seams():
-        found, feature = seam.find(), seam.feature
+        found = seam.find()
+        feature = seam.feature
         if found:
             yield Finding("seam", "ok", f"{found} ({feature.name})")
         elif feature is VARIANT:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from verl_sglang_fast.cli.doctor.findings import CHECK_TIMEOUT_S, Finding, last_line
 
-COLLECTIVE, EXCHANGE = "collective", "exchange"
+COLLECTIVE = "collective"
+EXCHANGE = "exchange"
 TIMEOUT_S = 60
 _REMEDIES = {
     COLLECTIVE: "Set GLOO_SOCKET_IFNAME to the network that joins the nodes, and check its firewall.",
@@ -43,7 +44,8 @@ class Outcome(NamedTuple):
 
 def check_this_host(devices: Sequence[str]) -> Finding:
     with tempfile.TemporaryDirectory() as folder:
-        url, names = Path(folder, "store").as_uri(), list(devices)
+        url = Path(folder, "store").as_uri()
+        names = list(devices)
         outcomes = run_ranks([Place(url, rank, names, device, "127.0.0.1") for rank, device in enumerate(devices)])
     return judge(outcomes)[-1]
 

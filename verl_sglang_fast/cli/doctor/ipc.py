@@ -21,7 +21,8 @@ _BYTES = 1 << 20
 def share_and_read(devices: list[torch.device]) -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
         for device in devices:
-            memory, written = shared_memory(device), secrets.token_bytes(_BYTES)
+            memory = shared_memory(device)
+            written = secrets.token_bytes(_BYTES)
             block = memory.allocate(_BYTES)
             assert block.handle is not None
             bytes_at(block.address, _BYTES, device).copy_(torch.frombuffer(bytearray(written), dtype=torch.uint8))

@@ -28,7 +28,9 @@ _ESTIMATED = ("moe_enable_deepep", "moe_token_dispatcher_type")
 
 
 def make_plan(question: Question, measured: Measurements) -> Plan:
-    spec, trainer, hardware = question.spec, question.spec.trainer, question.hardware
+    spec = question.spec
+    trainer = question.spec.trainer
+    hardware = question.hardware
     assert trainer is not None
     for name in measured.unknown_arguments(sorted(spec.rollout.sglang_arguments)):
         raise ConfigError(f"SGLang has no argument {name}. Correct {ROLLOUT}.engine_kwargs.sglang.{name}.")
@@ -72,7 +74,8 @@ def _actor(
     spec: JobSpec, actor: ModelSpec, measured: Measurements
 ) -> tuple[list[ParameterCounts], Shape | None, list[str]]:
     """Each rank's parameters, Megatron's layout, and the overrides that those leave out."""
-    shape, uncounted = None, []
+    shape = None
+    uncounted = []
     if actor.is_megatron:
         shape = {name: getattr(actor, name) for name in ("tp", "pp", "ep", "etp", "cp", "vpp")}
         overrides = {key: value for key, value in actor.transformer.items() if not key.startswith("recompute")}
@@ -109,7 +112,8 @@ def _traffic(spec: JobSpec, choice: PathChoice, traced: Traced, footprint: Engin
 
 def _snapshots(question: Question, trainer: TrainerSpec, counts: list[ParameterCounts]) -> list[GpuSnapshot]:
     """A critic is taken to be of the actor's size."""
-    card, joined = usable_bytes(question.hardware.gpu_gb), question.hardware.nvlink_gpus
+    card = usable_bytes(question.hardware.gpu_gb)
+    joined = question.hardware.nvlink_gpus
     offloadable = expected_offloadable(question.spec)
     snapshots = []
     for rank, held in enumerate(counts):

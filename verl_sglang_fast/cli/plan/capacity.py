@@ -34,7 +34,8 @@ def capacity_of(
     """The engines have that many `gpus`. A job that does not fit needs a remedy first, and gets no layouts."""
     assert spec.origin is not None
     budget = budget_of(spec)
-    held, wanted = _held(spec, budget, gpus), _wanted(spec, gpus)
+    held = _held(spec, budget, gpus)
+    wanted = _wanted(spec, gpus)
     if budget.shortfall:
         return Capacity(held, wanted)
     layouts: list[Layout] = []

@@ -55,7 +55,8 @@ def as_our_job(job: DictConfig) -> DictConfig:
     try:
         OmegaConf.update(job, f"{ROLLOUT}.name", ROLLOUT_NAME, force_add=True)
         for key in ("nnodes", "n_gpus_per_node"):
-            if (value := OmegaConf.select(job, f"rollout.{key}")) is not None:  # at the experimental entry points
+            value = OmegaConf.select(job, f"rollout.{key}")
+            if value is not None:  # at the experimental entry points
                 OmegaConf.update(job, f"{ROLLOUT}.{key}", value)
     except OmegaConfBaseException as error:
         raise ConfigError(refusal(error)) from error

@@ -9,7 +9,10 @@ from verl_sglang_fast.glue.verl.division import model_numbers
 from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.glue.verl.spec import JobSpec
 
-MOST_LAYERS, MOST_EXPERTS, MOST_EXPERTS_IN_ALL, MOST_RANKS = 1024, 8192, 262_144, 65_536
+MOST_LAYERS = 1024
+MOST_EXPERTS = 8192
+MOST_EXPERTS_IN_ALL = 262_144
+MOST_RANKS = 65_536
 _LIMITS = {
     **dict.fromkeys(
         ("num_hidden_layers", "num_layers", "depth", "num_nextn_predict_layers", "mtp_num_layers"), MOST_LAYERS
@@ -22,7 +25,8 @@ _LIMITS = {
 def beyond_limits(job: JobSpec, fields: Mapping[str, Any]) -> list[str]:
     """A message for each size that is too large. `fields` are the model's config.json."""
     assert job.trainer is not None
-    rollout, numbers = job.rollout, model_numbers(fields)
+    rollout = job.rollout
+    numbers = model_numbers(fields)
     sizes = [
         *_sizes_in(fields, "config.json's "),
         *_sizes_in(job.trainer.actor.transformer, "override_transformer_config."),

@@ -61,7 +61,8 @@ def plan_of(question: Question, found: Findings) -> Plan:
 
 def _figures(question: Question, found: Findings, warnings: list[str]) -> dict[str, Any]:
     """Where only the standalone side has engines, the keys that describe an engine are its own."""
-    shared, standalone = found.shared, found.standalone
+    shared = found.shared
+    standalone = found.standalone
     engines = standalone if standalone and question.spec.mode == NO_ENGINE else shared
     budget = engines.budget
     decision = budget.tightest
@@ -109,7 +110,8 @@ def _figures(question: Question, found: Findings, warnings: list[str]) -> dict[s
 
 
 def _text(question: Question, found: Findings, warnings: list[str]) -> str:
-    shared, hardware = found.shared, question.hardware
+    shared = found.shared
+    hardware = question.hardware
     has_engine = question.spec.mode != NO_ENGINE
     trainable, frozen = found.parameters
     host = shared.budget.fullest_host

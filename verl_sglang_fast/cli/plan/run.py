@@ -117,7 +117,8 @@ def _checked(config: DictConfig, edits: list[str], hardware: Hardware, cwd: Path
         except ConfigError as others:
             raise ConfigError(f"{unread}\n{others}") from unread
         raise
-    if too_large := beyond_limits(spec, fields):
+    too_large = beyond_limits(spec, fields)
+    if too_large:
         raise ConfigError.listing(too_large)
     if (fields.get("quantization_config") or {}).get("quant_method") == "mxfp4":
         raise ConfigError(

@@ -73,6 +73,7 @@ def _changes(job: JobSpec) -> list[Change]:
         changes.append({f"{ROLLOUT}.tensor_model_parallel_size": rollout.tp << doublings})
         if rollout.ep > 1:  # verl ties it to the engine's size
             changes[-1][f"{ROLLOUT}.expert_parallel_size"] = size
-        if (nodes := -(-size // rollout.own_gpus_per_node)) > rollout.own_nodes:
+        nodes = -(-size // rollout.own_gpus_per_node)
+        if nodes > rollout.own_nodes:
             changes[-1] |= dict.fromkeys((nodes_key, f"{ROLLOUT}.nnodes"), nodes)
     return changes

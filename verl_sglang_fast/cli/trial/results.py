@@ -21,7 +21,9 @@ _MORE_FIGURES = re.compile(f" - {_FIGURE.pattern}")
 _FROM_A_WORKER = re.compile(r"(.*?\bpid=\d+[^)\n]*\)\S* )?(.*)")
 _CARD = re.compile(r"sglang_fast: +generation, rank \d+: +([\d.,]+) GiB")
 _GAP = re.compile(r"sglang_fast: the engine's log-probabilities are within ([\d.]+)")
-_STEP, _UPDATE, _PATH = "timing_s/step", "timing_s/update_weights", f"{ROLLOUT_NAME}/path"
+_STEP = "timing_s/step"
+_UPDATE = "timing_s/update_weights"
+_PATH = f"{ROLLOUT_NAME}/path"
 _RENAMED = {"timing_s/timing_s/param_sync": _UPDATE}
 """From the names of the fully asynchronous trainer."""
 
@@ -60,7 +62,7 @@ class Trial(Struct):
     runs: list[Run]
     planned_gpu_peak_gib: float | None
     versions: dict[str, str | None]
-    job: dict[str, int | str | None]
+    job: dict[str, bool | int | str | None]
 
     def as_text(self) -> str:
         times = ("step_s", "switch_s", "sleep_s", "offload_s", "update_weights_s", "wake_s", "sync_s")
@@ -158,7 +160,8 @@ def summarise(rollout: str, failure: str | None, log: str) -> Run:
     paths = [PATHS_BY_CODE[int(code)] for code in column(_PATH)] or ["stock"] * (
         rollout != ROLLOUT_NAME and bool(steps)
     )
-    card, least_free = card_gib(log), min(column(f"{ROLLOUT_NAME}/least_free_gib"), default=None)
+    card = card_gib(log)
+    least_free = min(column(f"{ROLLOUT_NAME}/least_free_gib"), default=None)
     reserved = column("actor/perf/max_memory_reserved_gb") + column("perf/max_memory_reserved_gb")
     agreements = column("training/rollout_actor_probs_pearson_corr")
     lowest_agreement = nan if any(map(isnan, agreements)) else min(agreements, default=None)

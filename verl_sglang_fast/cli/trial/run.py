@@ -145,13 +145,15 @@ def _planned_peak(job: UsersJob, card: float | None, progress: Progress) -> floa
     return float(max(sum(parts.values()) for parts in phases.values()))
 
 
-def _sizes(job: UsersJob) -> dict[str, int | str | None]:
+def _sizes(job: UsersJob) -> dict[str, bool | int | str | None]:
     """Only numbers and names of upstream's, since the config may hold keys and private paths."""
-    spec, model_type = parse_job(job.config), None
+    spec = parse_job(job.config)
+    model_type = None
     with suppress(ConfigError), job.environment():
         model_type = read_config(find_folder(spec.rollout.model_path, job.cwd))["model_type"]
     assert spec.trainer is not None
-    actor, rollout = spec.trainer.actor, spec.rollout
+    actor = spec.trainer.actor
+    rollout = spec.rollout
     return {
         "model_type": model_type,
         "strategy": actor.strategy,

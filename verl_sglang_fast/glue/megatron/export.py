@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from verl_sglang_fast.glue.megatron import seams
 from verl_sglang_fast.layout.manifest import Weights
 
+if TYPE_CHECKING:
+    from megatron.bridge import AutoBridge
 
-def skip_adapter_search(bridge: Any) -> None:
+
+def skip_adapter_search(bridge: AutoBridge) -> None:
     """Before its first tensor, each export would search all parameters for LoRA adapters while the engine waits.
 
     verl has no setting for that. See

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
@@ -20,6 +20,9 @@ from verl_sglang_fast.offload.rule import ModelFacts, OptimizerFacts
 from verl_sglang_fast.offload.store import ModelTensors, OptimizerState
 from verl_sglang_fast.transport.async_copies import AsyncCopies
 
+if TYPE_CHECKING:
+    from megatron.core.optimizer import MegatronOptimizer
+
 _STATE_KEYS = ("exp_avg", "exp_avg_sq", "master_param")
 
 
@@ -29,7 +32,8 @@ class _DdpMirror(Mirror):
     def __init__(self, buffer: Any, copies: AsyncCopies) -> None:
         self._flat = buffer.param_data
         super().__init__(self._flat.untyped_storage(), self._flat.nbytes, copies)
-        buffer.param_data_size, buffer.grad_data_size = self._flat.numel(), buffer.grad_data.numel()
+        buffer.param_data_size = self._flat.numel()
+        buffer.grad_data_size = buffer.grad_data.numel()
 
     @property
     def host(self) -> Tensor | None:
@@ -53,7 +57,7 @@ def model_facts(chunks: Sequence[nn.Module], trains: bool) -> ModelFacts:
     )
 
 
-def optimizer_facts(optimizer: Any) -> OptimizerFacts:
+def optimizer_facts(optimizer: MegatronOptimizer) -> OptimizerFacts:
     optimizers = _chained(optimizer)
     configs = [each.config for each in optimizers]
     distributed = all(isinstance(each, DistributedOptimizer) for each in optimizers)
@@ -64,9 +68,10 @@ def optimizer_facts(optimizer: Any) -> OptimizerFacts:
     )
 
 
-def tensors_of(chunks: Sequence[nn.Module], optimizer: Any, device: torch.device) -> ModelTensors:
+def tensors_of(chunks: Sequence[nn.Module], optimizer: MegatronOptimizer, device: torch.device) -> ModelTensors:
     """Of a model that is on the device. `optimizer` is None if it is not ours to offload."""
-    copies, buffers = AsyncCopies(device), _buffers(chunks)
+    copies = AsyncCopies(device)
+    buffers = _buffers(chunks)
 
     def outside_buffers() -> Iterator[Tensor]:
         for chunk in chunks:
@@ -84,7 +89,7 @@ def tensors_of(chunks: Sequence[nn.Module], optimizer: Any, device: torch.device
     )
 
 
-def _state_of(optimizer: Any, device: torch.device, copies: AsyncCopies) -> OptimizerState:
+def _state_of(optimizer: MegatronOptimizer, device: torch.device, copies: AsyncCopies) -> OptimizerState:
     optimizers = [each for each in _chained(optimizer) if each.optimizer is not None]  # a rank may train nothing
 
     def masters() -> Iterator[Tensor]:
@@ -108,7 +113,7 @@ def _state_of(optimizer: Any, device: torch.device, copies: AsyncCopies) -> Opti
     return OptimizerState(parts, lambda: packed_moments.reserve(future_sizes()), _free_training_workspaces)
 
 
-def _state_itemsizes(optimizer: Any, shard: Tensor) -> list[int]:
+def _state_itemsizes(optimizer: MegatronOptimizer, shard: Tensor) -> list[int]:
     """If this is wrong, the first offload pins its memory again."""
     config = optimizer.config
     itemsizes = [config.exp_avg_dtype.itemsize, config.exp_avg_sq_dtype.itemsize]
@@ -126,11 +131,11 @@ def _buffers(chunks: Sequence[nn.Module]) -> list[Any]:
     return buffers
 
 
-def _chained(optimizer: Any) -> list[Any]:
+def _chained(optimizer: MegatronOptimizer) -> list[Any]:
     return list(getattr(optimizer, "chained_optimizers", [optimizer]))
 
 
-def _shards(optimizer: Any) -> Iterator[Tensor]:
+def _shards(optimizer: MegatronOptimizer) -> Iterator[Tensor]:
     for group in optimizer.optimizer.param_groups:
         yield from group["params"]
 

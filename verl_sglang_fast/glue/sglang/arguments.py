@@ -50,7 +50,8 @@ def fields_of(record: Any) -> frozenset[str]:
 
 
 def _renamed(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    known, renamed = fields_of(seams.SERVER_ARGS.get()), dict(arguments)
+    known = fields_of(seams.SERVER_ARGS.get())
+    renamed = dict(arguments)
     for old, new in _RENAMED.items():
         if old in renamed and old not in known:
             renamed.setdefault(new, renamed.pop(old))

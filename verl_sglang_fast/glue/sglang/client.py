@@ -62,8 +62,10 @@ class _SessionRequest:
     """An update inside a session, which ends once the update has been answered."""
 
     def __init__(self, update: Request, end_session: Callable[[], None]) -> None:
-        self.fileno, self.close = update.fileno, update.close
-        self._update, self._end_session = update, end_session
+        self.fileno = update.fileno
+        self.close = update.close
+        self._update = update
+        self._end_session = end_session
 
     def finish(self) -> None:
         self._update.finish()
@@ -73,7 +75,8 @@ class _SessionRequest:
 class SGLangClient:
     def __init__(self, host: str, port: int, timeout_s: float = DEFAULT_TIMEOUT_S, with_draft: bool = False) -> None:
         """Unless `with_draft`, a draft model sees no weights: one of another shape could take the target's."""
-        self._address, self._timeout_s = (host, port), timeout_s
+        self._address = (host, port)
+        self._timeout_s = timeout_s
         self._with_draft = with_draft
         # From 0.5.21 an update needs a session: https://github.com/sgl-project/sglang/pull/28001
         self.post_processes = seams.UPDATE_SESSIONS.exists
@@ -107,7 +110,8 @@ class SGLangClient:
 
     def load_adapter(self, name: str, config: Mapping[str, Any], tensors: bytes, ranks: int) -> None:
         """Every rank unpickles the same `tensors`, so they must hold no handle to shared memory."""
-        endpoint, payload = "load_lora_adapter_from_tensors", base64.b64encode(tensors).decode()
+        endpoint = "load_lora_adapter_from_tensors"
+        payload = base64.b64encode(tensors).decode()
         if "serialized_tensors" in _fields(endpoint):
             self._send(endpoint, lora_name=name, config_dict=config, serialized_tensors=payload).finish()
         else:  # https://github.com/sgl-project/sglang/pull/32580

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast.memory.estimates import ModelDims
 
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
 
-def dims_of(config: Any) -> ModelDims:
+
+def dims_of(config: ModelConfig) -> ModelDims:
     def field(name: str) -> int:
         value = getattr(config.hf_text_config, name, None)
         return value if isinstance(value, int) else 0
 
-    experts, dense = field("num_experts_per_tok"), field("intermediate_size") or 4 * config.hidden_size
+    experts = field("num_experts_per_tok")
+    dense = field("intermediate_size") or 4 * config.hidden_size
     mlp = (experts + field("n_shared_experts")) * (field("moe_intermediate_size") or dense) if experts else dense
     heads = config.num_attention_heads + config.num_key_value_heads
     return ModelDims(

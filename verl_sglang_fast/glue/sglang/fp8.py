@@ -5,25 +5,29 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from verl_sglang_fast.glue.sglang import seams
 from verl_sglang_fast.log import logger
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.quantization.fp8 import Fp8Config
+
 
 def restore_cache_scales(model: nn.Module) -> None:
     """A dummy load of an FP8 model makes these random, no sync writes them, and Triton's attention divides by them."""
     for layer in model.modules():
         for name in ("k_scale", "v_scale"):
-            scale, meant = getattr(layer, name, None), getattr(layer, f"{name}_float", None)
+            scale = getattr(layer, name, None)
+            meant = getattr(layer, f"{name}_float", None)
             if isinstance(scale, Tensor) and meant is not None:
                 scale.data.fill_(meant)
 
 
 def leave_ragged_layers_unquantized(
-    sglangs_choice: Callable[..., Any], config: Any, layer: nn.Module, prefix: str
+    sglangs_choice: Callable[..., Any], config: Fp8Config, layer: nn.Module, prefix: str
 ) -> Any:
     """SGLang raises on a fused layer whose parts are not whole blocks, in any layout. Linear attention has some.
 

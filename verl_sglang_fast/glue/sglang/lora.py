@@ -55,6 +55,7 @@ class _Flat:
         self._tensor = tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        data, read = bytearray(self._tensor.nbytes), partial(torch.frombuffer, dtype=self._tensor.dtype)
+        data = bytearray(self._tensor.nbytes)
+        read = partial(torch.frombuffer, dtype=self._tensor.dtype)
         read(data).view(self._tensor.shape).copy_(self._tensor.detach())
         return read, (data,)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from math import ceil
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.model_executor.model_runner import ModelRunner
@@ -17,6 +17,10 @@ from torch import nn
 from verl_sglang_fast.glue.sglang import process_state, seams
 from verl_sglang_fast.memory.job import GIB
 from verl_sglang_fast.trace.operations import tensors_in
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.server_args import ServerArgs
 
 _DRAFT_TOKENS = 4
 """SGLang's default for MTP."""
@@ -33,7 +37,7 @@ class Pools(NamedTuple):
     """Every layer caches every token, and there is no other pool."""
 
 
-def measure_pools(model: nn.Module, config: Any, server_args: Any, asked: Mapping[str, Any]) -> Pools:
+def measure_pools(model: nn.Module, config: ModelConfig, server_args: ServerArgs, asked: Mapping[str, Any]) -> Pools:
     """`asked` has all of the job's arguments. A draft model counts even where it cannot be built."""
     algorithm = server_args.speculative_algorithm or asked.get("speculative_algorithm")
     if algorithm and not server_args.speculative_algorithm:
@@ -50,12 +54,13 @@ def measure_pools(model: nn.Module, config: Any, server_args: Any, asked: Mappin
 
     small = next((gib for gib in _SAMPLES_GIB if tokens_in(gib)), _SAMPLES_GIB[-1])
     large = 2 * small
-    few, many = tokens_in(small), tokens_in(large)
+    few = tokens_in(small)
+    many = tokens_in(large)
     token_bytes = (large - small) * GIB / (many - few)
     return Pools(ceil(token_bytes), max(0, int(small * GIB - few * token_bytes)), plain=False)
 
 
-def adapter_bytes(model: nn.Module, config: Any, server_args: Any) -> int:
+def adapter_bytes(model: nn.Module, config: ModelConfig, server_args: ServerArgs) -> int:
     """SGLang's pool for LoRA adapters, which it makes between its weights and its cache."""
     if not server_args.enable_lora:
         return 0
@@ -82,7 +87,7 @@ def adapter_bytes(model: nn.Module, config: Any, server_args: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(buffers))
 
 
-def _after_recurrent_state(runner: Any, server_args: Any, gib: float) -> float:
+def _after_recurrent_state(runner: Any, server_args: ServerArgs, gib: float) -> float:
     """SGLang writes the size that it chooses over the user's setting, which must be back for the next call."""
     slots = server_args.max_mamba_cache_size
     rest = float(seams.SIZE_STATE_POOL.get()(runner, gib))
@@ -90,14 +95,14 @@ def _after_recurrent_state(runner: Any, server_args: Any, gib: float) -> float:
     return rest
 
 
-def _override(server_args: Any, **values: Any) -> None:
+def _override(server_args: ServerArgs, **values: Any) -> None:
     if seams.RUNTIME_CONTEXT.exists:
         seams.RUNTIME_CONTEXT.get()().override("sglang_fast", **values)
     else:
         vars(server_args).update(values)
 
 
-def _runner(model: nn.Module, config: Any, server_args: Any, algorithm: str | None) -> Any:
+def _runner(model: nn.Module, config: ModelConfig, server_args: ServerArgs, algorithm: str | None) -> Any:
     """SGLang's own object for the pools, with only what sizing them reads."""
     layers = config.num_hidden_layers
     attributes: Any = SimpleNamespace(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
@@ -10,8 +10,11 @@ from sglang.srt.layers.dp_attention import initialize_dp_attention
 
 from verl_sglang_fast.glue.sglang import seams
 
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
-def publish(server_args: Any, rank: int) -> None:
+
+def publish(server_args: ServerArgs, rank: int) -> None:
     """Call it before the process groups are made."""
     if seams.RESET_CONTEXT.exists:  # it would keep the sizes of an earlier engine
         seams.RESET_CONTEXT.get()()
@@ -29,7 +32,7 @@ def set_world_group(group: object) -> None:
         seams.PARALLEL_CONTEXT.get()().override_permanently(world_group=group)
 
 
-def make_groups(server_args: Any) -> None:
+def make_groups(server_args: ServerArgs) -> None:
     """SGLang's model-parallel groups, over gloo."""
     if not seams.GROUPS_TAKE_SIZES.exists:  # it reads what was published
         parallel_state.initialize_model_parallel(backend="gloo")
@@ -42,7 +45,7 @@ def make_groups(server_args: Any) -> None:
     )
 
 
-def set_up_attention(server_args: Any) -> Any:
+def set_up_attention(server_args: ServerArgs) -> Any:
     """Call it after `make_groups`. Returns SGLang's `ModelConfig`."""
     config = ModelConfig.from_server_args(server_args)
     if seams.ATTENTION_TAKES_CONFIG.exists:
@@ -52,7 +55,7 @@ def set_up_attention(server_args: Any) -> Any:
     return config
 
 
-def set_up_moe(server_args: Any) -> None:
+def set_up_moe(server_args: ServerArgs) -> None:
     """The back ends of the experts, on which their shapes and those of the shared experts depend."""
     seams.SET_MOE_SETTINGS.get()(*([server_args] if seams.MOE_SETTINGS_TAKE_ARGS.exists else []))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import nn
 
@@ -13,6 +13,9 @@ from verl_sglang_fast.glue.sglang.fp8 import restore_cache_scales
 from verl_sglang_fast.receiver.coverage import has_start
 from verl_sglang_fast.receiver.receiver import Receiver, refuse
 from verl_sglang_fast.transport.device import synchronize_all_streams
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
 
 STATE_POOL_KEY = "sglang_fast_state_pool_gib"
 """In the scheduler's report of its internal state."""
@@ -49,7 +52,7 @@ def note_runner(load_model: Function, runner: ModelRunner, *args: Any, **kwargs:
     return result
 
 
-def report_state_pool(report: Function, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+def report_state_pool(report: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
     """SGLang's figure for the KV cache leaves out a hybrid model's recurrent state, which sleeps and wakes with it."""
     answer = report(scheduler, *args, **kwargs)
     with suppress(AttributeError):  # other models have no such pool, and the probes name a release that lacks it

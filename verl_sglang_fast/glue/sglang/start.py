@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,9 +12,13 @@ from torch import nn
 from verl_sglang_fast.receiver.coverage import Start, set_start
 from verl_sglang_fast.receiver.passes import PassWatch
 
+if TYPE_CHECKING:
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.configs.model_config import ModelConfig
+
 
 def build_and_note_start(
-    build: Callable[..., nn.Module], model_config: Any, load_config: Any, *args: Any, **kwargs: Any
+    build: Callable[..., nn.Module], model_config: ModelConfig, load_config: LoadConfig, *args: Any, **kwargs: Any
 ) -> nn.Module:
     model = build(model_config, load_config, *args, **kwargs)
     passes = PassWatch(model, _kind_of_pass)

@@ -24,7 +24,8 @@ class Agreement:
     def add(self, engine: Tensor, trainer: Tensor, counted: Tensor) -> None:
         """Log-probabilities of the same tokens. An agent loop gives 0 for a token that no engine has sampled."""
         counted = counted.bool() & (engine != 0)
-        engine, trainer = engine[counted].double(), trainer.detach()[counted].double()
+        engine = engine[counted].double()
+        trainer = trainer.detach()[counted].double()
         sums = counted.sum(), engine.sum(), trainer.sum(), (engine - trainer).abs().sum()
         self._sums += torch.stack(sums).to(self._sums)
 

@@ -45,14 +45,16 @@ def parse_job(config: DictConfig) -> JobSpec:
 
 
 def parse_rollout(rollout: Section, model: Section) -> RolloutSpec:
-    options, fraction = Options(), None
+    options = Options()
+    fraction = None
     with suppress(ConfigError):
         options = Options.from_custom(rollout.get("custom"))
     with suppress(ConfigError):
         fraction = _users_fraction(rollout)
     targets = setting(model, "target_modules", "all-linear")
     agent_loop = setting(rollout, "agent.default_agent_loop", "single_turn_agent")
-    tp, disaggregated_sizes = _size(rollout, "tensor_model_parallel_size"), tuple[int, ...]()
+    tp = _size(rollout, "tensor_model_parallel_size")
+    disaggregated_sizes: tuple[int, ...] = ()
     if setting(rollout, "disaggregation.enabled"):
         decode = _size(rollout, "disaggregation.decode_tensor_model_parallel_size", default=tp)
         disaggregated_sizes = (tp, *[decode] * _size(rollout, "disaggregation.decode_replicas"))
@@ -94,7 +96,8 @@ def parse_rollout(rollout: Section, model: Section) -> RolloutSpec:
 
 
 def parse_trainer(config: DictConfig) -> TrainerSpec:
-    nodes, gpus_per_node = _size(config, "trainer.nnodes"), _size(config, "trainer.n_gpus_per_node")
+    nodes = _size(config, "trainer.nnodes")
+    gpus_per_node = _size(config, "trainer.n_gpus_per_node")
     prompts = max(_size(config, "data.train_batch_size"), _size(config, "data.gen_batch_size"))
     validates = setting(config, "trainer.val_before_train", True) or setting(config, "trainer.test_freq", 0) > 0
     mode = setting(config, "trainer.v1.trainer_mode", "sync") if setting(config, "trainer.use_v1") else "sync"
@@ -232,7 +235,8 @@ def _parse_optimizer(optim: Section, backend: Section) -> OptimizerSpec:
         return setting(optim, f"override_optimizer_config.{name}", setting(optim, name, default))
 
     precision_aware = bool(chosen("use_precision_aware_optimizer"))
-    gradient, moments = 4, 8
+    gradient = 4
+    moments = 8
     if precision_aware:
         gradient = _itemsize(chosen("main_grads_dtype"))
         moments = _itemsize(chosen("exp_avg_dtype")) + _itemsize(chosen("exp_avg_sq_dtype"))

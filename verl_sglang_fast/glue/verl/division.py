@@ -9,7 +9,8 @@ from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.glue.verl.spec import ROLES, JobSpec, ModelSpec, RolloutSpec, TrainerSpec
 
 _MEGATRON = f"{ROLES['actor']}.megatron"
-_FIRST, _LAST = "num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"
+_FIRST = "num_layers_in_first_pipeline_stage"
+_LAST = "num_layers_in_last_pipeline_stage"
 
 
 def indivisible(job: JobSpec, fields: Mapping[str, Any]) -> list[str]:
@@ -37,7 +38,9 @@ def model_numbers(fields: Mapping[str, Any]) -> dict[str, int]:
 
 
 def undivided_engine(rollout: RolloutSpec, trainer: TrainerSpec, numbers: dict[str, int]) -> Iterator[str]:
-    size, per_node, name = rollout.engine_size, trainer.gpus_per_node, f"{ROLLOUT}.tensor_model_parallel_size"
+    size = rollout.engine_size
+    per_node = trainer.gpus_per_node
+    name = f"{ROLLOUT}.tensor_model_parallel_size"
     sized = name if rollout.dp == 1 else f"{name} x data_parallel_size"
     if rollout.own_nodes:
         if size > (own := rollout.own_nodes * rollout.own_gpus_per_node):
@@ -59,7 +62,8 @@ def undivided_engine(rollout: RolloutSpec, trainer: TrainerSpec, numbers: dict[s
 
 
 def _megatron(actor: ModelSpec, numbers: dict[str, int]) -> Iterator[str]:
-    tensor, pipeline = f"tensor_model_parallel_size ({actor.tp})", f"pipeline_model_parallel_size ({actor.pp})"
+    tensor = f"tensor_model_parallel_size ({actor.tp})"
+    pipeline = f"pipeline_model_parallel_size ({actor.pp})"
     what = f"Under {_MEGATRON}, {tensor} x {pipeline} x context_parallel_size ({actor.cp})"
     yield from _must_divide(what, actor.tp * actor.pp * actor.cp, actor.ranks, "GPUs")
     experts = f"expert_model_parallel_size ({actor.ep}) x expert_tensor_parallel_size ({actor.etp})"
@@ -84,7 +88,8 @@ def _pipeline(actor: ModelSpec, numbers: dict[str, int]) -> Iterator[str]:
         if overrides.get(f"account_for_{part}_in_pipeline_split"):
             layers += 1
     ends = [overrides[key] for key in (_FIRST, _LAST) if overrides.get(key) is not None]
-    rest, stages = layers - sum(ends), actor.pp - len(ends)
+    rest = layers - sum(ends)
+    stages = actor.pp - len(ends)
     chunks = stages * (actor.vpp or 1)
     if chunks == 0 and rest == 0:  # the end stages are the only ones
         return

@@ -24,7 +24,8 @@ def cut_blocks(job: JobSpec, fields: Mapping[str, Any], variables: Mapping[str, 
     `fields` are the model's config.json, and `variables` the engine's environment.
     """
     assert job.trainer is not None
-    rollout, numbers = job.rollout, model_numbers(fields)
+    rollout = job.rollout
+    numbers = model_numbers(fields)
     shared_whole = variables.get(WHOLE_SHARED_EXPERTS, "").lower() in _TRUE_TO_SGLANG
     cuts = list(_cuts(rollout, numbers, shared_whole)) if rollout.quantization == "fp8" else []
     if not cuts:
@@ -55,9 +56,11 @@ def _cuts(rollout: RolloutSpec, numbers: Mapping[str, int], shared_whole: bool) 
 
 
 def _shard_widths(rollout: RolloutSpec, numbers: Mapping[str, int], shared_whole: bool) -> dict[str, int]:
-    size, given = rollout.engine_size, rollout.sglang_arguments
+    size = rollout.engine_size
+    given = rollout.sglang_arguments
     attention = rollout.tp if given.get("enable_dp_attention") else size
-    heads, expert = numbers.get("num_attention_heads", 0), numbers.get("moe_intermediate_size", 0)
+    heads = numbers.get("num_attention_heads", 0)
+    expert = numbers.get("moe_intermediate_size", 0)
     widths = {}  # a linear layer that a rank holds whole may end in part of a block
     if "kv_lora_rank" in numbers and attention > 1:
         plain, rotary, value = (numbers.get(f"{kind}_head_dim", 0) for kind in ("qk_nope", "qk_rope", "v"))

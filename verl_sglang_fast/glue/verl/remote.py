@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
 
 
-def run_in_worker(worker: Any, function: Callable[..., object], *args: object) -> Any:
+def run_in_worker(worker: ActorHandle, function: Callable[..., object], *args: object) -> Any:
     """Returns Ray's reference to `function(actor, *args)`, which runs in the thread of the worker's own methods.
 
     That thread has the worker's GPU as its current device, and an ordinary stack. Ray's own way to pass a function to

@@ -58,7 +58,8 @@ def is_available(feature: Feature) -> bool:
 
 def features_of(job: JobSpec) -> set[Feature]:
     """Those without which this job cannot run."""
-    rollout, actor = job.rollout, job.trainer.actor if job.trainer else None
+    rollout = job.rollout
+    actor = job.trainer.actor if job.trainer else None
     uses = {
         seam.MEGATRON: actor is not None and actor.is_megatron,
         seam.FSDP: actor is not None and not actor.is_megatron,
@@ -76,7 +77,8 @@ def features_of(job: JobSpec) -> set[Feature]:
 def check_stack(integration: Integration, needed: Collection[Feature] = ()) -> list[str]:
     """Raise with all that is wrong, if a job that needs these features cannot run. Otherwise return the warnings."""
     verl, engine = _check_releases(integration)
-    faults, lost = list(_pair_faults()) if integration is V09 else [], []
+    faults = list(_pair_faults()) if integration is V09 else []
+    lost = []
     for feature, missing in _missing_seams(integration, needed).items():
         names = ", ".join(map(str, missing))
         if feature is seam.CORE or feature in needed:
@@ -107,7 +109,8 @@ def why_stock_cannot_drive() -> str | None:
 
 
 def _check_releases(integration: Integration) -> tuple[Package, Package]:
-    verl, engine = find_package("verl"), find_package("sglang")
+    verl = find_package("verl")
+    engine = find_package("sglang")
     if verl is None or engine is None:
         absent = [name for name, package in (("verl", verl), ("sglang", engine)) if package is None]
         raise ConfigError(versions.refusal(dict.fromkeys(absent)))

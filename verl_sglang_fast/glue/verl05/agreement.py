@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from verl.utils.device import get_device_id
@@ -10,8 +10,12 @@ from verl.utils.device import get_device_id
 from verl_sglang_fast.glue.verl.agreement import Agreement, say_not_compared
 from verl_sglang_fast.options import Options
 
+if TYPE_CHECKING:
+    from verl import DataProto
+    from verl.workers.megatron_workers import ActorRolloutRefWorker
 
-def compare_in_first_step(worker: Any, options: Options) -> None:
+
+def compare_in_first_step(worker: ActorRolloutRefWorker, options: Options) -> None:
     rollout = worker.config.rollout
     if rollout.mode != "sync" or rollout.multi_turn.enable:
         say_not_compared("verl 0.5 keeps the engine's only for single turns with mode=sync")
@@ -20,11 +24,13 @@ def compare_in_first_step(worker: Any, options: Options) -> None:
         say_not_compared("verl 0.5's Megatron trainer leaves the temperature out")
         return
     agreement = Agreement(options.max_logprob_gap, rollout.top_p, torch.device(get_device_id()))
-    verls_scoring, users_choice = worker.actor.compute_log_prob, rollout.calculate_log_probs
+    verls_scoring = worker.actor.compute_log_prob
+    users_choice = rollout.calculate_log_probs
     rollout.calculate_log_probs = True  # verl 0.5 only makes metrics of them
 
-    def compute_log_prob(data: Any, *args: Any, **kwargs: Any) -> Any:
-        worker.actor.compute_log_prob, rollout.calculate_log_probs = verls_scoring, users_choice
+    def compute_log_prob(data: DataProto, *args: Any, **kwargs: Any) -> Any:
+        worker.actor.compute_log_prob = verls_scoring
+        rollout.calculate_log_probs = users_choice
         result = verls_scoring(data, *args, **kwargs)
         if "rollout_log_probs" in data.batch:
             engines = data.batch["rollout_log_probs"]

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -22,6 +22,9 @@ from verl_sglang_fast.glue.verl05 import seams
 from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.log import logger
 
+if TYPE_CHECKING:
+    from verl.utils.checkpoint.megatron_checkpoint_manager import MegatronCheckpointManager
+
 
 def keep_checkpoints_whole(export_actor: Callable[[], Weights]) -> None:
     """For the actor, and for the critic, which shares its process."""
@@ -32,7 +35,7 @@ def keep_checkpoints_whole(export_actor: Callable[[], Weights]) -> None:
 def _save_and_check(
     export_actor: Callable[[], Weights],
     verls_save: Function,
-    manager: Any,
+    manager: MegatronCheckpointManager,
     local_path: str,
     hdfs_path: str | None = None,
     global_step: int = 0,
@@ -61,7 +64,7 @@ def _save_and_check(
         del manager.previous_saved_paths[:-1]
 
 
-def _model_keys(manager: Any) -> set[str]:
+def _model_keys(manager: MegatronCheckpointManager) -> set[str]:
     keys: set[str] = set()
     for stage, chunk in enumerate(manager.model):
         if len(manager.model) > 1:
@@ -70,7 +73,7 @@ def _model_keys(manager: Any) -> set[str]:
     return keys
 
 
-def _load(verls_load: Function, manager: Any, local_path: str, *args: Any, **kwargs: Any) -> None:
+def _load(verls_load: Function, manager: MegatronCheckpointManager, local_path: str, *args: Any, **kwargs: Any) -> None:
     """verl cannot open what it has saved through mbridge, since it looks for a distributed checkpoint first."""
     hugging_face = Path(local_path, "huggingface")
     has_shards = Path(local_path, "dist_ckpt/.metadata").exists()

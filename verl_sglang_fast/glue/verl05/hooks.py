@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import os
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
@@ -18,12 +18,16 @@ from verl_sglang_fast.glue.verl.remote import run_in_worker
 from verl_sglang_fast.glue.verl05 import seams
 from verl_sglang_fast.glue.verl05.importing_str import ImportingStr
 
+if TYPE_CHECKING:
+    from verl.experimental.agent_loop import AgentLoopManager
+    from verl.single_controller.base.megatron.worker import MegatronWorker
+
 _neighbours: dict[str, list[Any]] = {}
 """The chunks of each other model in this process, by role."""
 
 
 @seams.BUILD_ROLLOUT.wrap
-def _build_our_manager(verls_build: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
+def _build_our_manager(verls_build: Function, worker: MegatronWorker, *args: Any, **kwargs: Any) -> Any:
     """verl tests for the literal name "sglang", and imports its classes where it builds them."""
     if not is_ours(worker, "config.rollout"):
         return verls_build(worker, *args, **kwargs)
@@ -37,7 +41,8 @@ def _build_our_manager(verls_build: Function, worker: Any, *args: Any, **kwargs:
     from verl_sglang_fast.glue.verl05.checkpoints import keep_checkpoints_whole
     from verl_sglang_fast.transport.rank_group import RankGroup
 
-    settings, spec = worker.config.rollout, parse_rollout(worker.config.rollout, worker.config.model)
+    settings = worker.config.rollout
+    spec = parse_rollout(worker.config.rollout, worker.config.model)
     group = RankGroup(spec.options.timeout_s)
     launch = tuning.tune(worker, _neighbours, group)
     our_manager = functools.partial(manager.FastMegatronSGLangShardingManager, launch=launch, team=group)
@@ -63,7 +68,7 @@ def _build_our_manager(verls_build: Function, worker: Any, *args: Any, **kwargs:
     return rollout, sharding_manager
 
 
-def _finish_param_gather_after_updates(worker: Any) -> None:
+def _finish_param_gather_after_updates(worker: MegatronWorker) -> None:
     """verl offloads the parameters as soon as this method returns."""
     from verl_sglang_fast.glue.megatron.param_gather import finish_param_gather
 
@@ -78,7 +83,9 @@ def _finish_param_gather_after_updates(worker: Any) -> None:
 
 
 @seams.BUILD_POLICY.wrap
-def _check_early_and_note_the_reference(verls_build: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
+def _check_early_and_note_the_reference(
+    verls_build: Function, worker: MegatronWorker, *args: Any, **kwargs: Any
+) -> Any:
     """The reference and the critic share the actor's process, and are built first. The budget needs their sizes."""
     if not is_ours(worker, "config.rollout"):
         return verls_build(worker, *args, **kwargs)
@@ -93,7 +100,7 @@ def _check_early_and_note_the_reference(verls_build: Function, worker: Any, *arg
 
 
 @seams.BUILD_CRITIC.wrap
-def _note_the_critic(verls_build: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
+def _note_the_critic(verls_build: Function, worker: MegatronWorker, *args: Any, **kwargs: Any) -> Any:
     get_root = getattr(getattr(worker, "config", None), "_get_root", None)
     if get_root is None or not is_ours(get_root(), ROLLOUT):
         return verls_build(worker, *args, **kwargs)
@@ -120,7 +127,7 @@ def _keeping_mla_settings() -> AbstractContextManager[object]:
 
 
 @seams.BUILD_FSDP_POLICY.wrap
-def _refuse_fsdp(verls_build: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
+def _refuse_fsdp(verls_build: Function, worker: MegatronWorker, *args: Any, **kwargs: Any) -> Any:
     """verl would load the model, and then say only that our name is not supported."""
     if not is_ours(worker, "config.rollout"):
         return verls_build(worker, *args, **kwargs)
@@ -149,7 +156,7 @@ def _use_verls_async_server(verls_lookup: Function, rollout_backend: str, *args:
 
 
 @seams.GENERATE_SEQUENCES.wrap
-def _collect_async_timing(verls_generate: Function, loops: Any, *args: Any, **kwargs: Any) -> Any:
+def _collect_async_timing(verls_generate: Function, loops: AgentLoopManager, *args: Any, **kwargs: Any) -> Any:
     """With mode=async, verl never reads the manager's `timing`."""
     output = verls_generate(loops, *args, **kwargs)
     if is_ours(loops, "config.actor_rollout_ref.rollout"):

@@ -105,7 +105,9 @@ class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
 
     async def _switch(self, sync: Callable[[bool], SyncReport]) -> None:
         def wake_and_sync() -> None:
-            started, asleep, self._asleep = time.perf_counter(), self._asleep, False
+            started = time.perf_counter()
+            asleep = self._asleep
+            self._asleep = False
             if asleep:
                 self._wake(_BEFORE_SYNC)
             awake = time.perf_counter()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import socket
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core import parallel_state
 from torch import nn
@@ -20,8 +20,11 @@ from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.inputs import GpuSnapshot, ParameterCounts
 from verl_sglang_fast.transport.rank_group import RankGroup
 
+if TYPE_CHECKING:
+    from verl.workers.megatron_workers import ActorRolloutRefWorker
 
-def tune(worker: Any, neighbours: dict[str, list[nn.Module]], group: RankGroup) -> Launch:
+
+def tune(worker: ActorRolloutRefWorker, neighbours: dict[str, list[nn.Module]], group: RankGroup) -> Launch:
     """A collective. Returns the launch of this rank's replica. `neighbours` are the other models here, by role."""
     spec = parse_workers_config(worker.config, parallel_state.get_data_parallel_world_size())
     fields = PretrainedConfig.get_config_dict(worker.local_path)[0]  # as SGLang sees them: without verl's overrides

@@ -10,7 +10,7 @@ import functools
 import os
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.glue.seam import Function, argument_of
@@ -20,6 +20,9 @@ from verl_sglang_fast.glue.verl09.fixes import disaggregation, heap, teachers, t
 from verl_sglang_fast.glue.verl09.preflight import command_line
 from verl_sglang_fast.import_hooks import after_import
 from verl_sglang_fast.intercept import hydra_job, old_overrides
+
+if TYPE_CHECKING:
+    from verl.workers.engine_workers import ActorRolloutRefWorker
 
 _last_prepared: list[object] = []
 
@@ -166,7 +169,7 @@ def _prepare(config: object) -> None:
         after_import("verl.trainer.ppo.v1")(_register_drivers)
 
 
-def _prepare_the_worker(verls_init: Function, worker: Any, *args: Any, **kwargs: Any) -> Any:
+def _prepare_the_worker(verls_init: Function, worker: ActorRolloutRefWorker, *args: Any, **kwargs: Any) -> Any:
     """verl shows a rollout neither its trainer nor its checkpoint engine, but the worker holds all three.
 
     See https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/engine_workers.py

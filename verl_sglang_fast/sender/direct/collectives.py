@@ -100,7 +100,8 @@ def exchange_rounds(
     incoming = _all_to_all(group, outgoing, list[int])
     with group.raise_on_all_ranks() as rounds:
         rounds.value = max(rounds_needed(outgoing, bucket_bytes), rounds_needed(incoming, bucket_bytes))
-    if (count := rounds.value) == 0:
+    count = rounds.value
+    if count == 0:
         return []
     sends = cut_sends(batches, count)
     return join_rounds(sends, _all_to_all(group, sends.parcels, Parcel))

@@ -52,7 +52,8 @@ class CopySchedule:
         pulls = plan_pulls(group, topology, held, wanted, {spec.name for spec in quantized}, most)
         self.received_bytes = group.all_gather(pulls.received_bytes)
         """By rank."""
-        fills, local_copies = make_table(pulls.fills).tobytes(), make_table(pulls.local_copies).tobytes()
+        fills = make_table(pulls.fills).tobytes()
+        local_copies = make_table(pulls.local_copies).tobytes()
         self._last_tables = fills, pulls.constants, local_copies, pulls.post_ops
 
         self._split_blocks: SplitBlocks | None = None

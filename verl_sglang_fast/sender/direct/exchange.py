@@ -68,7 +68,8 @@ class Exchange:
         host_fetch = self._host_fetch_for(sources)
         staging_bytes = [host_fetch.staging_bytes] * STAGING_BUFFERS if host_fetch else []
         with scratch([*self._box_bytes, *staging_bytes], self._device) as (fetched, outgoing, *staging):
-            inbox, outbox = PointerTable.of([fetched], self._device), PointerTable.of([outgoing], self._device)
+            inbox = PointerTable.of([fetched], self._device)
+            outbox = PointerTable.of([outgoing], self._device)
             if host_fetch:
                 fetches = host_fetch.rounds(sources.pointers, inbox, staging)
             else:

@@ -69,10 +69,12 @@ class Noise:
 
     def exported(self, weights: Weights) -> Weights:
         """What a lazy export that has not begun would yield if the trainer held the noise."""
-        tensors, windows = self._sources.tensors(), defaultdict(list)
+        tensors = self._sources.tensors()
+        windows = defaultdict(list)
         for window in self._windows(tensors):
             windows[tensors[window.sources[0]].untyped_storage()].append(window)
-        substitution, pending = _Substitution(windows), iter(weights)
+        substitution = _Substitution(windows)
+        pending = iter(weights)
         while True:
             with substitution:
                 pair = next(pending, None)
@@ -118,7 +120,8 @@ class Noise:
         """Those of one storage are in order."""
         windows = []
         for group in overlapping(tensors):
-            spans, dtype = [byte_span(tensors[number]) for number in group], tensors[group[0]].dtype
+            spans = [byte_span(tensors[number]) for number in group]
+            dtype = tensors[group[0]].dtype
             phase = self._seeds[min(group)] % _PERIOD * _ALIGNMENT
             windows.append(_Window(spans[0].start, max(span.stop for span in spans), dtype, phase, group))
         return windows
@@ -156,7 +159,8 @@ class _Substitution(TorchDispatchMode):
         if met[0].start > span.start or met[0].stop < span.stop:
             values.copy_(values.new_empty(0).set_(tensor.untyped_storage())[span.start : span.stop])
         for window in met:
-            start, stop = max(window.start, span.start), min(window.stop, span.stop)
+            start = max(window.start, span.start)
+            stop = min(window.stop, span.stop)
             key = window.dtype, tensor.device
             if key not in self._periods:
                 self._periods[key] = _one_period(window.dtype).to(tensor.device)

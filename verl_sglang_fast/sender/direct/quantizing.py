@@ -47,7 +47,8 @@ class CodeReader:
         return None if tile.split else self._numbers[tile.source]
 
     def translate(self, table: Table) -> Table:
-        copies, quantizing = [], []
+        copies = []
+        quantizing = []
         for row in table.tolist():
             source, source_offset, target, target_offset = row[:COUNTS]
             tile = self.tiles.by_name.get(self._names[source])
@@ -78,7 +79,8 @@ class CodeReader:
 class ScaleReader:
     """A `Reader` of the scales that making the codes has left behind. Whoever made a block's codes has its scale."""
 
-    quantizes, reads_trainer = True, False
+    quantizes = True
+    reads_trainer = False
 
     def __init__(self, codes: CodeReader) -> None:
         self._codes = codes
@@ -106,22 +108,27 @@ class SplitBlocks:
     def __init__(self, group: RankGroup, codes: CodeReader, device: torch.device) -> None:
         self._group = group
         self._maxima = codes.notes.maxima.view(torch.int32)  # as integers, magnitudes keep their order, and NaNs win
-        tiles, quantized = [tile for tile in codes.tiles.by_name.values() if tile.split], codes.tiles.quantized
+        tiles = [tile for tile in codes.tiles.by_name.values() if tile.split]
+        quantized = codes.tiles.quantized
         self._measure = codes.copier(codes.measuring(tiles), device)
 
         # Number the blocks of each tensor that has a split one anywhere, and then those that are split.
-        names, first_block, count = {tile.exported.name for tile in tiles}, {}, 0
+        names = {tile.exported.name for tile in tiles}
+        first_block = {}
+        count = 0
         for spec in compress(
             quantized, group.any_rank(np.array([spec.name in names for spec in quantized], dtype=bool))
         ):
             first_block[spec.name] = count
             count += prod(scale_shape(spec.shape))
-        blocks, notes = [np.zeros(0, dtype=np.int64)], [np.zeros(0, dtype=np.int64)]
+        blocks = [np.zeros(0, dtype=np.int64)]
+        notes = [np.zeros(0, dtype=np.int64)]
         for tile in tiles:
             in_tensor, in_notes = _elements(tile.scale_move)
             blocks.append(first_block[tile.exported.name] + in_tensor)
             notes.append(in_notes)
-        mine, is_split = np.concatenate(blocks), np.zeros(count, dtype=bool)
+        mine = np.concatenate(blocks)
+        is_split = np.zeros(count, dtype=bool)
         is_split[mine] = True
         (everyones,) = group.any_rank(is_split).nonzero()
         self._count = len(everyones)
@@ -138,7 +145,8 @@ class SplitBlocks:
 
 def _elements(move: Move) -> tuple[Integers, Integers]:
     """The offsets of all that a move pairs, here and there."""
-    here, there = np.array([move.here]), np.array([move.there])
+    here = np.array([move.here])
+    there = np.array([move.there])
     for count, a, b in move.dims:
         here = np.add.outer(here, np.arange(count) * a).ravel()
         there = np.add.outer(there, np.arange(count) * b).ravel()

@@ -75,7 +75,8 @@ def local_rounds(copies: list[Copy], bucket_bytes: int) -> list[LocalRound]:
     for batch in batches_for({0: copies}):
         regions = batch.regions
         for portion in cut(batch, count_rounds(batch.nbytes, 1, bucket_bytes)):
-            fetch, scatter = make_table(fetches(regions, portion)), make_table(scatters(batch.uses[0], portion))
+            fetch = make_table(fetches(regions, portion))
+            scatter = make_table(scatters(batch.uses[0], portion))
             rounds.append(LocalRound(fetch, scatter, portion.nbytes))
     return rounds
 
@@ -101,10 +102,14 @@ def cut_sends(batches: list[Batch], count: int) -> Sends:
     # The parcel for each rank, and the inbox, hold the portions of their batches end to end.
     fetched = np.zeros(count, dtype=np.int64)
     sent = defaultdict[int, Integers](lambda: np.zeros(count, dtype=np.int64))
-    fetch, parcels, runs = _Rows(), defaultdict[int, _Rows](_Rows), []
+    fetch = _Rows()
+    parcels = defaultdict[int, _Rows](_Rows)
+    runs = []
     for batch in batches:
-        portions, regions = cut(batch, count), batch.regions
-        sizes, in_inbox = np.array([portion.nbytes for portion in portions]), fetched.copy()
+        portions = cut(batch, count)
+        regions = batch.regions
+        sizes = np.array([portion.nbytes for portion in portions])
+        in_inbox = fetched.copy()
         fetch.add(*_numbered(fetches(regions, portion) for portion in portions), TARGET_OFFSET, fetched)
         tables: dict[Uses, tuple[Table, Integers]] = {}  # replicas scatter alike
         for rank, uses in batch.uses.items():
@@ -115,9 +120,12 @@ def cut_sends(batches: list[Batch], count: int) -> Sends:
             sent[rank] += sizes
         fetched += sizes
 
-    fan_out, outbox_starts, in_outbox = _Rows(), {}, np.zeros(count, dtype=np.int64)
+    fan_out = _Rows()
+    outbox_starts = {}
+    in_outbox = np.zeros(count, dtype=np.int64)
     for rank in sorted(sent):
-        outbox_starts[rank], in_outbox = in_outbox, in_outbox + sent[rank]
+        outbox_starts[rank] = in_outbox
+        in_outbox = in_outbox + sent[rank]
     for rank, in_inbox, in_parcel, sizes in runs:
         (used,) = sizes.nonzero()
         table = block_table(in_inbox[used], in_parcel[used], sizes[used])
@@ -133,7 +141,8 @@ def cut_sends(batches: list[Batch], count: int) -> Sends:
 def join_rounds(sends: Sends, parcels: dict[int, Parcel]) -> list[ExchangeRound]:
     """One rank's rounds, from what it sends and from its trainer ranks' parcels."""
     count = len(sends.fetched)
-    scatter, received = _Rows(), {}
+    scatter = _Rows()
+    received = {}
     in_slot = np.zeros(count, dtype=np.int64)
     for rank, parcel in sorted(parcels.items()):  # the all-to-all lays them out in order of rank
         numbers = np.frombuffer(parcel.round_of_row, dtype=np.int64)

@@ -44,7 +44,8 @@ class Reader(Protocol):
 class PlainReader:
     """The sources are the trainer's tensors."""
 
-    quantizes, reads_trainer = False, True
+    quantizes = False
+    reads_trainer = True
 
     def shareable_tensor(self, copy: Copy) -> int:
         return copy.source

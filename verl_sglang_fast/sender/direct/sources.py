@@ -84,8 +84,10 @@ class Sources:
     def _share(self, pointers: PointerTable, storages: list[torch.UntypedStorage]) -> IpcExport:
         """The work grows with allocations, of which Megatron makes few."""
         memory = shared_memory(self._device)
-        starts, sizes = pointers.addresses, pointers.sizes
-        numbers, offsets = np.full(len(starts), -1, dtype=np.int64), np.zeros(len(starts), dtype=np.int64)
+        starts = pointers.addresses
+        sizes = pointers.sizes
+        numbers = np.full(len(starts), -1, dtype=np.int64)
+        offsets = np.zeros(len(starts), dtype=np.int64)
         blocks: list[Block] = []
         unseen = self._shareable.copy()
         for _ in range(_MOST_BLOCKS):
@@ -99,7 +101,8 @@ class Sources:
             inside = self._shareable & (starts >= block.address) & (starts + sizes <= block.address + block.nbytes)
             unseen &= ~inside
             if block.handle is not None:
-                numbers[inside], offsets[inside] = len(blocks), starts[inside] - block.address
+                numbers[inside] = len(blocks)
+                offsets[inside] = starts[inside] - block.address
                 blocks.append(block)
         handles = [(block.handle or b"", block.nbytes) for block in blocks]
         command = CopyInPlace(handles, numbers.tobytes(), offsets.tobytes())

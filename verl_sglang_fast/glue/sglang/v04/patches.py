@@ -47,7 +47,7 @@ def _run_scheduler(sleep: str, *args: Any) -> None:
 def _supply_loader_hook() -> None:
     sglangs_update = ModelRunner.update_weights_from_tensor
 
-    def update_weights_from_tensor(runner: Any, named_tensors: Any, load_format: str | None = None) -> Any:
+    def update_weights_from_tensor(runner: ModelRunner, named_tensors: Any, load_format: str | None = None) -> Any:
         if load_format != LOADER:
             return sglangs_update(runner, named_tensors, load_format)
         our_scheduler.load(runner.model, named_tensors)
@@ -60,7 +60,7 @@ def _keep_weights_awake() -> None:
     """Sleep frees only what was allocated through the memory saver, and 0.4.6 cannot free a part of that."""
     sglangs_load = ModelRunner.load_model
 
-    def load_model(runner: Any) -> None:
+    def load_model(runner: ModelRunner) -> None:
         with replaced(runner, "memory_saver_adapter", TorchMemorySaverAdapter.create(enable=False)):
             sglangs_load(runner)
 
@@ -71,7 +71,7 @@ def _attach_receiver(saves_weights: bool) -> None:
     """These releases have no host backup, and keep the KV cache in the weights' pool, where it must not be saved."""
     sglangs_initialize = ModelRunner.initialize
 
-    def initialize(runner: Any, *args: Any) -> None:
+    def initialize(runner: ModelRunner, *args: Any) -> None:
         sglangs_initialize(runner, *args)
         if type(runner.model).__name__ == "Qwen3MoeForCausalLM":
             # Its first real load binds a list of aliases of the experts, which would rule out `direct`.
@@ -92,7 +92,8 @@ def mend_deepseek() -> None:
         return
     from sglang.srt.models.deepseek_v2 import DeepseekV2ForCausalLM
 
-    sglangs_load, sglangs_derive = DeepseekV2ForCausalLM.load_weights, DeepseekV2ForCausalLM.post_load_weights
+    sglangs_load = DeepseekV2ForCausalLM.load_weights
+    sglangs_derive = DeepseekV2ForCausalLM.post_load_weights
 
     def determine_n_share_experts_fusion(model: Any, *args: Any) -> None:
         """With 256 experts on Hopper it would turn fusion on, and then clone the shared expert at each update."""

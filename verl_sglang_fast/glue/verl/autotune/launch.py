@@ -104,7 +104,9 @@ def _tuned(tuner: Tuner, budget: Budget, arguments: dict[str, Any]) -> Outcome:
     options = tuner.spec.rollout.options
     if tuner.spec.gets_syncs:
         options = replace(options, bucket_mb=budget.bucket / MIB)
-    launches, engine, settings = [], budget.job.engine, report.settings(budget)
+    launches = []
+    engine = budget.job.engine
+    settings = report.settings(budget)
     for decision in budget.decisions:
         sizes = {"mem_fraction_static": decision.fraction}
         if decision.capped:

@@ -128,7 +128,8 @@ def fixed_sleep(spec: JobSpec) -> tuple[str | None, str]:
 
 def _sequences(spec: JobSpec, running: int, caches: int) -> int:
     """The most sequences that one of the job's KV caches may hold at once."""
-    trainer, samples = spec.trainer, spec.rollout.samples
+    trainer = spec.trainer
+    samples = spec.rollout.samples
     if trainer is None:
         return running
     if spec.rollout.multi_turn:  # a conversation keeps its prefix while it waits for a tool
@@ -139,7 +140,8 @@ def _sequences(spec: JobSpec, running: int, caches: int) -> int:
 
 
 def _engine(spec: JobSpec, footprint: EngineFootprint, arguments: dict[str, Any], running: int, card: int) -> Engine:
-    size, dims = spec.rollout.engine_size, footprint.dims
+    size = spec.rollout.engine_size
+    dims = footprint.dims
     groups = size // footprint.attention_size  # each rank computes the logits of all of them
     graph_batch = 0
     if not arguments["disable_cuda_graph"]:

@@ -26,8 +26,10 @@ def growth_of(spec: ModelSpec, dims: ModelDims) -> int:
 
 
 def _megatron_tensors(spec: ModelSpec, counts: ParameterCounts) -> Model:
-    optimizer, trained = spec.optimizer, counts.dense + counts.expert
-    parameters, stay = spec.itemsize * (trained + counts.frozen), not spec.param_offload
+    optimizer = spec.optimizer
+    trained = counts.dense + counts.expert
+    parameters = spec.itemsize * (trained + counts.frozen)
+    stay = not spec.param_offload
     if spec.role == "ref":
         return Model(spec.role, parameters, parameters_stay=stay)
     owned = trained
@@ -35,9 +37,11 @@ def _megatron_tensors(spec: ModelSpec, counts: ParameterCounts) -> Model:
         stage = spec.ranks // spec.pp
         owned = counts.dense // max(1, stage // spec.tp) + counts.expert // max(1, stage // (spec.ep * spec.etp))
     on_host = int(owned * optimizer.host_fraction)
-    masters, moments = 4 * (owned - on_host), optimizer.moments_itemsize * (owned - on_host)
+    masters = 4 * (owned - on_host)
+    moments = optimizer.moments_itemsize * (owned - on_host)
     if optimizer.precision_aware:  # it makes its own masters, at its first step
-        masters, moments = 0, masters + moments
+        moments += masters
+        masters = 0
     return Model(
         spec.role,
         parameters,

@@ -29,7 +29,8 @@ Change = dict[str, Any]
 Measure = Callable[[dict[str, Any]], EngineFootprint]
 """Takes SGLang's arguments."""
 
-_TP, _EP = f"{ROLLOUT}.tensor_model_parallel_size", f"{ROLES['actor']}.megatron.expert_model_parallel_size"
+_TP = f"{ROLLOUT}.tensor_model_parallel_size"
+_EP = f"{ROLES['actor']}.megatron.expert_model_parallel_size"
 _TRAINERS_TP = f"{ROLES['actor']}.megatron.tensor_model_parallel_size"
 _MOST_NODE_DOUBLINGS = 5
 _MOST_TENSOR_SHARDS = 8
@@ -64,7 +65,8 @@ class Tuner:
 
     def _job(self, spec: JobSpec) -> Job:
         """Of our `spec`, or of a changed one."""
-        rollout, arguments = spec.rollout, server_arguments(spec, self.fields)
+        rollout = spec.rollout
+        arguments = server_arguments(spec, self.fields)
         kind = rollout.engine_size, rollout.attention_groups, rollout.ep, rollout.quantization
         if kind not in self._footprints:
             self._footprints[kind] = self.measure(arguments)
@@ -84,7 +86,8 @@ class Tuner:
 
     def remedy(self) -> list[str] | None:
         """Hydra overrides, or None if no change that we know of is enough."""
-        origin, trainer = self.spec.origin, self.spec.trainer
+        origin = self.spec.origin
+        trainer = self.spec.trainer
         if origin is None or trainer is None:
             return None
         found = None
@@ -139,7 +142,8 @@ class Tuner:
 
     def _cluster_for(self, spec: JobSpec) -> tuple[int, list[GpuSnapshot]]:
         """The changed job's number of ranks, and enough of its GPUs to fill whole replicas. Added nodes are alike."""
-        old, new = self.spec.trainer, spec.trainer
+        old = self.spec.trainer
+        new = spec.trainer
         assert old is not None and new is not None
         more_nodes = dense_shards = expert_shards = new.nodes // old.nodes
         if old.actor.is_megatron:
@@ -190,7 +194,8 @@ class Tuner:
 
     def _larger_layouts(self, sizes: dict[str, int], ranks: int, taken: list[Change]) -> list[Change]:
         """Larger engines, more expert groups and more tensor shards, as far as these GPUs allow. It updates `sizes`."""
-        rollout, found = self.spec.rollout, list[Change]()
+        rollout = self.spec.rollout
+        found: list[Change] = []
         for key in sizes:
             while 2 * sizes[key] <= ranks:
                 change = {key: 2 * sizes[key]}

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_sglang_fast.glue.seam import Function
 from verl_sglang_fast.log import logger
 
+if TYPE_CHECKING:
+    from verl.utils.checkpoint.megatron_checkpoint_manager import MegatronCheckpointManager
 
-def load_one_set_of_weights(verls_load: Function, manager: Any, *args: Any, **kwargs: Any) -> None:
+
+def load_one_set_of_weights(
+    verls_load: Function, manager: MegatronCheckpointManager, *args: Any, **kwargs: Any
+) -> None:
     """The optimizer has an fp32 copy of the weights, and overwrites the parameters from it at each step.
 
     See https://github.com/verl-project/verl/blob/v0.9.1/verl/utils/checkpoint/megatron_checkpoint_manager.py

@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import time
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.log import logger
 
+if TYPE_CHECKING:
+    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
 _SHORTEST_S = 0.01
 _REST = 2
 """A poll lists the whole batch, and the queue must still have time to take the responses."""
 
 
-def poll_often(replay_buffer: Any) -> None:
+def poll_often(replay_buffer: ReplayBuffer) -> None:
     """Have a synchronous trainer notice soon that its batch is complete. verl looks every 2 s."""
     if not all(hasattr(replay_buffer, name) for name in ("_sync_metadata_from_transfer_queue", "poll_interval")):
         logger.warning("sglang_fast: %s keeps its own way to wait for a batch", type(replay_buffer).__name__)

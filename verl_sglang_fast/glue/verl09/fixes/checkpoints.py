@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -17,6 +17,9 @@ from verl_sglang_fast.glue.verl.checkpoints.hugging_face import check_elements, 
 from verl_sglang_fast.glue.verl.checkpoints.resume import load_one_set_of_weights
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.layout.manifest import Weights
+
+if TYPE_CHECKING:
+    from verl.utils.checkpoint.megatron_checkpoint_manager import MegatronCheckpointManager
 
 _QUANTIZER = "_quantizer"
 """In the names of ModelOpt's modules, whose state Megatron-Bridge saves in a file of another kind."""
@@ -31,11 +34,18 @@ def keep_megatron_checkpoints_whole() -> None:
     seams.LOAD_CHECKPOINT.wrap(load_one_set_of_weights)
 
 
-def _save_and_check(verls_save: Function, manager: Any, local_path: str, *args: Any, **kwargs: Any) -> None:
+def _save_and_check(
+    verls_save: Function, manager: MegatronCheckpointManager, local_path: str, *args: Any, **kwargs: Any
+) -> None:
     """verl marks a checkpoint, and removes older ones, in a callback. With `async_save` that runs after this call."""
     shards = _expected_shards(manager, Path(local_path))
 
-    def dispatch(verls_dispatch: Function, manager: Any, requests: list[object], finalize: Callable[[], None]) -> None:
+    def dispatch(
+        verls_dispatch: Function,
+        manager: MegatronCheckpointManager,
+        requests: list[object],
+        finalize: Callable[[], None],
+    ) -> None:
         def check_and_finalize() -> None:
             for folder, keys in shards.items():
                 check_shards(folder, keys)
@@ -47,7 +57,7 @@ def _save_and_check(verls_save: Function, manager: Any, local_path: str, *args: 
         verls_save(manager, local_path, *args, **kwargs)
 
 
-def _expected_shards(manager: Any, checkpoint: Path) -> dict[Path, set[str]]:
+def _expected_shards(manager: MegatronCheckpointManager, checkpoint: Path) -> dict[Path, set[str]]:
     """The distributed checkpoints that this save must write, each with the keys of this rank's weights."""
     if manager.use_megatron_fsdp:  # it writes all contents into one
         return {checkpoint / "model/dist_ckpt": set()}
@@ -62,7 +72,7 @@ def _expected_shards(manager: Any, checkpoint: Path) -> dict[Path, set[str]]:
     return shards
 
 
-def _save_weights(verls_save: Function, manager: Any, folder: str) -> None:
+def _save_weights(verls_save: Function, manager: MegatronCheckpointManager, folder: str) -> None:
     """Both bridges write a file only once they have every tensor of the published file of that name.
 
     A trainer has no FP8 scales, and need not have every layer, so they can leave out any of its weights with only a
@@ -90,14 +100,14 @@ def _save_weights(verls_save: Function, manager: Any, folder: str) -> None:
     dist.barrier()  # no rank goes on to mark this checkpoint, or to remove an older one, unless it is whole
 
 
-def _needs_the_bridges_writer(manager: Any) -> bool:
+def _needs_the_bridges_writer(manager: MegatronCheckpointManager) -> bool:
     if manager.vanilla_bridge:
         settings = getattr(manager.checkpoint_config, "mbridge_config", None) or {}
         return bool(settings.get("distributed_filesystem"))
     return any(_QUANTIZER in name for chunk in manager.model for name, _ in chunk.named_modules())
 
 
-def _export(manager: Any) -> Weights:
+def _export(manager: MegatronCheckpointManager) -> Weights:
     if manager.vanilla_bridge:
         weights = manager.bridge.export_weights(manager.model)
     else:

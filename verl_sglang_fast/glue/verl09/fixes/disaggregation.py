@@ -6,14 +6,17 @@ https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/rollout/replica.py
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.glue.seam import Function, argument_of
 from verl_sglang_fast.glue.verl.names import follow
 
+if TYPE_CHECKING:
+    from verl.workers.config import RolloutConfig
 
-def allow_under_our_name(verls_check: Function, config: Any, *args: Any, **kwargs: Any) -> Any:
+
+def allow_under_our_name(verls_check: Function, config: RolloutConfig, *args: Any, **kwargs: Any) -> Any:
     if follow(config, "name") != ROLLOUT_NAME or not config.disaggregation.get("enabled"):
         return verls_check(config, *args, **kwargs)
     vars(config)["name"] = "sglang"  # the config is frozen

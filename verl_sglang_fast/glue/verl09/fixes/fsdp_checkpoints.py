@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,9 @@ from verl_sglang_fast.glue.verl.checkpoints.hugging_face import check_elements
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.log import logger
 
+if TYPE_CHECKING:
+    from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
+
 
 @functools.cache
 def keep_fsdp_checkpoints_whole() -> None:
@@ -31,7 +34,9 @@ def keep_fsdp_checkpoints_whole() -> None:
     seams.SAVE_FSDP_CHECKPOINT.wrap(_save_and_check)
 
 
-def _save_and_check(verls_save: Function, manager: Any, local_path: str | None, *args: Any, **kwargs: Any) -> None:
+def _save_and_check(
+    verls_save: Function, manager: FSDPCheckpointManager, local_path: str | None, *args: Any, **kwargs: Any
+) -> None:
     if local_path is None:
         return
     names = _names_of(manager.model, only_trained=_saves_only_an_adapter(manager))
@@ -57,7 +62,7 @@ def _save_and_check(verls_save: Function, manager: Any, local_path: str | None, 
         manager.register_checkpoint(*arguments)
 
 
-def _saves_only_an_adapter(manager: Any) -> bool:
+def _saves_only_an_adapter(manager: FSDPCheckpointManager) -> bool:
     return bool(getattr(manager, "should_save_lora_only", False) and _has_adapter(manager.model))
 
 
@@ -116,7 +121,7 @@ def _save_code(verls_save: Function, model: Any, *args: Any, **kwargs: Any) -> N
         verls_save(model, *args, **kwargs)
 
 
-def _check_own_files(manager: Any, folder: Path, names: Collection[str]) -> None:
+def _check_own_files(manager: FSDPCheckpointManager, folder: Path, names: Collection[str]) -> None:
     """Only this rank's, since hosts need not share a file system."""
     ending = f"_world_size_{manager.world_size}_rank_{manager.rank}.pt"
     kinds = {

@@ -82,7 +82,8 @@ def sizing_variables(config: DictConfig) -> dict[str, str]:
     variables = {}
     for name in (_IGNORED_LAYERS, WHOLE_SHARED_EXPERTS):
         for_workers = OmegaConf.select(config, f"{SECTION}.{name}")
-        if value := for_workers or os.environ.get(name):
+        value = for_workers or os.environ.get(name)
+        if value:
             variables[name] = str(value)
     return variables
 
@@ -94,7 +95,8 @@ def _leaves_layers_unquantized(config: DictConfig, fields: Mapping[str, Any]) ->
 
 
 def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
-    rollout, engine = spec.rollout, spec.rollout.sglang_arguments
+    rollout = spec.rollout
+    engine = spec.rollout.sglang_arguments
     # With nodes for the rollout, there may be no replica beside the trainer, and then its kind does not matter.
     yield from ruled_out(replace(spec, trainer=None) if rollout.own_nodes else spec)
     if torch_is_for_rocm():

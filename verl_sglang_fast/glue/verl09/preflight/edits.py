@@ -74,7 +74,9 @@ def _keys(section: object, prefix: str = "") -> Iterator[str]:
 
 def _refused_by_hydra(config: DictConfig, line: CommandLine) -> Iterator[Edit]:
     for override in dict.fromkeys(line.refused):
-        key, today, why = key_of(override), respelt(override), why_removed(override)
+        key = key_of(override)
+        today = respelt(override)
+        why = why_removed(override)
         if today:
             message = f"verl refuses {override}. Write {today}."
         elif why:
@@ -95,7 +97,8 @@ def _old_settings(config: DictConfig, trainer: TrainerSpec, line: CommandLine) -
             if OmegaConf.select(config, today) is None:
                 yield Edit(f"{extra}.{name} is ignored. Write +{today}={value}.", meant={today: value})
     for section, role in (("actor_rollout_ref.model", "actor"), ("critic.model", "critic")):
-        key, model = f"{section}.enable_gradient_checkpointing", trainer.models[role]
+        key = f"{section}.enable_gradient_checkpointing"
+        model = trainer.models[role]
         chosen = model.transformer.get("recompute_granularity")
         if (
             role in trainer.roles
@@ -128,7 +131,8 @@ def _for_sglang(spec: JobSpec) -> Iterator[Edit]:
 def _short_token_limits(spec: JobSpec, trainer: TrainerSpec) -> Iterator[Edit]:
     longest = min(spec.rollout.sequence_length, spec.rollout.max_model_len or spec.rollout.sequence_length)
     for prefix, (model, batch) in trainer.micro_batches.items():
-        key, least = f"{prefix}_max_token_len_per_gpu", ceil(longest / model.sequence_split)
+        key = f"{prefix}_max_token_len_per_gpu"
+        least = ceil(longest / model.sequence_split)
         if batch.dynamic and batch.max_tokens and batch.max_tokens < least:
             yield Edit(
                 f"verl stops at the first sequence of over {int(batch.max_tokens * model.sequence_split):,} tokens, "

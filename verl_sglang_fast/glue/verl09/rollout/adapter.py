@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterable, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from ray.actor import ActorHandle
@@ -33,6 +33,9 @@ from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport.nccl_memory import USUAL_ROOM
 from verl_sglang_fast.transport.rank_group import RankGroup
+
+if TYPE_CHECKING:
+    from verl.workers.config import HFModelConfig, RolloutConfig
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class FastServerAdapter(ServerAdapter):
 
     sleep_level: int
 
-    def __init__(self, config: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: RolloutConfig, model_config: HFModelConfig, *args: Any, **kwargs: Any) -> None:
         # For an FP8 rollout verl marks this config as quantized. The trainer shares it, and saves it beside bf16.
         fields = vars(getattr(model_config, "hf_config", None) or SimpleNamespace())
         before = dict(fields)

@@ -66,10 +66,14 @@ class FastCheckpointEngine(CheckpointEngine):
         self._joined: _Joined | None = None
 
     def send_from(self, trainer: Callable[[], Trainer | NotDirect], quantizer: Quantizer | None) -> None:
-        self._trainer, self._quantizer = trainer, quantizer
+        self._trainer = trainer
+        self._quantizer = quantizer
 
     def receive_into(self, engine: Engine, replica: Replica, quantizer: Quantizer | None) -> None:
-        self._trainer, self._engine, self._replica, self._quantizer = lambda: NO_TRAINER, engine, replica, quantizer
+        self._trainer = lambda: NO_TRAINER
+        self._engine = engine
+        self._replica = replica
+        self._quantizer = quantizer
 
     def prepare(self) -> dict[str, Any]:
         if self._trainer is None:
@@ -83,7 +87,8 @@ class FastCheckpointEngine(CheckpointEngine):
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
-        trainer_ranks, rollout_ranks = actor_wg_world_size, rollout_world_size
+        trainer_ranks = actor_wg_world_size
+        rollout_ranks = rollout_world_size
         replicas: list[Replica] = [each["replica"] for each in metadata[trainer_ranks:]]
         # Each replica has had its own budget, and all must use one bucket.
         tightest = min((replica.options for replica in replicas), key=lambda options: options.bucket_bytes)
@@ -101,7 +106,8 @@ class FastCheckpointEngine(CheckpointEngine):
         size = self._replica.size if self._replica else 0
         store = dist.PrefixStore(meeting.name, _store_at(meeting.url, self._is_master, options.timeout_s))
         world = JoinedWorld(store, rank, meeting.trainer_ranks, meeting.rollout_ranks, ray.util.get_node_ip_address())
-        group, device = RankGroup(options.timeout_s, world), torch.device(get_device_id())
+        group = RankGroup(options.timeout_s, world)
+        device = torch.device(get_device_id())
         options = replace(options, sleep="keep")
         sender = Sender(self._trainer(), self._engine, size, options, device, group, self._quantizer)
         self._joined = _Joined(group, sender)
@@ -126,7 +132,8 @@ class FastCheckpointEngine(CheckpointEngine):
         return self._joined.sender.sync(weights)
 
     def _leave(self) -> None:
-        joined, self._joined = self._joined, None
+        joined = self._joined
+        self._joined = None
         if joined is not None:
             joined.group.close()
             joined.sender.close()

@@ -17,7 +17,8 @@ T = TypeVar("T")
 
 async def relay(weights: AsyncIterable[tuple[str, Tensor]], send: Callable[[Weights], T]) -> T:
     """Run `send` in a thread, while this event loop produces each tensor as it is asked for."""
-    loop, source = asyncio.get_running_loop(), aiter(weights)
+    loop = asyncio.get_running_loop()
+    source = aiter(weights)
 
     async def following() -> tuple[str, Tensor] | None:
         return await anext(source, None)

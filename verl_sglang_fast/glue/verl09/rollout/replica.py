@@ -6,7 +6,7 @@ import asyncio
 import functools
 import time
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import ray
@@ -35,6 +35,11 @@ from verl_sglang_fast.log import log_block
 from verl_sglang_fast.memory.job import GIB
 from verl_sglang_fast.offload.offloader import Offloader
 
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+    from verl.checkpoint_engine.base import CheckpointEngineManager, CheckpointEngineWorker
+    from verl.single_controller.ray import RayWorkerGroup
+
 _tunings: WeakKeyDictionary[Any, asyncio.Future[Tuning]] = WeakKeyDictionary()
 """The replicas of one trainer are tuned together, since they must agree on the bucket."""
 
@@ -51,7 +56,7 @@ class FastReplica(SGLangReplica):
         self._trainer: Any = None
         self._prefetches = self._fetches_actor = self._syncs_each_step = False
 
-    async def init_hybrid(self, worker_group: Any) -> None:
+    async def init_hybrid(self, worker_group: RayWorkerGroup) -> None:
         self._trainer = worker_group
         await super().init_hybrid(worker_group)
 
@@ -84,7 +89,7 @@ class FastReplica(SGLangReplica):
         return [(self.server_handle, range(rollout.engine_size))]
 
     async def _connect(
-        self, spec: JobSpec, tuning: Tuning, server: Any, ranks: range, block: dict[str, str]
+        self, spec: JobSpec, tuning: Tuning, server: ActorHandle, ranks: range, block: dict[str, str]
     ) -> dict[str, str]:
         """It adds the engine's size to the start-up block, and returns its first rank's lines."""
         workers = self.workers[ranks.start : ranks.stop]
@@ -137,7 +142,8 @@ class FastReplica(SGLangReplica):
         self.pause_s = time.perf_counter() - self._paused_at
 
     def _spec(self) -> JobSpec:
-        rollout, mode = parse_rollout(self.config, self.model_config), self.rollout_mode.value
+        rollout = parse_rollout(self.config, self.model_config)
+        mode = self.rollout_mode.value
         gets_syncs = not (self.is_reward_model or self.is_teacher_model)
         if self._trainer is None or self._job is None:
             return JobSpec(rollout, None, mode, gets_syncs)
@@ -152,7 +158,7 @@ class FastReplica(SGLangReplica):
 
 
 @seams.BUILD_GROUP.wrap
-def _keep_our_group(verls_build: Function, manager: Any, *args: Any, **kwargs: Any) -> Any:
+def _keep_our_group(verls_build: Function, manager: CheckpointEngineManager, *args: Any, **kwargs: Any) -> Any:
     """verl builds the group at every sync. Any process that holds a replica of ours has imported this module.
 
     See https://github.com/verl-project/verl/blob/v0.9.1/verl/checkpoint_engine/base.py
@@ -182,7 +188,7 @@ def _after_sleep(actor: object, fetch_actor: bool) -> None:
     rollout_worker(actor).rollout.after_sleep(fetch_actor)
 
 
-def _connect_checkpoint_engine(actor: Any, info: ReplicaInfo) -> Any:
+def _connect_checkpoint_engine(actor: CheckpointEngineWorker, info: ReplicaInfo) -> Any:
     if isinstance(actor.checkpoint_engine, FastCheckpointEngine):
         actor.server_adapter.attach(actor.checkpoint_engine, info)
         return {"path": "by our checkpoint engine, which traces and plans at the first sync"}

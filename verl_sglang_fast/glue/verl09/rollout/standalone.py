@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from omegaconf import DictConfig, OmegaConf
@@ -14,6 +14,10 @@ from verl_sglang_fast.glue.verl.config import parse_job, parse_rollout
 from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.glue.verl.path import VERLS_DELTAS, standalone_job
 from verl_sglang_fast.log import logger
+
+if TYPE_CHECKING:
+    from verl.single_controller.ray import RayWorkerGroup
+    from verl.workers.engine_workers import ActorRolloutRefWorker
 
 _members: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 """For a trainer's worker group, the rollout workers with which it has formed its group."""
@@ -46,7 +50,7 @@ def choose_backend(config: DictConfig) -> None:
         logger.info("sglang_fast: engines on their own GPUs keep the checkpoint engine %s (%s)", backend, choice.reason)
 
 
-def attach_trainer(worker: Any) -> None:
+def attach_trainer(worker: ActorRolloutRefWorker) -> None:
     """In each trainer worker, once it has its model and its checkpoint engine."""
     from verl_sglang_fast.glue.verl09.rollout.fp8 import quantizer_for
     from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
@@ -57,7 +61,7 @@ def attach_trainer(worker: Any) -> None:
     worker.checkpoint_engine.send_from(trainer, quantizer_for(rollout, verls.model_config.local_path))
 
 
-def build_if_members_changed(build: Callable[[], None], trainer: Any, rollout: Any) -> None:
+def build_if_members_changed(build: Callable[[], None], trainer: RayWorkerGroup, rollout: RayWorkerGroup) -> None:
     """verl builds the group at every sync. For us that would mean to trace, plan and prove again."""
     members = [worker._actor_id for worker in rollout.workers]
     if _members.pop(trainer, None) != members:

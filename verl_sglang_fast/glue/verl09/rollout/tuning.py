@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 import torch
@@ -23,6 +23,9 @@ from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
 from verl_sglang_fast.transport.device import nvlink_domain
 
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -32,7 +35,7 @@ class Tuning:
     numbers: dict[Any, int]
     """For each worker's id, the number of its launch."""
 
-    async def launch(self, workers: list[Any]) -> Launch:
+    async def launch(self, workers: list[ActorHandle]) -> Launch:
         """For the engine on these workers' GPUs. One that is larger than the budget's takes the tightest launch."""
         outcome: Outcome = await self.outcome
         launches = [outcome.launch(self.numbers[worker._actor_id]) for worker in workers]
@@ -43,7 +46,7 @@ class Tuning:
         outcome.warn()
 
 
-async def tune(spec: JobSpec, workers: list[Any]) -> Tuning:
+async def tune(spec: JobSpec, workers: list[ActorHandle]) -> Tuning:
     """It has one launch for each run of `engine_size` workers."""
     with_trainer = spec.trainer is not None
     answers = await asyncio.gather(*(run_in_worker(worker, _snapshot, with_trainer) for worker in workers))
@@ -61,7 +64,8 @@ async def tune(spec: JobSpec, workers: list[Any]) -> Tuning:
 
 def _snapshot(actor: object, with_trainer: bool) -> tuple[GpuSnapshot, tuple[str, str]]:
     """Runs in each worker."""
-    parameters, trainers = {}, trainers_by_role(actor) if with_trainer else {}
+    parameters = {}
+    trainers = trainers_by_role(actor) if with_trainer else {}
     for role, trainer in trainers.items():
         if isinstance(trainer.module, list):
             from megatron.core import parallel_state
@@ -71,7 +75,8 @@ def _snapshot(actor: object, with_trainer: bool) -> tuple[GpuSnapshot, tuple[str
             parameters[role] = ParameterCounts.of([trainer.module])
     get_torch_device().empty_cache()
     free, total = get_torch_device().mem_get_info()
-    host, domain = ray.util.get_node_ip_address(), nvlink_domain(torch.device(get_device_id()))
+    host = ray.util.get_node_ip_address()
+    domain = nvlink_domain(torch.device(get_device_id()))
     snapshot = GpuSnapshot(host, total, free, parameters, measure_host(), offloadable_parts(trainers), domain)
     return snapshot, (ray.get_runtime_context().get_node_id(), own_gpu(actor))
 

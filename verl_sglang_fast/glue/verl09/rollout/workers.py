@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from verl.utils.device import get_device_id, get_torch_device, get_visible_devices_keyword
@@ -13,6 +13,9 @@ from verl.workers.engine.base import BaseEngine
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.glue.verl.remote import run_in_worker
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
 
 
 def rollout_worker(actor: object) -> Any:
@@ -40,7 +43,7 @@ def own_gpu(actor: object) -> str:
     return visible.split(",")[torch.device(get_device_id()).index or 0].strip()
 
 
-async def gpus_of(workers: list[Any]) -> str:
+async def gpus_of(workers: list[ActorHandle]) -> str:
     """The value of CUDA_VISIBLE_DEVICES that has just theirs. They must be on one host."""
     gpus = await asyncio.gather(*(run_in_worker(worker, own_gpu) for worker in workers))
     return ",".join(sorted(gpus, key=int))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from verl.utils.device import get_device_id
@@ -16,11 +16,15 @@ from verl_sglang_fast.glue.verl.agreement import Agreement, say_not_compared
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.options import Options
 
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+    from verl.workers.engine_workers import ActorRolloutRefWorker
+
 _ENGINES = "rollout_log_probs"
 _VERSION = "min_global_steps"
 
 
-def check_first_step(worker: Any) -> FirstStep | None:
+def check_first_step(worker: ActorRolloutRefWorker) -> FirstStep | None:
     """In each of the actor's workers, once it has its model."""
     rollout = worker.config.rollout
     reason = _why_not_comparable(rollout)
@@ -73,7 +77,7 @@ class FirstStep:
     def judge(self) -> None:
         self._done = self._agreement.judge()
 
-    def _compare(self, output: Mapping[str, Any], data: Any) -> None:
+    def _compare(self, output: Mapping[str, Any], data: TensorDict) -> None:
         if "log_probs" not in output:
             return
         with torch.no_grad():
@@ -84,7 +88,7 @@ class FirstStep:
         self._agreement.add(padded[_ENGINES], trainers, counted)
 
 
-def _versions(data: Any) -> list[int | None]:
+def _versions(data: TensorDict) -> list[int | None]:
     """For each sample, that of the oldest weights which have made any of it."""
     if _VERSION in data:
         return list(data[_VERSION])

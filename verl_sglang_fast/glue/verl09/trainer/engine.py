@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from verl.utils.device import get_device_id, get_torch_device
@@ -17,6 +17,9 @@ from verl_sglang_fast.memory.job import TrainerPart
 from verl_sglang_fast.offload.meter import Meter
 from verl_sglang_fast.offload.store import ModelStore
 from verl_sglang_fast.sender.trainer import Trainer
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
 
 
 @functools.cache
@@ -51,7 +54,9 @@ class FastEngine(BaseEngine):
             meter().note_peak(self.metered_as)
             self._transfer(device, model, optimizer, grad)
 
-    def forward_backward_batch(self, data: Any, loss_function: Callable[..., Any], forward_only: bool = False) -> Any:
+    def forward_backward_batch(
+        self, data: TensorDict, loss_function: Callable[..., Any], forward_only: bool = False
+    ) -> Any:
         if forward_only or self.first_step is None or not self.first_step.begin():
             return super().forward_backward_batch(data, loss_function, forward_only=forward_only)
         result = super().forward_backward_batch(data, self.first_step.comparing(loss_function), forward_only=False)

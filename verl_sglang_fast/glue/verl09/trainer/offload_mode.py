@@ -21,7 +21,8 @@ class OffloadMode(NamedTuple):
 
 
 def choose_offload(job: JobSpec) -> OffloadMode:
-    wanted, trainer = job.rollout.options.offload, job.trainer
+    wanted = job.rollout.options.offload
+    trainer = job.trainer
     if wanted == "stock" or trainer is None:
         return OffloadMode("stock")
     actor = trainer.actor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.glue.megatron.query_norm import leave_out_query_norm
@@ -17,6 +17,9 @@ from verl_sglang_fast.glue.verl09.trainer.agreement import check_first_step
 from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine
 from verl_sglang_fast.glue.verl09.trainer.registry import register_engines
 
+if TYPE_CHECKING:
+    from verl.workers.engine_workers import ActorRolloutRefWorker
+
 
 def before_models_are_built() -> None:
     """A driver that has skipped our checks has told its workers nothing, and then verl offloads."""
@@ -28,7 +31,7 @@ def before_models_are_built() -> None:
     register_engines()
 
 
-def after_models_are_built(worker: Any) -> None:
+def after_models_are_built(worker: ActorRolloutRefWorker) -> None:
     """In the worker and not the rollout, since a trainer that feeds a checkpoint engine may have no rollout."""
     if worker.actor is not None:
         engine = worker.actor.engine
