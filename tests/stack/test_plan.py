@@ -118,12 +118,13 @@ def test_a_short_cache_gets_layouts_that_hold_what_they_promise(plan):
         f"{MEGATRON}.expert_tensor_parallel_size=1",
         f"{ROLLOUT}.gpu_memory_utilization=0.5",
     ]
+    job += [f"{ROLLOUT}.max_num_seqs=1024"]
     model = {"num_hidden_layers": 12, "n_routed_experts": 16, "vocab_size": 8192, "gb": 48}
     short = plan(*job, **model)
     best = short["layouts"][0]
     assert short["gpu_memory_utilization"] == 0.5 and 2 * short["held_sequences"] < best["sequences"]
     assert short["held_sequences"] == short["kv_cache_tokens"] // (14000 + 512 + 16) < short["wanted_sequences"]
-    assert " ".join(best["overrides"]) in short["text"]
+    assert " ".join(best["overrides"]) in short["text"] and len(short["layouts"]) > 1
     changed = plan(*job, *best["overrides"], **model)
     assert changed["fits"] and changed["held_sequences"] == best["sequences"]
 
