@@ -50,7 +50,7 @@ class SizedServer:
 
     def two_ranks(self, groups):
         """Each has a part of one GPU. SGLang sees only PyTorch's memory in it, so the processes' own is not checked."""
-        card = int(0.35 * torch.cuda.mem_get_info()[0])
+        card = int(0.4 * torch.cuda.mem_get_info()[1])
         layout = f"{ROLLOUT}.tensor_model_parallel_size={2 // groups}", f"{ROLLOUT}.data_parallel_size={groups}"
         attention = f"+{ROLLOUT}.engine_kwargs.sglang.enable_dp_attention={groups > 1}"
         job = verl_job(*layout, attention, f"{ROLLOUT}.gpu_memory_utilization=0.8", "trainer.n_gpus_per_node=2")
