@@ -63,6 +63,11 @@ def test_transfers_overlap_only_where_there_is_room_and_the_phases_count_them():
     assert (trainer_gib(tight, "training"), trainer_gib(tight, "sync")) == (7 * 9, 0)
 
 
+def test_a_job_that_is_short_only_with_its_longest_sequences_keeps_the_overlaps_that_cost_training_nothing():
+    short = budget(*OFFLOADED, f"{ACTOR}.ppo_micro_batch_size_per_gpu=8", "data.max_response_length=30000", weights=4)
+    assert short.shortfall.nbytes == -short.tightest.phases["training"].spare and short.offload.late == {"actor"}
+
+
 def test_an_asynchronous_trainers_passes_are_not_foreseen():
     assert budget(*OFFLOADED, "trainer.v1.trainer_mode=colocate_async").offload == OffloadPlan()
 

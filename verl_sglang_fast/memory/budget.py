@@ -113,7 +113,7 @@ def decide(job: Job) -> Budget:
     decisions = [_decide(job, ranks, bucket, crowded) for ranks in _replicas(job)]
     offload = OffloadPlan()
     channels = usual_channels(job)
-    if not any(decision.shortfall for decision in decisions):
+    if all(decision.shortfall is None or decision.shortfall.where == TRAINING for decision in decisions):
         choices = {d.ranks: Choices(job.engine.cache_bytes(d.tokens), d.sleep == "keep", bucket) for d in decisions}
         offload = plan_offload(job, choices)
         choices = {ranks: replace(each, offload=offload) for ranks, each in choices.items()}

@@ -17,11 +17,16 @@ def plan_offload(job: Job, replicas: Mapping[range, Choices]) -> OffloadPlan:
         return plan
     cases = {(gpu, choices) for ranks, choices in replicas.items() for gpu in distinct_gpus(job, ranks)}
 
+    def spares(trial: OffloadPlan) -> list[int]:
+        found = [phases(job, gpu, 0, replace(choices, offload=trial)) for gpu, choices in cases]
+        return [usage.spare for each in found for usage in each.values()]
+
+    # A job starts even if training is short with every sequence at its longest. Then that must get no shorter.
+    least = [min(0, spare) for spare in spares(plan)]
+
     def if_it_fits(trial: OffloadPlan) -> OffloadPlan:
-        for gpu, choices in cases:
-            if any(usage.spare < 0 for usage in phases(job, gpu, 0, replace(choices, offload=trial)).values()):
-                return plan
-        return trial
+        fits = all(spare >= floor for spare, floor in zip(spares(trial), least, strict=True))
+        return trial if fits else plan
 
     for part in KEEPING_ORDER:
         if job.chooses_offload and part in offloadable:

@@ -9,7 +9,7 @@ from verl_sglang_fast.log import aligned_lines
 from verl_sglang_fast.memory.budget import HOST_MEMORY, Budget, Decision
 from verl_sglang_fast.memory.job import GIB, KEEPING_ORDER, MIB, OPTIMIZER, Basis, Part, TrainerPart
 from verl_sglang_fast.memory.offload import offloaded_by_us
-from verl_sglang_fast.memory.phases import KV_CACHE, Usage
+from verl_sglang_fast.memory.phases import KV_CACHE, TRAINING, Usage
 
 EVEN_ENOUGH = 0.9
 """SGLang refuses to start if one rank has less than this share of another's free memory."""
@@ -119,6 +119,8 @@ def trouble(budget: Budget) -> str:
         text = f"A fraction of {decision.fraction:g} is {missing} too little for the weights and one whole sequence."
     else:
         text = f"Rank {usage.rank} lacks {missing} for {short.where}: {arithmetic(usage)}."
+    if short.where == TRAINING:
+        return f"{text} That is with every sequence at its longest."
     if budget.job.fraction is None:
         return text
     ranges = [other.workable for other in budget.decisions if other.workable]
