@@ -1,6 +1,7 @@
 """Our server actor around a real SGLang engine, without Ray."""
 
 import asyncio
+import time
 from types import SimpleNamespace
 
 import sglang
@@ -40,11 +41,16 @@ class Actor(FastHttpServer):
         await anext(parts)
         rest = asyncio.ensure_future(_all_of(parts))
         try:
+            started = time.perf_counter()
             await getattr(self, method)()
+            self._seconds = time.perf_counter() - started
         finally:
             self.tokenizer_manager.abort_request(abort_all=True)
             last = (await rest)[-1]
         return last["meta_info"]["finish_reason"]["type"]
+
+    def seconds(self):
+        return self._seconds
 
     def wake(self, tags):
         self.engine.resume_memory_occupation(tags)

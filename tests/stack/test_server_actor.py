@@ -34,3 +34,13 @@ def test_a_scheduler_that_stays_busy_is_an_error_and_survives(actor):
 def test_a_pause_ends_with_the_flush_that_only_an_idle_scheduler_does(actor):
     assert actor.call("while_generating", "abort_all_requests", ENDLESS) == "abort"
     assert actor.call("go_on") == 0
+
+
+def test_a_pause_does_not_wait_for_sglangs_next_look(actor):
+    seconds = []
+    for _ in range(3):
+        actor.call("while_generating", "abort_all_requests", ENDLESS)
+        seconds.append(actor.call("seconds"))
+        actor.call("go_on")
+    print(seconds)
+    assert min(seconds) < 0.9

@@ -7,6 +7,7 @@ POOL_FOR_EACH_TAG = Feature("a memory pool for each tag", "the memory saver is l
 RAGGED_LAYERS = Feature("leaving ragged layers out of FP8", "they must be named in SGLANG_FP8_IGNORED_LAYERS")
 IDLE_WAIT = Feature("waiting for an idle scheduler", "a sleep just after the last response can kill the engine")
 STATE_POOL = Feature("the size of the pool for recurrent state", "the check before waking leaves it out")
+QUICK_ABORT = Feature("a quick end of running requests", "each pause takes a second longer")
 ADAPTER_SIZE = Feature("the size of the pool for LoRA adapters", "the budget leaves it out")
 
 _SRT = "sglang.srt"
@@ -68,6 +69,12 @@ REQUEST_CLASSES = {
     "end_weight_update": SESSION_SEAMS.add(CORE, f"{_REQUESTS}:EndWeightUpdateReqInput"),
 }
 """By endpoint."""
+
+SEAMS.add_all(
+    QUICK_ABORT,
+    f"{_SRT}.managers.tokenizer_manager:TokenizerManager",
+    "is_pause is_pause_cond model_update_lock abort_request(abort_all)",
+)
 
 # In the scheduler
 BEFORE_SLEEP = SEAMS.add(CORE, *(f"{module}:_export_static_state" for module in _SLEEP))

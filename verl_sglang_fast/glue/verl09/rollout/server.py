@@ -13,8 +13,10 @@ from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpSe
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.glue.sglang import plugin
 from verl_sglang_fast.glue.sglang import seams as sglang
+from verl_sglang_fast.glue.sglang.abort import abort_quickly
 from verl_sglang_fast.glue.sglang.arguments import make_server_args, with_our_server_args
 from verl_sglang_fast.glue.sglang.scheduler import STATE_POOL_KEY
+from verl_sglang_fast.glue.verl.stack import is_available
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.glue.verl09.fixes.engine_crash import die_with_the_schedulers
 from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
@@ -74,6 +76,8 @@ class FastHttpServer(SGLangHttpServer):
         await (self.release_kv_cache() if self._keeps_weights else super().sleep())
 
     async def abort_all_requests(self, *args: Any, **kwargs: Any) -> None:
+        if self.node_rank == 0 and is_available(sglang.QUICK_ABORT):
+            await abort_quickly(self.tokenizer_manager)
         await super().abort_all_requests(*args, **kwargs)
         await self._wait_until_idle()  # verl next frees the KV cache, or the sync flushes it
 
