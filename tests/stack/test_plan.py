@@ -120,6 +120,7 @@ def test_a_short_cache_gets_layouts_that_hold_what_they_promise(plan):
     ]
     job += [f"{ROLLOUT}.max_num_seqs=1024"]
     model = {"num_hidden_layers": 12, "n_routed_experts": 16, "vocab_size": 8192, "gb": 48}
+    model["max_position_embeddings"] = 16384
     short = plan(*job, **model)
     best = short["layouts"][0]
     assert short["gpu_memory_utilization"] == 0.5 and 2 * short["held_sequences"] < best["sequences"]
