@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 import ray
+from ray._private.utils import write_ray_address
 from ray.cluster_utils import Cluster
 
 from verl_sglang_fast.cli.demo.job import ray_arguments
@@ -37,7 +38,9 @@ def submit(ranks, *command):
 def _start_with_dashboard(ranks):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
-    ray.init(**{**ray_arguments(int(ranks)), "include_dashboard": True, "dashboard_port": port})
+    head = ray.init(**{**ray_arguments(int(ranks)), "include_dashboard": True, "dashboard_port": port}).address_info
+    # As `ray start` does. Without it, Ray gives a submitted job the address of any cluster on this machine.
+    write_ray_address(head["gcs_address"], str(Path(head["session_dir"]).parent))
     return f"127.0.0.1:{port}"
 
 
