@@ -93,6 +93,12 @@ class FsdpRank(Saving, trainer_rank.FsdpRank):
         transformer_impl.load_fsdp_model_to_gpu = mock.Mock()  # and this names a device by its number
         return super().build(model_config, layout)
 
+    def save_only_the_last(self, *args):
+        for parameter in self.engine.module.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        self.engine.optimizer.step()  # Adam has no moments before its first step
+        super().save_only_the_last(*args)
+
 
 class FsdpWithATrainedNormRank(FsdpRank):
     checkpoint_config = CheckpointConfig(save_lora_only=True)
