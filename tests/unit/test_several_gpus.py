@@ -203,4 +203,4 @@ def test_rocm_is_refused_before_ray_starts(tmp_path, monkeypatch):
 
 def test_plan_leaves_buffers_that_nccl_has_registered_to_verl():
     registered = parse_job(verl_job(f"{OURS}.offload=auto", f"+{MEGATRON}.override_ddp_config.nccl_ub=True"))
-    assert expected_offloadable(parse_job(verl_job()), ["actor"]) and not expected_offloadable(registered, ["actor"])
+    assert expected_offloadable(parse_job(verl_job())) and not expected_offloadable(registered)
