@@ -84,44 +84,38 @@ def supervised(
     keeper.adopt_orphans()
     others = set(psutil.Process().children())
     process = None
-    handlers = _leave_on_signals()
-    try:
-        with log.open("ab") as output:
-            # In a session of its own it does not see Ctrl-C, on which Ray would start a slow shutdown.
-            process = subprocess.Popen(
-                [sys.executable, "-m", keeper.__name__, json.dumps(_scratch_folders), *command],
-                env=env,
-                cwd=cwd,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-            yield process
-    finally:
-        for ending in handlers:
-            signal.signal(ending, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
-        keeper.end_children(spare=others)
-        if process is not None and process.stdin is not None:
-            process.stdin.close()
-        for ending, handler in handlers.items():
-            signal.signal(ending, handler)
+    with leaving_on_signals():
+        try:
+            with log.open("ab") as output:
+                # In a session of its own it does not see Ctrl-C, on which Ray would start a slow shutdown.
+                process = subprocess.Popen(
+                    [sys.executable, "-m", keeper.__name__, json.dumps(_scratch_folders), *command],
+                    env=env,
+                    cwd=cwd,
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+                yield process
+        finally:
+            for ending in _ENDINGS:
+                signal.signal(ending, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+            keeper.end_children(spare=others)
+            if process is not None and process.stdin is not None:
+                process.stdin.close()
 
 
 @contextmanager
 def leaving_on_signals() -> Iterator[None]:
     """Within the block, a signal that would end this process first lets it clean up."""
-    handlers = _leave_on_signals()
+    # A signal that is ignored stays so, as a hang-up is under nohup.
+    handlers = {each: signal.signal(each, _leave) for each in _ENDINGS if signal.getsignal(each) != signal.SIG_IGN}
     try:
         yield
     finally:
         for ending, handler in handlers.items():
             signal.signal(ending, handler)
-
-
-def _leave_on_signals() -> dict[signal.Signals, Any]:
-    """Returns the handlers that were there. A signal that is ignored stays so, as a hang-up is under nohup."""
-    return {each: signal.signal(each, _leave) for each in _ENDINGS if signal.getsignal(each) != signal.SIG_IGN}
 
 
 def _leave(number: int, frame: Any) -> None:

@@ -54,7 +54,7 @@ def make_plan(question: Question, measured: Measurements) -> Plan:
     budget = replace(budget, job=replace(budget.job, uncounted=(*budget.job.uncounted, *uncounted)))
     capacity = Capacity(0, 0)
     if spec.mode != NO_ENGINE:
-        capacity = capacity_of(spec, question.fields, trainer.ranks, footprint, tuner.budget)
+        capacity = capacity_of(spec, budget, question.fields, trainer.ranks, footprint, tuner.budget)
     shared = Budgeted(budget, tuner.remedy() if budget.shortfall else None, carried, capacity)
 
     standalone = None

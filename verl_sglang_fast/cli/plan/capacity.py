@@ -26,6 +26,7 @@ _DP_ATTENTION = "enable_dp_attention"
 
 def capacity_of(
     spec: JobSpec,
+    budget: Budget,
     fields: Mapping[str, Any],
     gpus: int,
     footprint: EngineFootprint,
@@ -33,7 +34,6 @@ def capacity_of(
 ) -> Capacity:
     """The engines have that many `gpus`. A job that does not fit needs a remedy first, and gets no layouts."""
     assert spec.origin is not None
-    budget = budget_of(spec)
     held = _held(spec, budget, gpus)
     wanted = _wanted(spec, gpus)
     if budget.shortfall:
@@ -48,10 +48,10 @@ def capacity_of(
             change[f"{ROLLOUT}.max_num_seqs"] = running
             changed = replace(changed, rollout=replace(changed.rollout, max_num_seqs=running))
         try:
-            budget = budget_of(changed)
+            other = budget_of(changed)
         except ConfigError:  # SGLang cannot split the model that way
             continue
-        sequences = 0 if budget.shortfall else _held(changed, budget, gpus)
+        sequences = 0 if other.shortfall else _held(changed, other, gpus)
         if sequences >= min(wanted, _WORTHWHILE * best) and sequences > best:
             best = sequences
             layouts.append(Layout(as_overrides([change], spec.origin), sequences, _describe(changed.rollout)))

@@ -58,7 +58,7 @@ def budget_standalone(
     budget = budget_of(job)
     changes = smallest_change(_changes(job), fits) if budget.shortfall else None
     gpus = job.rollout.own_nodes * job.rollout.own_gpus_per_node
-    capacity = capacity_of(job, fields, gpus, measure(server_arguments(job, fields)), budget_of)
+    capacity = capacity_of(job, budget, fields, gpus, measure(server_arguments(job, fields)), budget_of)
     return Budgeted(budget, as_overrides(changes, origin) if changes else None, traffic, capacity)
 
 

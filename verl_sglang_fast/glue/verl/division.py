@@ -49,7 +49,7 @@ def undivided_engine(rollout: RolloutSpec, trainer: TrainerSpec, numbers: dict[s
         yield from _must_divide(sized, size, trainer.ranks, "GPUs (trainer.nnodes x trainer.n_gpus_per_node)")
         if size > per_node and size % per_node:
             yield f"{sized} is {size}, which is not a whole number of nodes of {per_node} GPUs. Use a multiple of that."
-    attention = rollout.tp if rollout.sglang_arguments.get("enable_dp_attention") else size
+    attention = size // rollout.attention_groups
     yield from _must_divide(name, attention, numbers.get("num_attention_heads", 0), "attention heads")
     kv_heads = numbers.get("num_key_value_heads", attention)
     if kv_heads % attention and attention % kv_heads:

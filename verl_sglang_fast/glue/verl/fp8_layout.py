@@ -58,7 +58,7 @@ def _cuts(rollout: RolloutSpec, numbers: Mapping[str, int], shared_whole: bool) 
 def _shard_widths(rollout: RolloutSpec, numbers: Mapping[str, int], shared_whole: bool) -> dict[str, int]:
     size = rollout.engine_size
     given = rollout.sglang_arguments
-    attention = rollout.tp if given.get("enable_dp_attention") else size
+    attention = size // rollout.attention_groups
     heads = numbers.get("num_attention_heads", 0)
     expert = numbers.get("moe_intermediate_size", 0)
     widths = {}  # a linear layer that a rank holds whole may end in part of a block
