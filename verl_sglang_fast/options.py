@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -14,11 +15,14 @@ from verl_sglang_fast.errors import ConfigError
 PREFIX = f"actor_rollout_ref.rollout.custom.{ROLLOUT_NAME}"
 DEFAULT_BUCKET_MB = 512
 """For "auto", where no budget has sized it."""
+DEFAULT_STAGING_MB = 256
+"""Likewise."""
 DEFAULT_TIMEOUT_S = 900.0
 _CHOICES = {
     "path": ("auto", "direct", "stream"),
     "sleep": ("auto", "keep", "drop", "backup"),
     "offload": ("flags", "auto", "stock"),
+    "in_flight": ("restart", "continue"),
 }
 _SMALLEST_BUCKET_MB = 1 / 64
 _LARGEST_BUCKET_MB = 8192
@@ -33,6 +37,8 @@ class Options:
     timeout_s: float = DEFAULT_TIMEOUT_S
     offload: str = "flags"
     max_logprob_gap: float = 0.5
+    in_flight: str = "restart"
+    staging_mb: float | str = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -44,6 +50,11 @@ class Options:
             raise ConfigError(
                 f"{PREFIX}.bucket_mb is {size!r}. Use a number of MiB from {_SMALLEST_BUCKET_MB} to "
                 f"{_LARGEST_BUCKET_MB}, such as 512, or auto."
+            )
+        staging: Any = DEFAULT_STAGING_MB if self.staging_mb == "auto" else self.staging_mb
+        if type(staging) not in (int, float) or not 0 <= staging < math.inf:
+            raise ConfigError(
+                f"{PREFIX}.staging_mb is {staging!r}. Use a number of MiB, 0 to send whole weights, or auto."
             )
         if type(self.verify_every) is not int or self.verify_every < 0:
             raise ConfigError(
@@ -57,6 +68,10 @@ class Options:
     @property
     def bucket_bytes(self) -> int:
         return int((DEFAULT_BUCKET_MB if self.bucket_mb == "auto" else self.bucket_mb) * 1024) * 1024
+
+    @property
+    def staging_bytes(self) -> int:
+        return int((DEFAULT_STAGING_MB if self.staging_mb == "auto" else self.staging_mb) * 1024) * 1024
 
     @property
     def sleep_drops(self) -> bool:

@@ -23,6 +23,7 @@ class Train:
     expandable: bool = False
     quantizes: bool = False
     traced: bool = True
+    rate: float = 1e-3
     kind: str = "trainer_rank.Megatron"
     transformer: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)

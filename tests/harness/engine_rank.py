@@ -85,6 +85,16 @@ class EngineRank:
             tensor.untyped_storage().fill_(0xFF)
         seams.AFTER_WAKING.get()(self.model, state)
 
+    def flip_a_bit(self, name):
+        data = tensors_of(self.model)[name].data.view(-1).view(torch.uint8)
+        data[len(data) // 2] ^= 1
+
+    def rebind(self, name):
+        """As some of SGLang's own code does."""
+        parameter = self.model.get_parameter(name)
+        parameter.data = parameter.data.clone()
+        self.addresses[name] = parameter.data_ptr()
+
     def kept_bytes(self):
         return scheduler._receivers[self.model].sleep_backup.nbytes
 

@@ -55,6 +55,29 @@ class Standalone:
         assert len(set(reports)) == 1
         return reports[0]
 
+    def everywhere(self, method, *args):
+        (result,) = set(call_all(self.trainers + self.workers, method, *args))
+        return result
+
+    def update(self, beside_requests=False):
+        """The calls of the driver. Returns the report."""
+        way = self.everywhere("stage")
+        if way == "DELTA":
+            call_all(self.workers, "execute", "commit", False)
+            if self.everywhere("execute", "confirm"):
+                return self.everywhere("report")
+        if not (way == "WHOLE" and beside_requests and self.everywhere("execute", "sync_beside_requests")):
+            call_all(self.trainers + self.workers, "sync")
+        self.everywhere("execute", "remember")
+        return self.everywhere("report")
+
+    def wrong(self, folder):
+        """The engines' tensors that differ from those of the trainer's next forward pass, which it saves there."""
+        folder.mkdir(exist_ok=True)
+        call_all(self.trainers, "save_next_forwards_weights", folder)
+        call_all(self.engines, "load_reference", folder)
+        return [name for names in call_all(self.engines, "wrong", folder) for name in names]
+
     def sync_b_a_b(self):
         a, b = self.folders
         return [(report.path, report.proved) for report in map(self.sync, (b, a, b))]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from verl.checkpoint_engine import CheckpointEngineRegistry
 
-from harness import trainer_rank
+from harness import stepping_ranks, trainer_rank
 from harness.faults import signal_at_second_call
 from harness.network import cable_counters
 from verl_sglang_fast.errors import NotDirect
@@ -50,6 +50,15 @@ class Worker:
     def join(self, arguments):
         self.checkpoint_engine.init_process_group(**pickle.loads(arguments))
 
+    def execute(self, method, *args):
+        return getattr(self.checkpoint_engine, method)(*args)
+
+    def stage(self):
+        return self.execute("stage", None).name
+
+    def report(self):
+        return self.checkpoint_engine.report
+
     def forget_the_interface(self):
         """Gloo then takes what the host's name resolves to, which here is at best loopback."""
         del os.environ["GLOO_SOCKET_IFNAME"]
@@ -84,11 +93,11 @@ class _Sending(Worker):
         asyncio.run(self.checkpoint_engine.send_weights(self.engine.get_per_tensor_param()[0]))
 
 
-class MegatronRank(_Sending, trainer_rank.MegatronRank):
+class MegatronRank(_Sending, stepping_ranks.MegatronRank):
     pass
 
 
-class FsdpRank(_Sending, trainer_rank.FsdpRank):
+class FsdpRank(_Sending, stepping_ranks.FsdpRank):
     pass
 
 
@@ -102,6 +111,9 @@ class RolloutRank(Worker):
 
     def sync(self):
         return self.checkpoint_engine.sync(())
+
+    def forwards(self):
+        return bool(self.checkpoint_engine._sender._direct.schedule.forwards_to)
 
     def receive_from_verl(self):
         """The transfer alone. A job would go on to load each tensor."""

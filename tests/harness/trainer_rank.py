@@ -207,7 +207,7 @@ class MegatronRank(TrainerRank):
             override_transformer_config={**MEGATRON_WITHOUT_FUSIONS, **layout.transformer},
             **{"vanilla_mbridge": False, **layout.extra},
         )
-        optimizer_config = configs.McoreOptimizerConfig(lr=1e-3, total_training_steps=10, **layout.optimizer)
+        optimizer_config = configs.McoreOptimizerConfig(lr=layout.rate, total_training_steps=10, **layout.optimizer)
         contents = CheckpointConfig(save_contents=["model"], load_contents=["model"])
         return new_engine("megatron", layout.offload_mode, model_config, engine_config, optimizer_config, contents)
 
@@ -288,7 +288,7 @@ class FsdpRank(TrainerRank):
         engine_config = configs.FSDPEngineConfig(
             param_offload=layout.offload, use_torch_compile=False, **{"strategy": "fsdp2", **layout.extra}
         )
-        optimizer_config = configs.FSDPOptimizerConfig(lr=1e-3, total_training_steps=10)
+        optimizer_config = configs.FSDPOptimizerConfig(lr=layout.rate, total_training_steps=10)
         return new_engine(
             engine_config.strategy, "stock", model_config, engine_config, optimizer_config, self.checkpoint_config
         )

@@ -147,7 +147,7 @@ class VerlConfig:
         from verl_sglang_fast.transport.exchange_group import Speed
 
         replica = object.__new__(FastReplica)
-        replica.sleep_s = replica.pause_s = 0.1
+        replica.sleep_s, replica._server_handle = 0.1, None
         replica.workers = [SimpleNamespace(execute_with_func_generator=mock.Mock())]
         replica.rollout_mode = RolloutMode.HYBRID
         report = SyncReport("direct", 8, True, speeds={"local": Speed(300, 7, 32), "remote": Speed(40, 8, 8)})

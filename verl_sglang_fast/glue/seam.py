@@ -67,6 +67,9 @@ class Seam:
     def get(self) -> Any:
         return getattr(*self._owner_and_name())
 
+    def set(self, value: object) -> None:
+        setattr(*self._owner_and_name(), value)
+
     @contextmanager
     def replaced(self, value: object) -> Iterator[None]:
         owner, name = self._owner_and_name()

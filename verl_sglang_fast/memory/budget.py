@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from math import ceil, floor
 
-from verl_sglang_fast.memory.estimates import local_buffers
+from verl_sglang_fast.memory.estimates import local_buffers, wanted_staging
 from verl_sglang_fast.memory.host import host_parts, still_to_come
 from verl_sglang_fast.memory.job import GIB, MIB, Job, OffloadPlan, Part
 from verl_sglang_fast.memory.offload import plan_offload
@@ -58,6 +58,7 @@ class Decision:
     why_sleep: str
     phases: dict[str, Usage]
     shortfall: Shortfall | None
+    staging: int = 0
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,10 @@ def decide(job: Job) -> Budget:
     offload = OffloadPlan()
     channels = usual_channels(job)
     if all(decision.shortfall is None or decision.shortfall.where == TRAINING for decision in decisions):
-        choices = {d.ranks: Choices(job.engine.cache_bytes(d.tokens), d.sleep == "keep", bucket) for d in decisions}
+        choices = {
+            d.ranks: Choices(job.engine.cache_bytes(d.tokens), d.sleep == "keep", bucket, staging=d.staging)
+            for d in decisions
+        }
         offload = plan_offload(job, choices)
         choices = {ranks: replace(each, offload=offload) for ranks, each in choices.items()}
         channels = _channels(job, choices)
@@ -162,6 +166,8 @@ def _decide(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> Dec
     def tokens_at(fraction: float) -> int:
         return max(0, int(fraction * free) - engine.weights - engine.fixed_cache) // engine.token_bytes
 
+    needed_kv = least_kv if job.fraction is None else engine.cache_bytes(tokens_at(job.fraction))
+    choices = replace(choices, staging=_staging(job, ranks, replace(choices, kv=needed_kv)))
     room = min(usage.spare for usage in tightest(job, ranks, choices).values() if usage.holds_cache)
     lowest = _up(fraction_for(least_kv))
     highest = _down(fraction_for(room))
@@ -199,7 +205,16 @@ def _decide(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> Dec
         why_sleep=why_sleep,
         phases=tightest(job, ranks, choices),
         shortfall=worst and replace(worst, certain=any(short.certain for short in shortfalls)),
+        staging=choices.staging,
     )
+
+
+def _staging(job: Job, ranks: range, choices: Choices) -> int:
+    """It takes at most half of what these choices leave, so no job fails for its sake."""
+    if job.deltas.staging is not None:
+        return job.deltas.staging
+    spare = min(usage.spare for usage in tightest(job, ranks, choices).values())
+    return min(wanted_staging(job.engine.weights), max(0, spare // 2)) // MIB * MIB
 
 
 def _sleep(job: Job, ranks: range, bucket: int, crowded: dict[str, int]) -> tuple[str, str]:

@@ -72,6 +72,16 @@ def local_buffers(peers: Peers, channels: int) -> int:
     return channels * peers.local * CHANNEL_BYTES
 
 
+def wanted_staging(weights: int) -> int:
+    """For an engine rank with that many bytes. It holds a delta of 3%, or all of a small model."""
+    return max(weights // 20, min(weights + weights // 10 + MIB, 256 * MIB))
+
+
+def packed_delta(sent: int, bucket: int) -> int:
+    """The room in which a trainer rank packs its delta, if a whole sync takes `sent` bytes from it."""
+    return min(sent, max(bucket, sent // 10))
+
+
 def exchange_on_host(peers: Peers) -> int:
     return channels_to_each(peers.remote) * peers.remote * CONNECTION_BYTES
 

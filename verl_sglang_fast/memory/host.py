@@ -23,6 +23,7 @@ def host_parts(job: Job, gpus: list[Gpu], backups: int, offload: OffloadPlan) ->
     return [
         Part("offloaded trainer", offloaded + sum(model.on_host for model in models), "computed"),
         Part("engine backup", backups * job.engine.weights, "computed"),
+        Part("copy for deltas", len(gpus) * job.deltas.sent, "estimated"),
         Part("pinned rounding", _rounding(models, stepped=True), "estimated"),
         Part("exchange", len(gpus) * exchange_on_host(job.peers), "estimated"),
         Part("processes", 2 * len(gpus) * HOST_PER_PROCESS, "estimated"),

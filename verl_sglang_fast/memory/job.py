@@ -149,6 +149,18 @@ class SyncBuffers:
 
 
 @dataclass(frozen=True)
+class Deltas:
+    """Between a trainer and its engines on GPUs of their own."""
+
+    sent: int = 0
+    """The bytes of a whole sync that each trainer rank sends, and so keeps on its host."""
+    staging: int | None = 0
+    """On each of the engine's GPUs. None leaves its size to the budget."""
+    beside_requests: bool = False
+    """A whole sync, too, runs while the KV cache is in use."""
+
+
+@dataclass(frozen=True)
 class Peers:
     """The most ranks with which one rank exchanges weights, by our estimate."""
 
@@ -198,3 +210,4 @@ class Job:
     uncounted: tuple[str, ...] = ()
     """The user's settings that these numbers leave out."""
     peers: Peers = Peers()
+    deltas: Deltas = Deltas()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from verl_sglang_fast.memory.estimates import MARGIN, exchange
+from verl_sglang_fast.memory.estimates import MARGIN, exchange, packed_delta
 from verl_sglang_fast.memory.job import OPTIMIZER, PARAMETERS, Gpu, Job, Model, OffloadPlan, Part
 from verl_sglang_fast.transport.nccl_memory import USUAL_ROOM, channels_within
 
@@ -12,6 +12,8 @@ KV_CACHE = "KV cache"
 TRAINING = "training"
 _EXPORT_COPIES = 3
 """Of the largest tensor: its gathered shards, the joined tensor, and the engine's copy."""
+_RECEIVING_BUCKETS = 3
+"""Two in the ring, and one from which a rollout rank forwards."""
 _FEWEST_CHANNELS = 4
 """With fewer, a rack's NVLink would be no faster than its network."""
 
@@ -24,6 +26,7 @@ class Choices:
     offload: OffloadPlan = field(default_factory=OffloadPlan)
     channels: int | None = None
     """To each local peer. None stands for `usual_channels`."""
+    staging: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices) -> dict[str, Usage]:
         Part("exchange", exchange(job.peers, choices.channels or usual_channels(job)), "estimated"),
         Part("margin", int(MARGIN * gpu.total), "estimated"),
     ]
+    if choices.staging:
+        always.append(Part("staged delta", choices.staging, "computed"))
     later = [*always, Part("trainer growth", gpu.growth, "estimated")]
     models = [model.under(choices.offload) for model in gpu.models]
     resting = sum(model.resting(stepped=True) for model in models)
@@ -79,6 +84,8 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices) -> dict[str, Usage]:
         "generation": [*later, trainer(resting), weights, cache, activations(engine.activations)],
         "sleep": [*later, trainer(resting), *asleep],
     }
+    if job.deltas.beside_requests:
+        found["generation"].append(Part("sync buffers", _RECEIVING_BUCKETS * choices.bucket, "estimated"))
     turns = []
     for model in models:
         tensors = resting + _visiting(model, models, choices.offload)
@@ -94,6 +101,7 @@ def phases(job: Job, gpu: Gpu, rank: int, choices: Choices) -> dict[str, Usage]:
             if model.role == "actor" and "actor" in choices.offload.late:
                 tensors += model.leaving()[OPTIMIZER]
         staged = job.sync.buckets * choices.bucket + _EXPORT_COPIES * job.sync.largest_tensor
+        staged += 2 * packed_delta(job.deltas.sent, choices.bucket)  # as it is packed, and as it is sent
         awake = [cache] if job.sync.beside_cache else cache_asleep
         found["sync"] = [*later, trainer(tensors), weights, Part("sync buffers", staged, "estimated"), *awake]
     found["waking"] = [*later, trainer(resting), weights, cache]

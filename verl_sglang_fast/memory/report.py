@@ -51,6 +51,8 @@ def settings(budget: Budget) -> dict[str, str]:
         lines["bucket"] = (
             f"{budget.bucket / MIB:g} MiB ({'auto' if job.sync.bucket is None else 'as configured'}; {spare})"
         )
+    if job.deltas.staging != 0:
+        lines["staging"] = f"{decision.staging / MIB:,g} MiB ({'as configured' if job.deltas.staging else 'auto'})"
     if job.peers.local or job.peers.remote:
         lines["exchange"] = _exchange(budget)
     lines |= _offload(budget)

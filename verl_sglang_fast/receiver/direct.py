@@ -30,7 +30,7 @@ class CopyTables:
         self._packs = [Copier(load_table(data), device) for data in tables.packs]
         self._fills = Copier(load_table(tables.fills), device)
         self._local_copies = Copier(load_table(tables.local_copies), device)
-        self._post_ops = [(post_op.steps, _elements_of(post_op, targets, device)) for post_op in tables.post_ops]
+        self._post_ops = PostOps(tables.post_ops, targets, device)
         self._constants = [
             torch.tensor(fill.value, dtype=dtype_named(str(fill.steps[0])), device=device) for fill in tables.constants
         ]
@@ -57,11 +57,25 @@ class CopyTables:
     def complete(self) -> None:
         if not self._packs:
             self._fill_and_compute()
+        self.copy_within()
+
+    def copy_within(self) -> None:
+        """Into the tensors that repeat others."""
         self._local_copies.run(self._targets, self._targets)
 
     def _fill_and_compute(self) -> None:
         self._fills.run(self._constant_pointers, self._targets)
-        for steps, elements in self._post_ops:
+        self._post_ops.run()
+
+
+class PostOps:
+    """They work in place, so all their elements must have been written afresh since the last run."""
+
+    def __init__(self, post_ops: list[PostOp], targets: PointerTable, device: torch.device) -> None:
+        self._work = [(post_op.steps, _elements_of(post_op, targets, device)) for post_op in post_ops]
+
+    def run(self) -> None:
+        for steps, elements in self._work:
             apply_steps(steps, elements)
 
 

@@ -128,6 +128,10 @@ class RearrangedLayers:
                 elif what and built is not None:
                     self._layers[name] = layer, built
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._layers)
+
     @contextmanager
     def as_built(self) -> Iterator[None]:
         """Within the block the layers take weights as a checkpoint has them. Call `rearrange` after writing them."""

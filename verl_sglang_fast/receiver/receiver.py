@@ -15,6 +15,7 @@ from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.receiver.coverage import Coverage, start_of
+from verl_sglang_fast.receiver.deltas import DeltaTables
 from verl_sglang_fast.receiver.direct import CopyTables
 from verl_sglang_fast.receiver.fp8 import check_blocks, check_precision
 from verl_sglang_fast.receiver.guards import ForwardGuard
@@ -29,7 +30,7 @@ from verl_sglang_fast.trace.state import flat_storages
 from verl_sglang_fast.trace.watch import EngineWatch
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.channel import Channel
-from verl_sglang_fast.transport.device import device_id, host_id
+from verl_sglang_fast.transport.device import device_id, host_id, synchronize, synchronize_all_streams
 from verl_sglang_fast.transport.fence import Fence
 from verl_sglang_fast.transport.ipc import Block, shared_memory
 from verl_sglang_fast.transport.ring import slots_of
@@ -61,6 +62,7 @@ class Receiver:
         self._droppable: list[Tensor] = []
         self._poisoned: list[Tensor] = []
         self._tables: CopyTables | None = None
+        self._deltas: DeltaTables | None = None
         self._memory = shared_memory(self._device)
         self._fence = Fence(self._device)
         self._shared: dict[tuple[bytes, int], Block] = {}
@@ -69,13 +71,17 @@ class Receiver:
         self._slot_pointers: list[PointerTable] = []
 
     def serve(self, ticket_json: str) -> None:
-        """Never raises, since that would kill SGLang's scheduler. Errors go to the trainer, which raises them."""
+        """Errors go to the trainer, which raises them. To raise here kills SGLang's scheduler.
+
+        It does so only if running requests would otherwise go on with half a sync: CUDA graphs bypass the guard.
+        """
         channel = _connect(ticket_json, self._model)
         if channel is None:
             return
+        wrote = beside_requests = self._checked = False
         try:
-            wrote = self._checked = False
             while not isinstance(command := channel.receive(), say.Finish):
+                beside_requests |= isinstance(command, say.BesideRequests)
                 if isinstance(command, _FIRST_WRITES):
                     wrote = True
                     self._forward_guard.close()
@@ -83,6 +89,8 @@ class Receiver:
             self._coverage.complete()
             if wrote:
                 self._forward_guard.open()
+            if beside_requests:
+                synchronize(self._device)  # their passes may run on another stream
             # SGLang flushes its cache and answers while the last copies run. Its own work queues behind them.
             channel.send(say.Finishing(self._fence.place()))
         except Exception as error:
@@ -92,8 +100,27 @@ class Receiver:
                 self._map_only([])
             with suppress(SyncError):
                 channel.send(say.Failure(describe(error)))
+            if wrote and beside_requests:
+                raise
         finally:
             channel.close()
+
+    def commit(self, on_all_ranks: Callable[[bool], bool]) -> None:
+        """Between two forward passes, write the staged delta: on all ranks of the engine, or on none.
+
+        An error kills the scheduler, for which the other ranks then wait in vain. So no pass sees half a commit.
+        """
+        deltas = self._deltas
+        tables = self._tables
+        if not on_all_ranks(deltas is not None and deltas.is_staged and self._is_as_traced()):
+            return
+        assert deltas is not None and tables is not None
+        synchronize_all_streams(self._device)  # the overlapped scheduler's last pass may still be running
+        deltas.write()
+        tables.copy_within()
+        self._after_copies()
+        self._coverage.complete()
+        deltas.start_checksums()
 
     @contextmanager
     def post_processing(self) -> Iterator[None]:
@@ -121,9 +148,15 @@ class Receiver:
             case say.Check(slept):
                 with self._closing_on_failure():
                     self.sleep_backup.confirm(slept)
-                self._as_traced = self._as_traced and (self._watch is None or self._watch.unchanged())
                 self._checked = True
-                return say.Checked(self._as_traced)
+                return say.Checked(self._is_as_traced())
+            case say.BesideRequests():
+                synchronize_all_streams(self._device)  # the overlapped scheduler's last pass may still be running
+            case say.InstallDeltas() if loader.rearranged.names:
+                return say.DeltasInstalled(f"the engine rearranges {name_some(loader.rearranged.names)} after loading")
+            case say.InstallDeltas():
+                self._deltas = DeltaTables(command, PointerTable.of(self._targets, self._device), self._device)
+                return say.DeltasInstalled()
             case say.Install():
                 self._tables = CopyTables(command, PointerTable.of(self._targets, self._device), self._device)
             case say.CopyInPlace() if not self._targets_are_intact():
@@ -142,8 +175,7 @@ class Receiver:
                 self._tables.pack(number, self._slot_pointers[slot])
             case say.Complete() if self._tables:
                 self._tables.complete()
-                loader.after_copies()
-                self._renew_caches()
+                self._after_copies()
                 self.sleep_backup.dropped = []
             case say.StartStream():
                 channel.send(say.Done())
@@ -170,6 +202,9 @@ class Receiver:
         self._targets = []
         self._droppable = []
         self._tables = None
+        if self._deltas is not None:
+            self._deltas.close()
+        self._deltas = None
         self._watch = None
         self._as_traced = True
         self._may_rebind = True
@@ -234,6 +269,14 @@ class Receiver:
             self._may_rebind = True
         self._renew_caches()
 
+    def _is_as_traced(self) -> bool:
+        self._as_traced = self._as_traced and (self._watch is None or self._watch.unchanged())
+        return self._as_traced
+
+    def _after_copies(self) -> None:
+        self._loader.after_copies()
+        self._renew_caches()
+
     def _renew_caches(self) -> None:
         for start in self._starts.values():
             start.passes.renew_caches(self._targets)
@@ -264,7 +307,7 @@ class Receiver:
 
 
 def refuse(ticket_json: str, model: nn.Module, error: Exception) -> None:
-    """Tell the trainer why this rank has no receiver. Like `Receiver.serve`, it never raises."""
+    """Tell the trainer why this rank has no receiver. It never raises."""
     logger.error("sglang_fast: this engine rank could not set up its receiver", exc_info=error)
     channel = _connect(ticket_json, model)
     if channel is not None:

@@ -84,6 +84,27 @@ class Pulls:
     def received_bytes(self) -> int:
         return sum(copy.wire_bytes for copies in (*self.copies.values(), *self.forwarded.values()) for copy in copies)
 
+    @property
+    def post_ops_on_copies(self) -> list[PostOp]:
+        """Those on fills give the same at every sync."""
+        filled = {(fill.target, fill.move.footprint()) for fill in self.fills}
+        return [post_op for post_op in self.post_ops if (post_op.target, post_op.move.footprint()) not in filled]
+
+
+def apart_from_altered(
+    copies: dict[int, list[Copy]], post_ops: list[PostOp]
+) -> tuple[dict[int, list[Copy]], dict[int, list[Copy]]]:
+    """The copies whose values the engine keeps, and those that it rounds or computes on. Each are by trainer rank."""
+    computed_on = {(post_op.target, post_op.move) for post_op in post_ops}
+    kept: dict[int, list[Copy]] = defaultdict(list)
+    altered: dict[int, list[Copy]] = defaultdict(list)
+    for rank, some in copies.items():
+        for copy in some:
+            _, wire, target = copy.dtypes
+            rounds = target not in (wire, "float32")
+            (altered if rounds or (copy.target, copy.move.footprint()) in computed_on else kept)[rank].append(copy)
+    return kept, altered
+
 
 def find_pulls(rank: int, wanted: dict[str, list[Piece]], index: ShardIndex) -> Pulls:
     """For the engine rank that rollout rank `rank` feeds. `Copy.target` is a position in `wanted`."""

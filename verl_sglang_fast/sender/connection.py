@@ -95,6 +95,14 @@ class EngineConnector:
                     link.post(say.Failure(describe(error)))
                 raise
 
+    def commit(self, flush_cache: bool) -> bool:
+        """Not a collective. Returns False at once on a rank that does not make its engine's requests."""
+        if self._engine is None or not self._tickets:
+            return False
+        with closing(self._engine.enter_receivers([say.COMMIT] * len(self._tickets), flush_cache)) as request:
+            request.finish()
+        return True
+
     def _accept(self, request: Request | None) -> Link:
         if self._engine is None:
             return Link(NoEngine())

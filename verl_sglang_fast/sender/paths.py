@@ -70,6 +70,12 @@ class DirectPath:
         """After a sync that had no proof."""
         return _is_due(options, self._syncs - 1, first=1)
 
+    def next_needs_no_proof(self, options: Options) -> bool:
+        return not _is_due(options, self._syncs, first=1)
+
+    def count_delta(self) -> None:
+        self._syncs += 1
+
     def start_early(self, sync: Sync, ipc_export: IpcExport | None) -> IpcExport | None:
         """Checking every tensor takes half as long as the in-place copies, so those start first, if they can.
 

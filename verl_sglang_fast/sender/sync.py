@@ -42,6 +42,8 @@ class SyncReport:
     """By how much, if the proof followed an ordinary sync."""
     speeds: Mapping[str, Speed] = field(default_factory=dict, compare=False)
     """Of the exchange, as timed when it was connected."""
+    changed: float | None = None
+    """The share of the 16-bit words that differed from the last sync's. None unless only those were sent."""
 
 
 @dataclass

@@ -55,6 +55,11 @@ def mark(device: torch.device) -> Event:
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else torch.cpu.Event()
 
 
+def has_room(device: torch.device, nbytes: int) -> bool:
+    """Beside all that any process holds there."""
+    return device.type != "cuda" or torch.cuda.mem_get_info(device)[0] >= nbytes
+
+
 def release_cached_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()

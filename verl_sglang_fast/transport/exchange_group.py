@@ -28,10 +28,12 @@ _MOST_TIMED_BYTES = {"cuda": 256 << 20, "cpu": 8 << 20}
 
 
 class Splits(NamedTuple):
-    """The bytes that go to, or come from, some ranks in one round. In a buffer they lie in order of rank."""
+    """The bytes that go to, or come from, some ranks in one round."""
 
     ranks: NDArray[np.int64]
     nbytes: NDArray[np.int64]
+    offsets: NDArray[np.int64] | None = None
+    """In their buffer. Without these they lie end to end, in order of rank."""
 
     @classmethod
     def of(cls, by_rank: Mapping[int, int]) -> Splits:
@@ -46,7 +48,7 @@ class Splits(NamedTuple):
         order = np.argsort(self.ranks)
         numbers = peers[self.ranks[order]]
         nbytes = self.nbytes[order]
-        offsets = np.cumsum(nbytes) - nbytes
+        offsets = np.cumsum(nbytes) - nbytes if self.offsets is None else self.offsets[order]
         used = (numbers >= 0) & (nbytes > 0)
         return list(zip(numbers[used].tolist(), offsets[used].tolist(), nbytes[used].tolist(), strict=True))
 
@@ -203,7 +205,7 @@ def traffic_of(rounds: Sequence[tuple[Splits, Splits]]) -> Traffic:
     """From what each round sends, and what it receives."""
     traffic = defaultdict[int, int](int), defaultdict[int, int](int)
     for splits in rounds:
-        for by_rank, (ranks, sizes) in zip(traffic, splits, strict=True):
+        for by_rank, (ranks, sizes, _) in zip(traffic, splits, strict=True):
             for rank, nbytes in zip(ranks.tolist(), sizes.tolist(), strict=True):
                 by_rank[rank] += nbytes
     return Traffic(*traffic)

@@ -30,6 +30,10 @@ class Ticket(Struct):
     timeout_s: float
 
 
+COMMIT = "commit"
+"""In place of a ticket. The engine then writes its staged delta, and connects to no one."""
+
+
 class _Message(Struct, tag=True, array_like=True):
     pass
 
@@ -112,6 +116,26 @@ class Install(_Message):
     """Copies of the scales that those rows find."""
     packs: list[bytes] = []
     """For each round of forwarding, the copies from the engine's tensors into a slot."""
+
+
+class InstallDeltas(_Message):
+    """What a commit runs, and the staging that it reads. The reply is `DeltasInstalled`."""
+
+    handle: bytes
+    nbytes: int
+    strips: int
+    rows: bytes
+    multipliers: bytes
+    post_ops: list[PostOp]
+
+
+class DeltasInstalled(_Message):
+    obstacle: str | None = None
+    """Why this engine cannot take deltas."""
+
+
+class BesideRequests(_Message):
+    """Requests will go on after this sync, so the engine must die if it fails after its first write."""
 
 
 class CopyInPlace(_Message):
@@ -245,6 +269,9 @@ Message = (
     | Check
     | Checked
     | Install
+    | InstallDeltas
+    | DeltasInstalled
+    | BesideRequests
     | CopyInPlace
     | Unmap
     | OpenRing

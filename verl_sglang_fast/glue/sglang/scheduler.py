@@ -5,14 +5,18 @@ from __future__ import annotations
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
+import torch
+import torch.distributed as dist
 from torch import nn
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.glue.seam import Function
+from verl_sglang_fast.glue.sglang import seams
 from verl_sglang_fast.glue.sglang.fp8 import restore_cache_scales
 from verl_sglang_fast.receiver.coverage import has_start
 from verl_sglang_fast.receiver.receiver import Receiver, refuse
 from verl_sglang_fast.transport.device import synchronize_all_streams
+from verl_sglang_fast.transport.messages import COMMIT
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -93,6 +97,9 @@ def _drafts() -> list[nn.Module]:
 
 def _serve(model: nn.Module, named_tensors: list[tuple[str, object]], with_draft: bool) -> None:
     ((ticket, _),) = named_tensors
+    if ticket == COMMIT:
+        _receivers[model].commit(_on_all_ranks)
+        return
     if model not in _receivers:
         try:
             _set_up(model, _only_draft() if with_draft else None)
@@ -100,6 +107,13 @@ def _serve(model: nn.Module, named_tensors: list[tuple[str, object]], with_draft
             refuse(ticket, model, error)
             return
     _receivers[model].serve(ticket)
+
+
+def _on_all_ranks(holds: bool) -> bool:
+    """Over the group in which the engine's ranks share each request, so all are between the same two passes."""
+    everywhere = torch.tensor(int(holds), device="cpu")
+    dist.all_reduce(everywhere, dist.ReduceOp.MIN, seams.ENGINE_GROUP.get()().cpu_group)
+    return bool(everywhere)
 
 
 def _only_draft() -> nn.Module:

@@ -1,6 +1,6 @@
 """All that we touch in SGLang from 0.5.12 on, and in its memory saver. docs/new-releases.md says how to extend it."""
 
-from verl_sglang_fast.glue.seam import CORE, DRAFT, LORA, ROUTER_REPLAY, TUNING, VARIANT, Feature, SeamTable
+from verl_sglang_fast.glue.seam import CORE, DRAFT, LORA, ROUTER_REPLAY, STANDALONE, TUNING, VARIANT, Feature, SeamTable
 
 SEAMS = SeamTable()
 POOL_FOR_EACH_TAG = Feature("a memory pool for each tag", "the memory saver is left as it is")
@@ -75,6 +75,23 @@ SEAMS.add_all(
     f"{_SRT}.managers.tokenizer_manager:TokenizerManager",
     "is_pause is_pause_cond model_update_lock abort_request(abort_all)",
 )
+
+# Around the requests of an engine on GPUs of its own
+SEAMS.add_all(
+    STANDALONE,
+    f"{_SRT}.managers.tokenizer_manager:TokenizerManager",
+    "generate_request is_pause is_pause_cond pause_generation continue_generation server_args",
+)
+SEAMS.add_all(STANDALONE, _REQUESTS, "PauseGenerationReqInput.mode ContinueGenerationReqInput.torch_empty_cache")
+SEAMS.add_all(STANDALONE, f"{_REQUESTS}:GenerateReqInput", "input_ids sampling_params stream extra_key")
+SEAMS.add(STANDALONE, f"{_SRT}.sampling.sampling_params:SamplingParams.stream_interval")
+_INCREMENTAL = "incremental_streaming_output"
+SEAMS.add(
+    STANDALONE,
+    f"{_SRT}.managers.tokenizer_manager:TokenizerManager.{_INCREMENTAL}",
+    f"{_SRT}.server_args:ServerArgs.{_INCREMENTAL}",
+)
+ENGINE_GROUP = SEAMS.add(STANDALONE, f"{_GROUPS}:get_tp_group")
 
 # In the scheduler
 BEFORE_SLEEP = SEAMS.add(CORE, *(f"{module}:_export_static_state" for module in _SLEEP))

@@ -14,6 +14,7 @@ from verl_sglang_fast.glue.verl.spec import ROLES, JobSpec
 from verl_sglang_fast.options import PREFIX
 
 VERLS_DELTAS = "delta_sharded"
+_LOCAL_CONTROL = "enable_dp_attention_local_control_broadcast"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,23 @@ def ruled_out(job: JobSpec) -> Iterator[str]:
     if job.rollout.options.path == "direct" and choice.path != "direct":
         yield f"{PREFIX}.path=direct cannot be used, because {choice.reason}. Set path=auto."
     yield from sleep_ruled_out(job)
+
+
+def continuing_ruled_out(job: JobSpec) -> Iterator[str]:
+    reason = _why_requests_restart(job) if job.rollout.options.in_flight == "continue" else None
+    if reason:
+        yield f"{PREFIX}.in_flight=continue cannot be used, because {reason}. Set in_flight=restart."
+
+
+def _why_requests_restart(job: JobSpec) -> str | None:
+    if not job.rollout.own_nodes:
+        return "it needs engines on GPUs of their own, and these give up their KV cache to the trainer"
+    if job.rollout.disaggregated_sizes:
+        return "a request would pass from one engine to another in the middle of a sync"
+    if job.rollout.sglang_arguments.get(_LOCAL_CONTROL):
+        return f"with {_LOCAL_CONTROL}, an engine's ranks may get a sync at different passes"
+    choice = standalone_job(job)[1]
+    return None if choice.path == "direct" else f"it needs direct, and the path is {choice.path} ({choice.reason})"
 
 
 def sleep_ruled_out(job: JobSpec) -> Iterator[str]:

@@ -69,6 +69,8 @@ def _faults(rollout: DictConfig, spec: RolloutSpec) -> Iterator[str]:
             "With mode=async, verl 0.5 syncs weights only when it wakes the engine, so free_cache_engine=False would "
             f"never sync. Set {ROLLOUT}.free_cache_engine=True, and +{PREFIX}.sleep=keep to keep the weights awake."
         )
+    if spec.options.in_flight == "continue":
+        yield f"{PREFIX}.in_flight=continue needs verl 0.9, and engines on GPUs of their own. Remove it."
     given = spec.sglang_arguments
     dummy = (given.get("load_format") or rollout.load_format).startswith("dummy")
     if dummy and (given.get("enable_ep_moe") or given.get("enable_deepep_moe")):

@@ -16,7 +16,7 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.glue.seam import Function, argument_of
 from verl_sglang_fast.glue.verl.names import ROLLOUT, follow, is_ours, our_rollouts
 from verl_sglang_fast.glue.verl09 import seams, variables
-from verl_sglang_fast.glue.verl09.fixes import disaggregation, heap, teachers, tokenizer, video
+from verl_sglang_fast.glue.verl09.fixes import disaggregation, heap, oldest_version, teachers, tokenizer, video
 from verl_sglang_fast.glue.verl09.preflight import command_line
 from verl_sglang_fast.import_hooks import after_import
 from verl_sglang_fast.intercept import hydra_job, old_overrides
@@ -50,6 +50,9 @@ def _install() -> None:
         _install_for_our_engines()
     if variables.trainers_are_ours():
         _install_for_our_trainers()
+    if variables.REQUESTS_CONTINUE in os.environ:
+        seams.GENERATE.wrap(oldest_version.note_attempt)
+        seams.GENERATE_IN_PARTS.wrap(oldest_version.keep_oldest)
     if variables.TRUSTS_CODE in os.environ:
         tokenizer.use_the_models_own_tokenizer()
 

@@ -145,7 +145,14 @@ SEAMS.add_all(
 )
 SEAMS.add_all(STANDALONE, f"{_CHECKPOINT}:CheckpointEngineManager", "backend actor_wg replicas")
 BUILD_GROUP = SEAMS.add(STANDALONE, f"{_CHECKPOINT}:CheckpointEngineManager.build_process_group(rollout)")
-SEAMS.add(STANDALONE, "verl.workers.engine_workers:ActorRolloutRefWorker.checkpoint_engine")
+UPDATE_REPLICAS = SEAMS.add(STANDALONE, f"{_CHECKPOINT}:CheckpointEngineManager.update_weights(global_steps)")
+SEAMS.add(STANDALONE, f"{_CHECKPOINT}:CheckpointEngineWorker.execute_checkpoint_engine")
+SEAMS.add(STANDALONE, "verl.utils.ray_utils:auto_await")
+SEAMS.add_all(STANDALONE, f"{_SERVER}:SGLangHttpServer", "resume_generation global_steps")
+GENERATE_IN_PARTS = SEAMS.add(STANDALONE, f"{_ROLLOUT}.llm_server:FullyAsyncLLMServerClient.generate")
+SEAMS.add_all(
+    STANDALONE, "verl.workers.engine_workers:ActorRolloutRefWorker", "checkpoint_engine execute_checkpoint_engine"
+)
 SEAMS.add_all(STANDALONE, f"{_ROLLOUT}.replica", "RolloutMode.STANDALONE")
 SEAMS.add_all(STANDALONE, f"{_SERVER}:SGLangReplica", "abort_all_requests resume_generation")
 SEAMS.add(STANDALONE, "verl.utils.net_utils:get_free_port")

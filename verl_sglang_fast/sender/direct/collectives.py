@@ -75,16 +75,16 @@ def _look_up(group: RankGroup, told: Iterable[tuple[str, Shard]], names: Iterabl
     for name, shard in told:
         telling[home_of(name, group.size)].setdefault(name, []).append(shard)
     at_home: dict[str, list[msgspec.Raw]] = defaultdict(list)  # it passes them on unread
-    for some in _all_to_all(group, telling, dict[str, list[msgspec.Raw]]).values():
+    for some in tell_each(group, telling, dict[str, list[msgspec.Raw]]).values():
         for name, shards in some.items():
             at_home[name] += shards
 
     asking = defaultdict(list)
     for name in names:
         asking[home_of(name, group.size)].append(name)
-    asked = _all_to_all(group, asking, list[str])
+    asked = tell_each(group, asking, list[str])
     answers = {rank: {name: at_home[name] for name in some} for rank, some in asked.items()}
-    return {name: shards for some in _all_to_all(group, answers, Shards).values() for name, shards in some.items()}
+    return {name: shards for some in tell_each(group, answers, Shards).values() for name, shards in some.items()}
 
 
 def _digest(value: Any) -> bytes:
@@ -95,19 +95,19 @@ def exchange_rounds(
     group: RankGroup, pulls: dict[int, list[Copy]], bucket_bytes: int, whole_tensors: bool
 ) -> list[ExchangeRound]:
     """`pulls` are this rank's, by trainer rank."""
-    batches = batches_for(_all_to_all(group, pulls, list[Copy]), whole_tensors)
+    batches = batches_for(tell_each(group, pulls, list[Copy]), whole_tensors)
     outgoing = batch_sizes(batches)
-    incoming = _all_to_all(group, outgoing, list[int])
+    incoming = tell_each(group, outgoing, list[int])
     with group.raise_on_all_ranks() as rounds:
         rounds.value = max(rounds_needed(outgoing, bucket_bytes), rounds_needed(incoming, bucket_bytes))
     count = rounds.value
     if count == 0:
         return []
     sends = cut_sends(batches, count)
-    return join_rounds(sends, _all_to_all(group, sends.parcels, Parcel))
+    return join_rounds(sends, tell_each(group, sends.parcels, Parcel))
 
 
-def _all_to_all(group: RankGroup, outgoing: Mapping[int, object], kind: type[T]) -> dict[int, T]:
+def tell_each(group: RankGroup, outgoing: Mapping[int, object], kind: type[T]) -> dict[int, T]:
     """Send each rank its value, if it has one. Returns those that came here, by rank."""
     encoded = [b""] * group.size
     for rank, value in outgoing.items():

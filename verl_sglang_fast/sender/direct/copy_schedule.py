@@ -10,7 +10,7 @@ from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.kernels import quantize_table
 from verl_sglang_fast.kernels.table import make_table
 from verl_sglang_fast.layout.provenance import Piece
-from verl_sglang_fast.schedule.planner import Copy
+from verl_sglang_fast.schedule.planner import Copy, apart_from_altered
 from verl_sglang_fast.schedule.rounds import ALIGNMENT
 from verl_sglang_fast.schedule.tiles import Tiles, apart_from_scales
 from verl_sglang_fast.schedule.topology import Topology
@@ -19,14 +19,15 @@ from verl_sglang_fast.sender.direct.exchange import round_bytes
 from verl_sglang_fast.sender.direct.forwarding import Forwarding
 from verl_sglang_fast.sender.direct.noise import Noise
 from verl_sglang_fast.sender.direct.quantizing import CodeReader, ScaleReader, SplitBlocks
+from verl_sglang_fast.sender.direct.round_tables import ExchangeRound
 from verl_sglang_fast.sender.direct.rounds import PlainReader, Reader, Rounds
 from verl_sglang_fast.sender.direct.sources import IpcExport, Location, Sources
 from verl_sglang_fast.trace.dry_runs import ExportTrace
-from verl_sglang_fast.transport.exchange_group import ExchangeGroup, traffic_of
+from verl_sglang_fast.transport.exchange_group import ExchangeGroup, Traffic, traffic_of
 from verl_sglang_fast.transport.link import Link
 from verl_sglang_fast.transport.messages import Complete, Install, Unmap
 from verl_sglang_fast.transport.rank_group import RankGroup
-from verl_sglang_fast.transport.ring import open_ring
+from verl_sglang_fast.transport.ring import SLOTS, open_ring
 
 
 class CopySchedule:
@@ -45,6 +46,8 @@ class CopySchedule:
         tiles: Tiles | None = None,
     ) -> None:
         """With `tiles`, the engine wants the export quantized. It connects `peers` for its own rounds."""
+        self.targets = list(wanted)
+        """The engine's tensors, by their numbers in the tables."""
         self._peers = peers
         self._device = device
         held, quantized = (tiles.held, tiles.quantized) if tiles else (trace.held, [])
@@ -63,18 +66,38 @@ class CopySchedule:
             self._split_blocks = SplitBlocks(group, codes, device)
             others, scales = apart_from_scales(pulls.copies, wanted, tiles.quantized)
             stages = [(others, codes), (scales, ScaleReader(codes))]
-        self._stages = [Rounds(group, *stage, offloads, bucket_bytes, device) for stage in stages]
+        self.stages: list[Rounds] = []
+        for copies, reader in stages:
+            parts = apart_from_altered(copies, pulls.post_ops) if topology.apart else (copies,)  # for deltas
+            for altered, part in enumerate(parts):
+                self.stages.append(Rounds(group, part, reader, offloads, bucket_bytes, device, bool(altered)))
+        self.post_ops = pulls.post_ops_on_copies
         # No larger than the other rounds, because they share the ring and its size counts against their buffers.
         self._forwarding = Forwarding(group, pulls.forwarded, most, device)
-        self._sources = Sources(trace.sources, self._stages[0].shareable, device)
+        self._sources = Sources(trace.sources, self.stages[0].shareable, device)
         self._watch = trace.watch
         self.noise = Noise(trace.sources, trace.held)
         self._shared: NDArray[np.bool_] | None = None
         with group.raise_on_all_ranks():
             self._sources.refresh()
-        rounds = [step for stage in self._stages for step in stage.exchanged] + self._forwarding.rounds
-        peers.connect(traffic_of([(step.sent, step.received) for step in rounds]), most)
+        rounds = [step for stage in self.stages for step in stage.exchanged] + self._forwarding.rounds
+        peers.connect(_traffic_of(rounds), most)
         self.speeds = peers.speeds
+        self.forwards_to = sorted(rank for rank, nbytes in _traffic_of(self._forwarding.rounds).sent.items() if nbytes)
+
+    @property
+    def sources(self) -> Location:
+        """Where `refresh` last found the tensors."""
+        return self._sources.location
+
+    @property
+    def receiving_bytes(self) -> int:
+        """The memory that a replay takes on a rank that only receives."""
+        return SLOTS * self._slot_bytes + self._forwarding.outbox_bytes
+
+    @property
+    def _slot_bytes(self) -> int:
+        return max(ALIGNMENT, self._forwarding.slot_bytes, *(stage.slot_bytes for stage in self.stages))
 
     def last_ipc_export(self) -> IpcExport | None:
         """The memory that the engine read in place at the last sync, if it still exists."""
@@ -112,27 +135,35 @@ class CopySchedule:
             self._run_rounds(link, sources)
             link.wait(link.post(Unmap()))
 
-    def _run_rounds(self, link: Link, sources: Location) -> None:
+    def before_rounds(self, sources: Location | None = None) -> None:
+        """A collective, without which the rounds would fetch wrong FP8 codes."""
         if self._split_blocks is not None:
-            self._split_blocks.find_maxima(sources.pointers)
-        if self._forwarding.rounds or any(stage.scatters for stage in self._stages):
-            slot_bytes = max(ALIGNMENT, self._forwarding.slot_bytes, *(stage.slot_bytes for stage in self._stages))
-            with open_ring(link, slot_bytes, self._device) as ring:
+            self._split_blocks.find_maxima((sources or self.sources).pointers)
+
+    def _run_rounds(self, link: Link, sources: Location) -> None:
+        self.before_rounds(sources)
+        if self._forwarding.rounds or any(stage.scatters for stage in self.stages):
+            with open_ring(link, self._slot_bytes, self._device) as ring:
                 number = 0
-                for stage in self._stages:
+                for stage in self.stages:
                     number = stage.run(self._peers, sources, ring, number)
                 self._forwarding.run(self._peers, link, ring, number)
         link.post(Complete())
 
     def _install(self, link: Link, shared: NDArray[np.bool_]) -> None:
         """Which local bytes the engine reads in place is this rank's own affair, and may change between syncs."""
-        in_place, *scales = (stage.share(shared) for stage in self._stages)
+        shares = [stage.share(shared) for stage in self.stages]  # engines apart have more stages, and share nothing
+        in_place = shares[0]
         for_fp8 = b"", b""
-        if scales:
+        if self._split_blocks is not None:
             in_place, quantizing = quantize_table.split(in_place)
-            for_fp8 = quantizing.tobytes(), scales[0].tobytes()
-        rounds = [table.tobytes() for stage in self._stages for table in stage.scatters]
+            for_fp8 = quantizing.tobytes(), shares[-1].tobytes()
+        rounds = [table.tobytes() for stage in self.stages for table in stage.scatters]
         rounds += (step.scatter.tobytes() for step in self._forwarding.rounds)
         packs = [step.fetch.tobytes() for step in self._forwarding.rounds]
         self._shared = shared
         link.post(Install(in_place.tobytes(), rounds, *self._last_tables, *for_fp8, packs))
+
+
+def _traffic_of(rounds: list[ExchangeRound]) -> Traffic:
+    return traffic_of([(step.sent, step.received) for step in rounds])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,13 @@ def round_bytes(bucket_bytes: int, offloads: bool, quantizes: bool = False) -> i
     return int(bucket_bytes * (_OFFLOADED_FP8_SHARE if quantizes else _OFFLOADED_SHARE))
 
 
+class Fetching(NamedTuple):
+    steps: Iterator[None]
+    """Each queues the next round's copies into the inbox."""
+    inbox: Tensor
+    more_buffers: list[Tensor]
+
+
 class Exchange:
     def __init__(
         self,
@@ -48,11 +56,9 @@ class Exchange:
         self.slot_bytes = max((step.received.total for step in rounds), default=0)
         self._offloads = offloads
         self._device = device
-        self._box_bytes = [
-            max((step.fetched for step in rounds), default=0),
-            max((step.sent.total for step in rounds), default=0),
-        ]
-        spare = _BUCKETS * bucket_bytes - SLOTS * self.slot_bytes - sum(self._box_bytes)
+        self._inbox_bytes = max((step.fetched for step in rounds), default=0)
+        self._outbox_bytes = max((step.sent.total for step in rounds), default=0)
+        spare = _BUCKETS * bucket_bytes - SLOTS * self.slot_bytes - self._inbox_bytes - self._outbox_bytes
         self._most_staged = spare // STAGING_BUFFERS
         self._fan_outs = [Copier(step.fan_out, device) for step in rounds]
         self._fetches = [] if offloads else [copier(step.fetch, device) for step in rounds]
@@ -65,24 +71,31 @@ class Exchange:
         """
         if not self.rounds:
             return
-        host_fetch = self._host_fetch_for(sources)
-        staging_bytes = [host_fetch.staging_bytes] * STAGING_BUFFERS if host_fetch else []
-        with scratch([*self._box_bytes, *staging_bytes], self._device) as (fetched, outgoing, *staging):
+        with self.fetching(sources, [self._outbox_bytes]) as (fetches, fetched, (outgoing,)):
             inbox = PointerTable.of([fetched], self._device)
             outbox = PointerTable.of([outgoing], self._device)
+            next(fetches)
+            for number, (step, fan_out) in enumerate(zip(self.rounds, self._fan_outs, strict=True), first):
+                fan_out.run(inbox, outbox)
+                slot = ring.acquire()
+                with peers.carrying(outgoing, step.sent, ring.slots[slot], step.received):
+                    next(fetches, None)
+                synchronize(self._device)
+                ring.submit(slot, Scatter(slot, number))
+
+    @contextmanager
+    def fetching(self, sources: Location, more_buffers: list[int]) -> Iterator[Fetching]:
+        """`more_buffers` are sizes."""
+        host_fetch = self._host_fetch_for(sources)
+        staging_bytes = [host_fetch.staging_bytes] * STAGING_BUFFERS if host_fetch else []
+        with scratch([self._inbox_bytes, *more_buffers, *staging_bytes], self._device) as (fetched, *others):
+            inbox = PointerTable.of([fetched], self._device)
             if host_fetch:
-                fetches = host_fetch.rounds(sources.pointers, inbox, staging)
+                fetches = host_fetch.rounds(sources.pointers, inbox, others[len(more_buffers) :])
             else:
                 fetches = self._fetch_on_device(sources.pointers, inbox)
             with closing(fetches):
-                next(fetches)
-                for number, (step, fan_out) in enumerate(zip(self.rounds, self._fan_outs, strict=True), first):
-                    fan_out.run(inbox, outbox)
-                    slot = ring.acquire()
-                    with peers.carrying(outgoing, step.sent, ring.slots[slot], step.received):
-                        next(fetches, None)
-                    synchronize(self._device)
-                    ring.submit(slot, Scatter(slot, number))
+                yield Fetching(fetches, fetched, others[: len(more_buffers)])
 
     def _host_fetch_for(self, sources: Location) -> HostFetch | None:
         if self._offloads and (self._host_fetch is None or not self._host_fetch.layout.matches(sources.layout)):

@@ -26,7 +26,7 @@ class Forwarding:
     def __init__(self, group: RankGroup, pulls: dict[int, list[Copy]], round_bytes: int, device: torch.device) -> None:
         self.rounds = exchange_rounds(group, pulls, round_bytes, whole_tensors=False)
         self.slot_bytes = max((max(step.fetched, step.received.total) for step in self.rounds), default=0)
-        self._outbox_bytes = max((step.sent.total for step in self.rounds), default=0)
+        self.outbox_bytes = max((step.sent.total for step in self.rounds), default=0)
         self._fan_outs = [Copier(step.fan_out, device) for step in self.rounds]
         self._device = device
 
@@ -34,7 +34,7 @@ class Forwarding:
         """After all that comes from the trainer. The engine knows the scatters by numbers from `first` on."""
         if not self.rounds:
             return
-        with scratch([self._outbox_bytes], self._device) as (outgoing,):
+        with scratch([self.outbox_bytes], self._device) as (outgoing,):
             inbox, outbox = (PointerTable.of([buffer], self._device) for buffer in (ring.slots[_PACKED], outgoing))
             packed = scattered = link.post(Pack(_PACKED, 0))
             for number, (step, fan_out) in enumerate(zip(self.rounds, self._fan_outs, strict=True)):

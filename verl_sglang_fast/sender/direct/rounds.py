@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,7 @@ from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.table import Table, make_table
 from verl_sglang_fast.schedule.planner import Copy
 from verl_sglang_fast.sender.direct.collectives import exchange_rounds
-from verl_sglang_fast.sender.direct.exchange import Exchange, round_bytes
+from verl_sglang_fast.sender.direct.exchange import Exchange, Fetching, round_bytes
 from verl_sglang_fast.sender.direct.round_tables import ExchangeRound, LocalRound, local_rounds
 from verl_sglang_fast.sender.direct.sources import Location
 from verl_sglang_fast.transport.device import synchronize
@@ -71,7 +72,10 @@ class Rounds:
         offloads: bool,
         bucket_bytes: int,
         device: torch.device,
+        altered: bool = False,
     ) -> None:
+        self.altered = altered
+        """The engine keeps other bits than those that travel, so a delta can neither patch nor check them."""
         self._reader = reader
         self._bucket_bytes = bucket_bytes
         self._device = device
@@ -109,6 +113,10 @@ class Rounds:
         for step in local_rounds(staged, self._bucket_bytes):
             self._staged.append((step, self._reader.copier(self._reader.translate(step.fetch), self._device)))
         return self._reader.translate(make_table(in_place))
+
+    def fetching(self, sources: Location, more_buffers: list[int]) -> AbstractContextManager[Fetching]:
+        """What the exchange would send. Not a collective."""
+        return self._exchange.fetching(self._reader.locate(sources), more_buffers)
 
     def run(self, peers: ExchangeGroup, sources: Location, ring: Ring, first: int) -> int:
         """The engine knows the rounds by numbers from `first` on. Returns the next number."""

@@ -111,7 +111,7 @@ def _tuned(tuner: Tuner, budget: Budget, arguments: dict[str, Any]) -> Outcome:
         sizes = {"mem_fraction_static": decision.fraction}
         if decision.capped:
             sizes["max_total_tokens"] = decision.tokens
-        chosen = replace(options, sleep=decision.sleep)
+        chosen = replace(options, sleep=decision.sleep, staging_mb=decision.staging / MIB)
         uneven = report.is_uneven(decision)
         figures = engine.weights, engine.token_bytes, engine.activations
         launch = Launch({**arguments, **sizes}, chosen, uneven, *figures, budget.offload, settings)

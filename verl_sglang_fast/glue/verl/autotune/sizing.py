@@ -20,6 +20,7 @@ from verl_sglang_fast.memory.job import (
     OPTIMIZER,
     PARAMETERS,
     SYNC_BUCKETS,
+    Deltas,
     Engine,
     Gpu,
     Job,
@@ -107,6 +108,7 @@ def job_of(
         chooses_offload=rollout.options.offload == "auto",
         steps_in_order=spec.trainer is not None and spec.trainer.synchronous,
         uncounted=tuple(f"engine_kwargs.sglang.{name}" for name in footprint.left_out),
+        deltas=_deltas(spec, ranks, footprint),
     )
     if spec.mode == NO_ENGINE:
         nothing = Engine(size=1, weights=0, token_bytes=1, process=0, workspace=0, activations=0)
@@ -185,6 +187,18 @@ def _sync_buffers(spec: JobSpec, footprint: EngineFootprint) -> SyncBuffers | No
         largest += 2 * spec.rollout.checkpoint_bucket_mb * MIB
     bucket = None if options.bucket_mb == "auto" else options.bucket_bytes
     return SyncBuffers(bucket, SYNC_BUCKETS, largest, not reads_host_copy(spec), spec.wakes_at_once)
+
+
+def _deltas(spec: JobSpec, ranks: int, footprint: EngineFootprint) -> Deltas:
+    rollout = spec.rollout
+    options = rollout.options
+    if not spec.gets_syncs or rollout.checkpoint_backend != ROLLOUT_NAME:
+        return Deltas()
+    if spec.mode == "standalone":
+        staging = None if options.staging_mb == "auto" else options.staging_bytes
+        return Deltas(staging=staging, beside_requests=options.in_flight == "continue")
+    sends = rollout.own_nodes and options.staging_bytes
+    return Deltas(sent=footprint.weights * rollout.engine_size // ranks if sends else 0)
 
 
 def _trains_plainly(spec: JobSpec) -> bool:

@@ -17,7 +17,7 @@ from verl_sglang_fast.glue.verl.config import option_faults, parse_job, size_fau
 from verl_sglang_fast.glue.verl.division import indivisible
 from verl_sglang_fast.glue.verl.fp8_layout import WHOLE_SHARED_EXPERTS, cut_blocks
 from verl_sglang_fast.glue.verl.names import ROLLOUT
-from verl_sglang_fast.glue.verl.path import ruled_out
+from verl_sglang_fast.glue.verl.path import continuing_ruled_out, ruled_out
 from verl_sglang_fast.glue.verl.spec import ROLES, JobSpec
 from verl_sglang_fast.glue.verl.stack import V09, check_stack, features_of
 from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine, Edit, keep_a_typed_fraction, needed_edits
@@ -99,6 +99,7 @@ def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
     engine = spec.rollout.sglang_arguments
     # With nodes for the rollout, there may be no replica beside the trainer, and then its kind does not matter.
     yield from ruled_out(replace(spec, trainer=None) if rollout.own_nodes else spec)
+    yield from continuing_ruled_out(spec)
     if torch_is_for_rocm():
         yield ROCM_REFUSAL
     if rollout.quantization not in (None, "fp8"):

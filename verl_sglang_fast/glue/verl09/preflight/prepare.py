@@ -23,6 +23,8 @@ def prepare(config: DictConfig) -> None:
         check_config(config, quiet_about_stack=variables.JOB in os.environ)
         choose_backend(config)
         for_workers[variables.ENGINE_VENDOR] = variables.vendor_for(choose_offload(parse_job(config)).mode)
+        if parse_job(config).rollout.options.in_flight == "continue":
+            for_workers[variables.REQUESTS_CONTINUE] = "1"
         if config.actor_rollout_ref.model.trust_remote_code:
             for_workers[variables.TRUSTS_CODE] = "1"
     fall_back_where_needed(config)

@@ -180,6 +180,8 @@ class FastServerAdapter(ServerAdapter):
             self._offloader.after_sleep(fetch_actor)
 
     def last_switch(self) -> Switch:
+        if self._checkpoint_engine is not None:  # a delta does not pass through this adapter
+            return Switch(0.0, self._checkpoint_engine.sync_s, self._checkpoint_engine.report)
         offload = self._offloader.last_step if self._offloader else None
         return Switch(sum(self._wake_s.values()), self._sync_s, self._report, offload)
 
@@ -199,7 +201,7 @@ class FastServerAdapter(ServerAdapter):
         started = time.perf_counter()
         connection = self._connection
         if self._checkpoint_engine is not None:
-            self._report = self._checkpoint_engine.sync(())
+            self._checkpoint_engine.sync(())
         elif connection is None:
             await super().update_weights(weights, global_steps=global_steps, **kwargs)
         elif isinstance(weights, AsyncIterable):  # from one of verl's checkpoint engines

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,13 +20,14 @@ from verl.utils.net_utils import get_free_port
 
 from verl_sglang_fast.errors import NotDirect, SyncError
 from verl_sglang_fast.layout.manifest import Weights
-from verl_sglang_fast.log import log_block
+from verl_sglang_fast.log import log_block, logger
 from verl_sglang_fast.options import Options
+from verl_sglang_fast.sender.apart import SenderApart, Way
 from verl_sglang_fast.sender.connection import Engine
 from verl_sglang_fast.sender.fp8 import Quantizer
-from verl_sglang_fast.sender.sender import Sender
 from verl_sglang_fast.sender.sync import SyncReport
 from verl_sglang_fast.sender.trainer import NO_TRAINER, Trainer
+from verl_sglang_fast.transport.ipc import Block, shared_memory
 from verl_sglang_fast.transport.rank_group import RankGroup
 from verl_sglang_fast.transport.world import JoinedWorld
 
@@ -50,7 +52,7 @@ class Meeting:
 
 class _Joined(NamedTuple):
     group: RankGroup
-    sender: Sender
+    sender: SenderApart
 
 
 class FastCheckpointEngine(CheckpointEngine):
@@ -64,8 +66,20 @@ class FastCheckpointEngine(CheckpointEngine):
         self._replica: Replica | None = None
         self._quantizer: Quantizer | None = None
         self._joined: _Joined | None = None
+        self._note_version: Callable[[int], None] | None = None
+        self._staging: Block | None = None
+        self._started = 0.0
+        self.report: SyncReport | None = None
+        self.sync_s = 0.0
 
-    def send_from(self, trainer: Callable[[], Trainer | NotDirect], quantizer: Quantizer | None) -> None:
+    def send_from(
+        self,
+        trainer: Callable[[], Trainer | NotDirect],
+        quantizer: Quantizer | None,
+        note_version: Callable[[int], None] | None = None,
+    ) -> None:
+        """`note_version` hears of the syncs that do not pass through verl's worker."""
+        self._note_version = note_version
         self._trainer = trainer
         self._quantizer = quantizer
 
@@ -74,6 +88,11 @@ class FastCheckpointEngine(CheckpointEngine):
         self._engine = engine
         self._replica = replica
         self._quantizer = quantizer
+        if self._staging is None and replica.options.staging_bytes:
+            try:  # it is never freed, since the engine keeps it mapped
+                self._staging = shared_memory(torch.device(get_device_id())).allocate(replica.options.staging_bytes)
+            except SyncError:
+                logger.warning("sglang_fast: this GPU has no room for staging_mb=%s", replica.options.staging_mb)
 
     def prepare(self) -> dict[str, Any]:
         if self._trainer is None:
@@ -109,7 +128,8 @@ class FastCheckpointEngine(CheckpointEngine):
         group = RankGroup(options.timeout_s, world)
         device = torch.device(get_device_id())
         options = replace(options, sleep="keep")
-        sender = Sender(self._trainer(), self._engine, size, options, device, group, self._quantizer)
+        sender = SenderApart(self._trainer(), self._engine, size, options, device, group, self._quantizer)
+        sender.staging = self._staging
         self._joined = _Joined(group, sender)
         summary = sender.prepare()
         if self._is_master:
@@ -128,8 +148,41 @@ class FastCheckpointEngine(CheckpointEngine):
         return ()
 
     def sync(self, weights: Weights) -> SyncReport:
+        self._started = time.perf_counter()
+        report = self._sender.sync(weights)
+        self._end_with(report)
+        return report
+
+    # The driver calls these five. `SenderApart` describes them.
+
+    def stage(self, version: int | None) -> Way:
+        self._started = time.perf_counter()
+        if self._note_version is not None:
+            self._note_version(version or 0)
+        return self._sender.stage()
+
+    def commit(self, flush_cache: bool) -> bool:
+        return self._sender.commit(flush_cache)
+
+    def confirm(self) -> bool:
+        return self._end_with(self._sender.confirm())
+
+    def sync_beside_requests(self) -> bool:
+        return self._end_with(self._sender.sync_beside_requests())
+
+    def remember(self) -> None:
+        self._sender.remember()
+
+    @property
+    def _sender(self) -> SenderApart:
         assert self._joined is not None
-        return self._joined.sender.sync(weights)
+        return self._joined.sender
+
+    def _end_with(self, report: SyncReport | None) -> bool:
+        if report is not None:
+            self.report = report
+            self.sync_s = time.perf_counter() - self._started
+        return report is not None
 
     def _leave(self) -> None:
         joined = self._joined

@@ -30,7 +30,7 @@ class TimedReplica(Protocol):
     workers: list[Any]
     rollout_mode: RolloutMode
     sleep_s: float
-    pause_s: float
+    server_handle: Any
 
 
 def note_standalone_sync(replicas: Sequence[object]) -> None:
@@ -81,9 +81,12 @@ def step_metrics(replicas: Sequence[object], update_s: float | None = None) -> d
         "path": PATHS_BY_CODE.index(report.path if report else "stock"),
     }
     if ours[0].rollout_mode == RolloutMode.STANDALONE:
-        figures["pause_s"] = max(replica.pause_s for replica in ours)
+        figures["pause_s"] = max(ray.get([replica.server_handle.take_longest_pause.remote() for replica in ours]))
+        figures["delta"] = int(report is not None and report.changed is not None)
     if report:
         figures.update(bytes=report.nbytes, proved=int(report.proved))
+        if report.changed is not None:
+            figures["changed"] = report.changed
         figures["proof_s"] = max(switch.report.proof_s for switch in switches if switch.report)
         for kind, speed in report.speeds.items():
             figures[f"{kind}_gb_per_s"] = speed.gb_per_s

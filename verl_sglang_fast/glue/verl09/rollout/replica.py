@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,21 +13,18 @@ from omegaconf import DictConfig
 from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplica
 
-from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError, NotDirect
-from verl_sglang_fast.glue.seam import Function, argument_of
 from verl_sglang_fast.glue.verl.autotune.launch import START_UP
 from verl_sglang_fast.glue.verl.config import option_faults, parse_job, parse_rollout, parse_trainer
 from verl_sglang_fast.glue.verl.path import choose_path, sleep_ruled_out
 from verl_sglang_fast.glue.verl.remote import run_in_worker
 from verl_sglang_fast.glue.verl.spec import JobSpec, Origin, RolloutSpec
-from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.glue.verl09.rollout.adapter import ReplicaInfo
 from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import FastCheckpointEngine
-from verl_sglang_fast.glue.verl09.rollout.metrics import note_sleep, note_standalone_sync
+from verl_sglang_fast.glue.verl09.rollout.metrics import note_sleep
 from verl_sglang_fast.glue.verl09.rollout.server import LAUNCH_KEY, FastHttpServer
-from verl_sglang_fast.glue.verl09.rollout.standalone import build_if_members_changed
 from verl_sglang_fast.glue.verl09.rollout.tuning import Tuning, tune
+from verl_sglang_fast.glue.verl09.rollout.update import take_over_updates
 from verl_sglang_fast.glue.verl09.rollout.workers import rollout_worker, trainers_by_role
 from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine, meter, stores_of, trainer_of
 from verl_sglang_fast.log import log_block
@@ -37,7 +33,7 @@ from verl_sglang_fast.offload.offloader import Offloader
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
-    from verl.checkpoint_engine.base import CheckpointEngineManager, CheckpointEngineWorker
+    from verl.checkpoint_engine.base import CheckpointEngineWorker
     from verl.single_controller.ray import RayWorkerGroup
 
 _tunings: WeakKeyDictionary[Any, asyncio.Future[Tuning]] = WeakKeyDictionary()
@@ -50,7 +46,9 @@ class FastReplica(SGLangReplica):
     def __init__(self, replica_rank: int, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(replica_rank, config, *args, **kwargs)
         self.server_class = ray.remote(FastHttpServer)
-        self.sleep_s = self.pause_s = self._paused_at = 0.0
+        take_over_updates()
+        self.sleep_s = 0.0
+        self.is_asleep = self.continues_requests = False
         root = config._get_root() if isinstance(config, DictConfig) else None
         self._job = root if isinstance(root, DictConfig) and "actor_rollout_ref" in root else None
         self._trainer: Any = None
@@ -65,6 +63,7 @@ class FastReplica(SGLangReplica):
         faults = [*option_faults(self.config), *sleep_ruled_out(spec)]  # of a reward model or a teacher, too
         if faults:
             raise ConfigError.listing(faults)
+        self.continues_requests = spec.rollout.options.in_flight == "continue"
         tuning = await self._tune(spec)
         self.config = replace(self.config, custom={**(self.config.custom or {}), LAUNCH_KEY: tuning})
         speaks = self._trainer is None or self.replica_rank == 0  # for all that were tuned together
@@ -127,19 +126,31 @@ class FastReplica(SGLangReplica):
     async def sleep(self) -> None:
         started = time.perf_counter()
         await super().sleep()
+        self.is_asleep = True
         if self._prefetches:
             await asyncio.gather(*(run_in_worker(each, _after_sleep, self._fetches_actor) for each in self.workers))
         self.sleep_s = time.perf_counter() - started
         if self._syncs_each_step:
             note_sleep(self)
 
-    async def abort_all_requests(self, *args: Any, **kwargs: Any) -> Any:
-        self._paused_at = time.perf_counter()
-        return await super().abort_all_requests(*args, **kwargs)
+    async def wake_up(self) -> None:
+        await super().wake_up()
+        self.is_asleep = False
 
-    async def resume_generation(self) -> None:
-        await super().resume_generation()
-        self.pause_s = time.perf_counter() - self._paused_at
+    async def stop_for_weights(self, version: int | None) -> None:
+        """Until `go_on`, the engine takes new weights between two passes, and starts no request."""
+        if self.continues_requests:
+            await self.server_handle.hold_new_requests.remote(version)
+        else:
+            await self.abort_all_requests()
+
+    async def go_on(self, version: int | None, has_new_weights: bool) -> None:
+        if self.continues_requests:
+            await self.server_handle.admit_new_requests.remote(has_new_weights)
+            return
+        if has_new_weights and version is not None:
+            await asyncio.gather(*(server.set_global_steps.remote(version) for server in self.servers))
+        await self.resume_generation()
 
     def _spec(self) -> JobSpec:
         rollout = parse_rollout(self.config, self.model_config)
@@ -155,22 +166,6 @@ class FastReplica(SGLangReplica):
         if self._trainer not in _tunings:
             _tunings[self._trainer] = asyncio.ensure_future(tune(spec, self._trainer.workers))
         return await _tunings[self._trainer]
-
-
-@seams.BUILD_GROUP.wrap
-def _keep_our_group(verls_build: Function, manager: CheckpointEngineManager, *args: Any, **kwargs: Any) -> Any:
-    """verl builds the group at every sync. Any process that holds a replica of ours has imported this module.
-
-    See https://github.com/verl-project/verl/blob/v0.9.1/verl/checkpoint_engine/base.py
-    """
-    build = functools.partial(verls_build, manager, *args, **kwargs)
-    if not any(isinstance(replica, FastReplica) for replica in manager.replicas):
-        return build()
-    note_standalone_sync(manager.replicas)
-    if manager.backend != ROLLOUT_NAME:
-        return build()
-    rollout = argument_of("rollout", verls_build, (manager, *args), kwargs)
-    return build_if_members_changed(build, manager.actor_wg, rollout)
 
 
 def _connect_trainer(actor: object, info: ReplicaInfo) -> Any:

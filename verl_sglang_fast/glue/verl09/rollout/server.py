@@ -11,15 +11,18 @@ from verl.workers.rollout.replica import RolloutMode, TokenOutput
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.glue.seam import STANDALONE
 from verl_sglang_fast.glue.sglang import plugin
 from verl_sglang_fast.glue.sglang import seams as sglang
 from verl_sglang_fast.glue.sglang.abort import abort_quickly
 from verl_sglang_fast.glue.sglang.arguments import make_server_args, with_our_server_args
+from verl_sglang_fast.glue.sglang.requests import Requests
 from verl_sglang_fast.glue.sglang.scheduler import STATE_POOL_KEY
 from verl_sglang_fast.glue.verl.stack import is_available
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.glue.verl09.fixes.engine_crash import die_with_the_schedulers
 from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
+from verl_sglang_fast.glue.verl09.fixes.oldest_version import OLDEST
 from verl_sglang_fast.glue.verl09.fixes.routes import with_decoded_routes
 from verl_sglang_fast.glue.verl09.rollout.workers import gpus_of
 from verl_sglang_fast.memory.job import GIB
@@ -47,6 +50,9 @@ class _ServerArgsFactory:
 
 class FastHttpServer(SGLangHttpServer):
     rollout_mode: Any
+    global_steps: int | None
+    _requests: Requests | None = None
+    """Only where the engine has GPUs of its own."""
 
     async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
         launch = await self.config.custom[LAUNCH_KEY].launch(self.workers)
@@ -64,11 +70,36 @@ class FastHttpServer(SGLangHttpServer):
         plugin.enable()
         with seams.SERVER_ARGS.replaced(_ServerArgsFactory(launch.options.sleep)):
             await super().launch_server(master_address, master_port)
+        if self.node_rank == 0 and self.rollout_mode == RolloutMode.STANDALONE and is_available(STANDALONE):
+            self._requests = Requests(self.tokenizer_manager, keeps_cache=launch.options.in_flight == "continue")
         freeze_heap()
 
     async def generate(self, *args: Any, **kwargs: Any) -> TokenOutput:
         server = with_decoded_routes(self) if self.config.enable_rollout_routing_replay else self
-        return await SGLangHttpServer.generate(server, *args, **kwargs)
+        if self._requests is None:
+            return await SGLangHttpServer.generate(server, *args, **kwargs)
+        await self._requests.wait_for_admission()
+        oldest = self.global_steps
+        output = await SGLangHttpServer.generate(server, *args, **kwargs)
+        output.extra_fields[OLDEST] = oldest
+        return output
+
+    async def hold_new_requests(self, version: int | None) -> None:
+        """Running requests get `version` as their newest from now, since one may end just after the commit."""
+        assert self._requests is not None
+        await self._requests.hold()
+        self._version_before = self.global_steps
+        if version is not None:
+            self.global_steps = version
+
+    async def admit_new_requests(self, has_new_weights: bool) -> None:
+        assert self._requests is not None
+        if not has_new_weights:
+            self.global_steps = self._version_before
+        await self._requests.admit()
+
+    async def take_longest_pause(self) -> float:
+        return self._requests.take_longest_pause() if self._requests else 0.0
 
     async def sleep(self) -> None:
         if self.config.free_cache_engine:
@@ -76,10 +107,17 @@ class FastHttpServer(SGLangHttpServer):
         await (self.release_kv_cache() if self._keeps_weights else super().sleep())
 
     async def abort_all_requests(self, *args: Any, **kwargs: Any) -> None:
+        if self._requests is not None:
+            self._requests.begin_pause()
         if self.node_rank == 0 and is_available(sglang.QUICK_ABORT):
             await abort_quickly(self.tokenizer_manager)
         await super().abort_all_requests(*args, **kwargs)
         await self._wait_until_idle()  # verl next frees the KV cache, or the sync flushes it
+
+    async def resume_generation(self) -> None:
+        await super().resume_generation()
+        if self._requests is not None:
+            self._requests.note_progress()
 
     async def wake_up(self) -> None:
         keeps = self._keeps_weights and self.rollout_mode == RolloutMode.COLOCATED

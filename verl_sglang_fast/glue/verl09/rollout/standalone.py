@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -16,11 +14,7 @@ from verl_sglang_fast.glue.verl.path import VERLS_DELTAS, standalone_job
 from verl_sglang_fast.log import logger
 
 if TYPE_CHECKING:
-    from verl.single_controller.ray import RayWorkerGroup
     from verl.workers.engine_workers import ActorRolloutRefWorker
-
-_members: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
-"""For a trainer's worker group, the rollout workers with which it has formed its group."""
 
 
 def merge_lora_for_engines_apart(config: DictConfig) -> None:
@@ -43,7 +37,9 @@ def choose_backend(config: DictConfig) -> None:
     spec, choice = standalone_job(job)
     backend = spec.rollout.checkpoint_backend
     OmegaConf.update(config, f"{ROLLOUT}.checkpoint_engine.backend", backend)
-    if asked == VERLS_DELTAS:
+    if asked == VERLS_DELTAS and backend == ROLLOUT_NAME:
+        logger.info("sglang_fast: our checkpoint engine sends what has changed, in place of %s", asked)
+    elif asked == VERLS_DELTAS:
         said = "sglang_fast: whole weights go through %s, because %s loads parts, and a loader may drop those silently"
         logger.warning(said, backend, asked)
     elif backend != ROLLOUT_NAME:
@@ -58,12 +54,6 @@ def attach_trainer(worker: ActorRolloutRefWorker) -> None:
     verls = worker.actor.engine
     rollout = parse_rollout(worker.config.rollout, worker.config.model)
     trainer = functools.partial(trainer_of, verls)
-    worker.checkpoint_engine.send_from(trainer, quantizer_for(rollout, verls.model_config.local_path))
-
-
-def build_if_members_changed(build: Callable[[], None], trainer: RayWorkerGroup, rollout: RayWorkerGroup) -> None:
-    """verl builds the group at every sync. For us that would mean to trace, plan and prove again."""
-    members = [worker._actor_id for worker in rollout.workers]
-    if _members.pop(trainer, None) != members:
-        build()
-    _members[trainer] = members
+    quantizer = quantizer_for(rollout, verls.model_config.local_path)
+    first_step = getattr(verls, "first_step", None)
+    worker.checkpoint_engine.send_from(trainer, quantizer, first_step.note_sync if first_step else None)

@@ -14,6 +14,7 @@ from verl.utils.device import get_device_id
 
 from verl_sglang_fast.glue.verl.agreement import Agreement, say_not_compared
 from verl_sglang_fast.glue.verl09 import seams
+from verl_sglang_fast.glue.verl09.fixes.oldest_version import OLDEST
 from verl_sglang_fast.options import Options
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from verl.workers.engine_workers import ActorRolloutRefWorker
 
 _ENGINES = "rollout_log_probs"
-_VERSION = "min_global_steps"
 
 
 def check_first_step(worker: ActorRolloutRefWorker) -> FirstStep | None:
@@ -36,7 +36,7 @@ def check_first_step(worker: ActorRolloutRefWorker) -> FirstStep | None:
     verls_update = worker.update_weights
 
     def update_weights(global_steps: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        """Only this method of verl's hears the version of every sync, whichever checkpoint engine carries it.
+        """Only this method hears the version of each of verl's syncs, whichever checkpoint engine carries it.
 
         See https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/engine_workers.py#L728
         """
@@ -90,10 +90,10 @@ class FirstStep:
 
 def _versions(data: TensorDict) -> list[int | None]:
     """For each sample, that of the oldest weights which have made any of it."""
-    if _VERSION in data:
-        return list(data[_VERSION])
+    if OLDEST in data:
+        return list(data[OLDEST])
     if "extra_fields" in data:
-        return [fields.get(_VERSION) for fields in data["extra_fields"]]
+        return [fields.get(OLDEST) for fields in data["extra_fields"]]
     return [None] * len(data)
 
 

@@ -35,10 +35,10 @@ def after_models_are_built(worker: ActorRolloutRefWorker) -> None:
     """In the worker and not the rollout, since a trainer that feeds a checkpoint engine may have no rollout."""
     if worker.actor is not None:
         engine = worker.actor.engine
-        if worker.config.rollout.checkpoint_engine.backend == ROLLOUT_NAME:
-            attach_trainer(worker)
         if isinstance(engine, FastEngine):
             engine.first_step = check_first_step(worker)
         else:
             say_not_compared(f"{type(engine).__name__} was registered after the worker started")
+        if worker.config.rollout.checkpoint_engine.backend == ROLLOUT_NAME:
+            attach_trainer(worker)
     freeze_heap()

@@ -1,0 +1,1 @@
+"""Syncs that send only what has changed, while the engines generate."""
