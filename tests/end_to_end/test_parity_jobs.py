@@ -196,7 +196,8 @@ def test_separate_async_keeps_verls_nccl_engine_for_stream(run, tmp_path):
 
 
 @pytest.mark.long
-def test_the_fully_asynchronous_entry_point(tmp_path):
+@pytest.mark.parametrize("in_flight", ["restart", "continue"])
+def test_the_fully_asynchronous_entry_point(tmp_path, in_flight):
     """It hands its replicas from one Ray actor to another."""
     steps, log = run_other_trainer(
         "fully_async_policy.fully_async_main",
@@ -204,6 +205,7 @@ def test_the_fully_asynchronous_entry_point(tmp_path):
         *("data.train_batch_size=0", "rollout.n_gpus_per_node=1", f"rollout.total_rollout_steps={8 * STEPS}"),
         *("async_training.trigger_parameter_sync_step=1", "async_training.staleness_threshold=0.5"),
         "++ray_kwargs.ray_init.num_cpus=34",  # two of its actors ask for ten each
+        f"{OURS}.in_flight={in_flight}",
         f"{ROLLOUT}.multi_turn.enable=True",  # or it would use its own agent loop
         log=tmp_path / "log",
     )
@@ -215,8 +217,22 @@ def test_the_fully_asynchronous_entry_point(tmp_path):
 def test_separate_async_gets_our_checkpoint_engine_in_place_of_delta_sharded(run, tmp_path, monkeypatch):
     monkeypatch.setenv("VERL_LOGGING_LEVEL", "WARN")  # at INFO, verl's own note of `hybrid_engine=False` raises
     steps, log = run(*separate("delta_sharded"), "actor_rollout_ref.hybrid_engine=False", *witnessed(tmp_path), gpus=2)
-    assert not handed_over(log) and column(steps, "sglang_fast/path") == [DIRECT] * STEPS
+    assert not handed_over(log)
+    check_our_checkpoint_engine(steps, log)
     check_async(steps, tmp_path)
+
+
+@pytest.mark.long
+def test_separate_async_with_requests_that_continue(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_LOGGING_LEVEL", "WARN")
+    steps, log = run(
+        *(*separate("nccl"), "actor_rollout_ref.hybrid_engine=False", f"{OURS}.in_flight=continue"),
+        *(*witnessed(tmp_path), *agent_loop(tmp_path, "witnesses.AcrossASync")),
+        gpus=2,
+    )
+    check_our_checkpoint_engine(steps, log)
+    check_samples(tmp_path)
+    assert any(span["first"] < span["last"] for span in read_lines(tmp_path / "witnessed.spans"))
 
 
 @pytest.mark.parametrize("decode_tp", [1, pytest.param(2, id="unlike sizes")])

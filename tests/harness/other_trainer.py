@@ -35,7 +35,8 @@ def check_our_checkpoint_engine(steps, log, proved=0):
     assert len(steps) > 1 and log.count("MiB into rollout rank 0") == 1  # the plan lasts
     for step in steps:
         assert (step["sglang_fast/path"], step["sglang_fast/proved"]) == (2, proved)
-        assert 0 < step["sglang_fast/sync_s"] < step["sglang_fast/pause_s"]
+        assert step["sglang_fast/sync_s"] > 0 < step["sglang_fast/pause_s"]
+        assert step["sglang_fast/delta"] == (not proved) == (step.get("sglang_fast/changed", 0) > 0)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """Parts of a job that write down what its engines answer, so that a test can hold it against transformers."""
 
+import asyncio
 import json
 import os
+import uuid
 
 import aiohttp
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
 
-def _write_down(**answer):
-    with open(os.environ["WITNESSED"], "a") as file:
+def _write_down(suffix="", **answer):
+    with open(os.environ["WITNESSED"] + suffix, "a") as file:
         file.write(json.dumps(answer) + "\n")
 
 
@@ -24,6 +26,24 @@ class WitnessedTurn(SingleTurnAgentLoop):
                 version=first, prompt=output.prompt_ids, tokens=output.response_ids, logprobs=output.response_logprobs
             )
         return output
+
+
+class AcrossASync(WitnessedTurn):
+    """One more request, which is long enough to meet a sync, is always running. It notes the versions of each."""
+
+    endless = None
+
+    async def run(self, sampling_params, **sample):
+        if AcrossASync.endless is None:
+            AcrossASync.endless = asyncio.ensure_future(self._generate_for_ever())
+        return await super().run(sampling_params, **sample)
+
+    async def _generate_for_ever(self):
+        sampling = {"max_new_tokens": 200, "ignore_eos": True}
+        while True:
+            output = await self.server_manager.generate(uuid.uuid4().hex, prompt_ids=[5, 6], sampling_params=sampling)
+            first, last = (output.extra_fields[f"{end}_global_steps"] for end in ("min", "max"))
+            _write_down(".spans", first=first, last=last)
 
 
 class WitnessedRoutes(SingleTurnAgentLoop):

@@ -7,6 +7,7 @@ import sys
 import msgspec
 import pytest
 
+from verl_sglang_fast.cli.bench.async_results import AsyncResults
 from verl_sglang_fast.cli.bench.grpo_results import GrpoResults
 from verl_sglang_fast.cli.bench.results import Fp8Results
 
@@ -34,6 +35,15 @@ def test_bench_times_and_checks_syncs_into_an_fp8_engine():
     results = msgspec.json.decode(bench.stdout, type=Fp8Results)
     print(results.as_text())
     assert len(results.contenders) == 7 and all(found.exact for found in results.contenders.values())
+
+
+def test_bench_times_what_a_sync_costs_running_requests():
+    bench = subprocess.run([*COMMAND, "bench", "--part", "async", "--json"], capture_output=True, text=True)
+    assert bench.returncode == 0, bench.stderr
+    results = msgspec.json.decode(bench.stdout, type=AsyncResults)
+    print(results.as_text())
+    assert results.exact and results.gap_s["continue"] < results.gap_s["verl"] / 2
+    assert [round(delta.changed, 3) for delta in results.deltas] == [0.006, 0.02]
 
 
 @pytest.mark.timeout(2400)

@@ -55,8 +55,9 @@ def test_only_the_engines_that_need_verls_name_get_it(verl, overrides, key, expe
 @pytest.mark.parametrize("module", ["verl.trainer.main_ppo", *OTHER_TRAINERS])
 def test_each_trainer_checks_once_before_ray_starts(verl, module):
     assert verl.call("up_to_ray", module, JOB) == ("sglang_fast", [])
-    name, (warning,) = verl.call("up_to_ray", module, [*JOB, DELTA])
-    assert name == "sglang_fast" and "whole weights go through sglang_fast, because delta_sharded" in warning
+    assert verl.call("up_to_ray", module, [*JOB, DELTA]) == ("sglang_fast", [])
+    name, (warning,) = verl.call("up_to_ray", module, [*JOB, DELTA, f"{OURS}.path=stream"])
+    assert name == "sglang_fast" and "whole weights go through nccl, because delta_sharded" in warning
     assert "Did you mean bucket_mb?" in verl.call("up_to_ray", module, [*JOB, f"{OURS}.bucket=1"])
 
 

@@ -27,11 +27,14 @@ DEFAULTS = {
     "timeout_s": 900,
     "offload": "flags",
     "max_logprob_gap": 0.5,
+    "in_flight": "restart",
+    "staging_mb": "auto",
 }
 CHOICES = {
     "path": ["auto", "direct", "stream"],
     "sleep": ["auto", "keep", "drop", "backup"],
     "offload": ["flags", "auto", "stock"],
+    "in_flight": ["restart", "continue"],
 }
 FLAGS = {
     "plan": ["--gpu-memory-gb", "--nvlink-gpus", "--json", "--config-name", "-cn", "--config-path", "-cp"],
@@ -45,6 +48,7 @@ FLAGS = {
         "sync",
         "stock",
         "fp8",
+        "async",
         "grpo",
         "kernel",
         "fetch",
@@ -158,7 +162,7 @@ def test_the_sharding_manager_is_defined_at_its_path():
 def test_the_manual_lists_all_of_it():
     manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
     names = [
-        "sglang_fast/pause_s",
+        *(f"sglang_fast/{name}" for name in ("pause_s", "delta", "changed")),
         *DEFAULTS,
         *PLAN_KEYS,
         *RECIPE_VARIABLES,

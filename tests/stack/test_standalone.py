@@ -20,9 +20,9 @@ FSDP = Train(kind="trainer_rank.Fsdp")
 long = pytest.mark.long
 LAYOUTS = {
     "four to one tp2": (("deepseek-v3", {}), 4, Train(tp=2, pp=2, ep=2), 1, Serve(tp=2), []),
-    "two offloaded to two tp2": (("deepseek-v3", {}), 2, Train(ep=2, offload=True), 2, Serve(tp=2), []),
+    "two offloaded to two tp2": (("deepseek-v3", {}), 2, Train(ep=2, offload=True), 2, Serve(tp=2), long),
     "one to tp4": (("moonlight", {}), 1, Train(), 1, Serve(tp=4), []),
-    "fp8, two to two tp1": (feature_models.ODD_EXPERTS, 2, Train(tp=2, etp=2, quantizes=True), 2, FP8, []),
+    "fp8, two to two tp1": (feature_models.ODD_EXPERTS, 2, Train(tp=2, etp=2, quantizes=True), 2, FP8, long),
     "fp8, offloaded to two tp2": (
         feature_models.ODD_EXPERTS,
         *(2, Train(ep=2, offload=True, quantizes=True), 2, replace(FP8, tp=2, ep=2), long),

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from verl_sglang_fast.errors import ConfigError, SyncError
 from verl_sglang_fast.glue.verl.autotune.launch import decide_launch
+from verl_sglang_fast.glue.verl.path import standalone_job
 from verl_sglang_fast.memory import report
 from verl_sglang_fast.memory.budget import decide
 from verl_sglang_fast.memory.host import measure_host
-from verl_sglang_fast.memory.job import GIB, MIB, Host
+from verl_sglang_fast.memory.job import GIB, MIB, Deltas, Host
 from verl_sglang_fast.memory.remedies import smallest_change
 from verl_sglang_fast.sender.waking import check_room
 from verl_sglang_fast.transport.rank_group import RankGroup
@@ -292,3 +293,29 @@ def test_where_sequences_are_split_a_lower_token_limit_is_the_remedy():
 def test_no_fraction_is_offered_for_weights_that_are_larger_than_the_card():
     budget = tuner(f"{ROLLOUT}.gpu_memory_utilization=0.6", weights=400).budget()
     assert "no fraction can work" in report.settings(budget)["gpu_memory_utilization"]
+
+
+@given(jobs, st.booleans())
+def test_staging_never_makes_a_job_fail_and_is_counted_where_it_is_taken(job, beside_requests):
+    without = replace(job, deltas=Deltas(beside_requests=beside_requests))
+    budget = decide(replace(job, deltas=Deltas(staging=None, beside_requests=beside_requests)))
+    assert (budget.shortfall is None) == (decide(without).shortfall is None)
+    for decision in budget.decisions:
+        for usage in decision.phases.values():
+            assert sum(part.nbytes for part in usage.parts if part.name == "staged delta") == decision.staging
+
+
+def test_an_engine_apart_gets_staging_from_its_kv_cache_and_the_trainers_host_holds_a_copy():
+    apart = f"{ROLLOUT}.nnodes=1", f"{ROLLOUT}.checkpoint_engine.backend=sglang_fast", *FILLS_ANY_CARD
+
+    def launch(*overrides):
+        trainers = tuner(*apart, *overrides)
+        snapshots = [replace(each, parameters={}) for each in trainers.snapshots]
+        spec, _ = standalone_job(trainers.spec)
+        (found,) = decide_launch(spec, snapshots, trainers.fields, trainers.measure).launches
+        copies = sum(part.nbytes for part in trainers.budget().fullest_host if part.name == "copy for deltas")
+        return found.options.staging_mb, copies // GIB, found.arguments["mem_fraction_static"]
+
+    off, auto, more = launch(f"{OURS}.staging_mb=0"), launch(), launch(f"{OURS}.staging_mb=2000")
+    assert (off[:2], auto[:2], more[:2]) == ((0, 0), (409, 32), (2000, 32))
+    assert off[2] > auto[2] > more[2] and auto[2] > launch(f"{OURS}.in_flight=continue")[2]

@@ -41,6 +41,9 @@ def test_defaults_take_the_fast_path():
         *[(f"{OURS}.timeout_s={n}", "Use a number of seconds") for n in ("0", "long", ".inf")],
         ("rollout.engine_kwargs.sglang.enable_eplb=true", "Remove .*enable_eplb"),
         ("rollout.engine_kwargs.sglang.moe_runner_backend=aiter", "moe_runner_backend=triton"),
+        (f"{OURS}.in_flight=keep", "Use one of: restart, continue"),
+        (f"{OURS}.in_flight=continue", "it needs engines on GPUs of their own.*Set in_flight=restart"),
+        *[(f"{OURS}.staging_mb={size}", "0 to send whole weights") for size in ("-1", "big", "true", ".nan", ".inf")],
         (f"{OURS}=direct", "it holds options"),
         *[(f"{OURS}.bucket_mb={size}", "Use a number of MiB") for size in ("0", "-1", "big", "true", ".nan", ".inf")],
         ("rollout.engine_kwargs.sglang_fast.page_size=1", "stay under .*engine_kwargs.sglang,"),
@@ -50,6 +53,20 @@ def test_defaults_take_the_fast_path():
 def test_bad_settings_name_their_remedy(override, message):
     with pytest.raises(ConfigError, match=message):
         check_config(verl_config(override))
+
+
+@pytest.mark.parametrize(
+    ("override", "reason"),
+    [
+        ("rollout.checkpoint_engine.backend=nixl", "the path is stream .*nixl"),
+        ("rollout.engine_kwargs.sglang.enable_dp_attention_local_control_broadcast=true", "at different passes"),
+    ],
+)
+def test_requests_continue_only_where_a_sync_lands_between_two_passes(override, reason):
+    apart = "rollout.nnodes=1", "rollout.checkpoint_engine.backend=nccl", f"{OURS}.in_flight=continue"
+    check_config(verl_config(*apart))
+    with pytest.raises(ConfigError, match=reason):
+        check_config(verl_config(*apart, override))
 
 
 @pytest.mark.parametrize(

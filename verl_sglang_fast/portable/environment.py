@@ -16,7 +16,7 @@ RUN_ID = "VERL_SGLANG_FAST_RUN"
 SETUP = "VERL_SGLANG_FAST_PORTABLE_SETUP"
 """It may name a module whose `activate` runs in place of `set_up`."""
 
-_ABSENT_GPUS = ",".join(str(number) for number in range(100, 108))
+ABSENT_GPUS = ",".join(str(number) for number in range(100, 108))
 """Ray hands out no more logical GPUs than are listed, and these numbers still hide every real one."""
 _GPU_LIBRARIES = (
     *("apex", "amp_C", "fused_weight_gradient_mlp_cuda"),
@@ -66,7 +66,7 @@ def portable_environment(device: str) -> dict[str, str]:
             }
         )
         if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-            env["CUDA_VISIBLE_DEVICES"] = _ABSENT_GPUS
+            env["CUDA_VISIBLE_DEVICES"] = ABSENT_GPUS
     return env
 
 

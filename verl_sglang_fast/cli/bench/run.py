@@ -12,6 +12,7 @@ import msgspec
 import psutil
 import torch
 
+from verl_sglang_fast.cli.bench.async_results import AsyncResults
 from verl_sglang_fast.cli.bench.grpo import time_grpo
 from verl_sglang_fast.cli.bench.grpo_contenders import choose_contenders
 from verl_sglang_fast.cli.bench.grpo_results import GrpoResults
@@ -28,7 +29,7 @@ from verl_sglang_fast.cli.log_follower import LogFollower, progress_in
 from verl_sglang_fast.cli.supervisor import Failed, Progress, new_log, scratch_folder, supervised
 from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.model_folder import read_config
-from verl_sglang_fast.portable.environment import default_device, portable_environment
+from verl_sglang_fast.portable.environment import ABSENT_GPUS, default_device, portable_environment
 from verl_sglang_fast.portable.published_models import PUBLISHED
 from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, tiny_config
 
@@ -43,18 +44,20 @@ def run_bench(part: str, model: Path | None, contenders: list[str] | None, as_js
     if contenders is not None and part != "grpo":
         raise ConfigError("only --part grpo takes --contenders. Add that, or leave them out.")
     chosen = choose_contenders(contenders)
-    if model is not None and part not in ("sync", "stock"):
+    if model is not None and part not in ("sync", "stock", "async"):
         raise ConfigError(f"--part {part} has its own model. Leave out --model.")
     if part in ("kernel", "fetch") and device != "cuda":
         raise ConfigError(f"--part {part} needs a GPU, and PyTorch finds none.")
     with _workspace() as (folder, log):
-        results: SyncResults | StockResults | GrpoResults | KernelResults | FetchResults | ScaleResults
+        results: SyncResults | StockResults | AsyncResults | GrpoResults | KernelResults | FetchResults | ScaleResults
         if part == "sync":
             results = _sync(SyncResults, part, model, device, folder, log)
         elif part == "stock":
             results = _sync(StockResults, part, model, device, folder, log)
         elif part == "fp8":
             results = _sync(Fp8Results, part, model, device, folder, log)
+        elif part == "async":
+            results = _sync(AsyncResults, part, model, device, folder, log)
         elif part == "fetch":
             _run_module(["fetch_rounds"], "cpu", folder, log)
             results = _results_of(FetchResults, ["fetch_speed"], device, folder, log)
@@ -95,8 +98,10 @@ def _sync(kind: type[T], part: str, model: Path | None, device: str, folder: Pat
     else:
         name = "tiny Moonlight"
         fields = tiny_config("moonlight")
-    _check_room(name, write_config(name, fields, folder / "model"), device)
-    return _results_of(kind, ["measure", part, name, "cuda:0" if device == "cuda" else "cpu"], device, folder, log)
+    nbytes = write_config(name, fields, folder / "model")
+    _check_room(name, nbytes, device)
+    words = ["async_gaps", name, str(nbytes)] if part == "async" else ["measure", part, name]
+    return _results_of(kind, [*words, "cuda:0" if device == "cuda" else "cpu"], device, folder, log)
 
 
 def _results_of(kind: type[T], words: list[str], device: str, folder: Path, log: Path) -> T:
@@ -110,7 +115,7 @@ def _run_module(words: list[str], device: str, folder: Path, log: Path) -> None:
     command = [sys.executable, "-m", f"{__package__}.{words[0]}", *words[1:]]
     env = {**portable_environment(device), "TMPDIR": str(folder)}
     if device == "cpu":
-        env["CUDA_VISIBLE_DEVICES"] = ""
+        env["CUDA_VISIBLE_DEVICES"] = ABSENT_GPUS
     follower = LogFollower(log)
     with supervised(command, env, log, folder) as process:
         for lines in follower.follow(lambda: process.poll() is None, poll_s=0.5):

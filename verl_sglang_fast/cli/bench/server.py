@@ -60,11 +60,7 @@ class Server:
         raise RuntimeError("SGLang did not start")
 
     def probe(self, action: Any, **details: Any) -> Any:
-        from verl_sglang_fast.cli.bench.probe import Answer, Order
-
-        order = msgspec.json.encode(Order(action, str(self._answer_file), **details)).decode()
-        self.client.call_loader(PROBE, [order], flush_cache=False).finish()
-        return msgspec.msgpack.decode(self._answer_file.read_bytes(), type=Answer)
+        return probe(self.client, self._answer_file, action, **details)
 
     def processes(self) -> list[psutil.Process]:
         root = psutil.Process(self._process.pid)
@@ -80,6 +76,14 @@ class Server:
         self._process.wait()
         while any(map(_alive, processes)):  # its GPU memory is free only then
             time.sleep(0.05)
+
+
+def probe(client: Any, answer_file: Path, action: Any, **details: Any) -> Any:
+    from verl_sglang_fast.cli.bench.probe import Answer, Order
+
+    order = msgspec.json.encode(Order(action, str(answer_file), **details)).decode()
+    client.call_loader(PROBE, [order], flush_cache=False).finish()
+    return msgspec.msgpack.decode(answer_file.read_bytes(), type=Answer)
 
 
 def resident_bytes(processes: list[psutil.Process]) -> int:

@@ -53,7 +53,8 @@ def take_over_updates() -> None:
         if manager.backend != ROLLOUT_NAME or not all(isinstance(each, ReplicaApart) for each in manager.replicas):
             return await verls_update(manager, *args, **kwargs)
         version = argument_of("global_steps", verls_update, (manager, *args), kwargs)
-        if await _update_beside_requests(manager, version):
+        is_joined = _members.get(manager.actor_wg) == _ids(_workers(manager))
+        if is_joined and await update_beside_requests(manager, version):
             note_standalone_sync(manager.replicas)
             return {}
         metrics = await verls_update(manager, *args, **kwargs)
@@ -65,10 +66,10 @@ def take_over_updates() -> None:
     seams.UPDATE_REPLICAS.set(auto_await(update_weights))  # not `wrap`: `auto_await` looks at its caller's frame
 
 
-async def _update_beside_requests(manager: CheckpointEngineManager, version: int | None) -> bool:
+async def update_beside_requests(manager: CheckpointEngineManager, version: int | None) -> bool:
     """False if the engines must stand still for this sync, as under verl."""
     replicas: list[ReplicaApart] = manager.replicas
-    if _members.get(manager.actor_wg) != _ids(_workers(manager)) or any(each.is_asleep for each in replicas):
+    if any(each.is_asleep for each in replicas):
         return False
     way = await _on_all_ranks(manager, "stage", version)
     if way is Way.DELTA:

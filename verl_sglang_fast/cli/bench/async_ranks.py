@@ -1,0 +1,113 @@
+"""The trainer rank and the rollout rank of `bench --part async`. Each has a process of its own, and a real sync."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from verl_sglang_fast.cli.bench.arena import timed
+from verl_sglang_fast.glue.seam import replaced
+from verl_sglang_fast.glue.sglang.client import SGLangClient
+from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import FastCheckpointEngine, Replica
+from verl_sglang_fast.options import Options
+from verl_sglang_fast.sender.deltas.path import DeltaPath
+from verl_sglang_fast.sender.sync import SyncReport
+from verl_sglang_fast.sender.trainer import Trainer
+from verl_sglang_fast.transport.device import release_cached_memory, synchronize
+
+_WORDS_AT_ONCE = 1 << 28
+_TIMED_BYTES = 1 << 30
+
+
+class _Rank:
+    """With the two methods through which the driver enters verl's workers."""
+
+    def __init__(self, name: str, is_master: bool) -> None:
+        # NCCL accepts two ranks on one GPU only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=name, NCCL_IB_DISABLE="1", MASTER_ADDR="127.0.0.1")
+        self.checkpoint_engine = FastCheckpointEngine(0, is_master)
+
+    def execute_checkpoint_engine(self, method: str, *args: Any) -> Any:
+        return getattr(self.checkpoint_engine, method)(*args)
+
+    def execute_with_func_generator(self, function: Callable[..., object], *args: object) -> object:
+        return function(self, *args)
+
+
+class RolloutRank(_Rank):
+    def __init__(self) -> None:
+        super().__init__("rollout", is_master=False)
+
+    def attach(self, host: str, port: int, options: Options) -> None:
+        self.checkpoint_engine.receive_into(SGLangClient(host, port), Replica(1, options), None)
+
+    def sync_whole(self) -> None:
+        self.checkpoint_engine.sync(())
+
+    def report(self) -> SyncReport | None:
+        return self.checkpoint_engine.report
+
+
+class TrainerRank(_Rank):
+    def __init__(self, model: Path, device: torch.device, offloads: bool) -> None:
+        from verl_sglang_fast.cli.bench.trainer import MegatronModel
+
+        super().__init__("trainer", is_master=True)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        self._device = device
+        self._model = megatron = MegatronModel(model, device)
+        self._nbytes = megatron.flat.nbytes
+        self._forever = ExitStack()
+        self._trainer = Trainer(megatron.models, megatron.export)
+        self._words = megatron.flat.view(torch.int16)
+        if offloads:
+            del self._words
+            self._trainer = self._forever.enter_context(megatron.offloaded())
+            self._words = megatron.flat.cpu_data.view(torch.int16)  # type: ignore[attr-defined]
+            release_cached_memory(device)
+        self._generator = torch.Generator(self._words.device).manual_seed(0)
+        self._finding_s: list[float] = []
+        self._forever.enter_context(replaced(DeltaPath, "_pack", _timing(DeltaPath._pack, self._finding_s, device)))
+        self.checkpoint_engine.send_from(lambda: self._trainer, None)
+
+    def sync_whole(self) -> None:
+        self.checkpoint_engine.sync(self._trainer.export())
+
+    def change(self, share: float) -> None:
+        """Flip the last bit of about that share of the weights, at random places."""
+        for words in self._words.split(_WORDS_AT_ONCE):
+            count = round(share * len(words))
+            places = torch.randint(len(words), (count,), generator=self._generator, device=words.device)
+            words[places] ^= 1
+        synchronize(self._words.device)
+
+    def finding_s(self) -> list[float]:
+        """For each delta, the trainer's time without the network."""
+        return self._finding_s
+
+    def one_pass_s(self) -> float:
+        """Computed for all its bytes, from a copy of some from the host, where its copy for deltas lies."""
+        nbytes = min(self._nbytes, _TIMED_BYTES)
+        source = torch.ones(nbytes, dtype=torch.uint8, pin_memory=self._device.type == "cuda")
+        target = torch.empty_like(source, device=self._device)
+        seconds = min(timed(lambda: target.copy_(source, non_blocking=True), self._device) for _ in range(3))
+        return seconds * self._nbytes / nbytes
+
+
+def _timing(function: Callable[..., Any], times: list[float], device: torch.device) -> Callable[..., Any]:
+    def timed_call(*args: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*args)
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+        return result
+
+    return timed_call
