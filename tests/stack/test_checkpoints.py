@@ -11,6 +11,7 @@ from harness.cluster import Train
 from harness.families import make_family
 from harness.feature_models import rewrite
 from harness.processes import RemoteError, call_all, started
+from harness.releases import overlay
 from harness.trainers import trainer_ranks
 from transformers import AutoModelForCausalLM
 
@@ -197,3 +198,23 @@ def test_fsdp_starts_from_the_files_where_another_package_supplies_the_models_co
     arguments = "cpu", folder, train, 0, 1, str(tmp_path / "store"), []
     with started("cpu", "harness.computing_ranks.FsdpBesideTheBridgeRank", *arguments) as trainer:
         assert trainer.call("unlike", folder) == []
+
+
+@pytest.mark.stack
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "release"), [("TorchTitan", "torchtitan-0.3.0"), ("Automodel", "automodel-0.7.0")])
+def test_trainers_with_checkpointers_of_their_own_save_all_or_raise(checkpoints, tmp_path, monkeypatch, kind, release):
+    monkeypatch.syspath_prepend(overlay(release))
+    monkeypatch.setenv("PYTHONPATH", overlay(release), prepend=os.pathsep)
+
+    def has_weights(name, ours):
+        saver.call("save", tmp_path / name / "actor", ours)
+        return any(path.suffix in (".distcp", ".safetensors") for path in (tmp_path / name).rglob("*"))
+
+    folder = checkpoints("qwen3", tie_word_embeddings=kind == "Automodel")[0]
+    with started("cpu", f"harness.other_savers.{kind}", folder) as saver:
+        assert has_weights("stock", ours=False) == (kind == "Automodel")
+        assert has_weights("ours", ours=True)
+        saver.call("hide_a_weight")
+        with pytest.raises(RemoteError, match=r"CheckpointError: .* lacks [\d,]+ weights"):
+            has_weights("faulty", ours=True)

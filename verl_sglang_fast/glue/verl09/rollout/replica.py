@@ -39,6 +39,8 @@ if TYPE_CHECKING:
 _tunings: WeakKeyDictionary[Any, asyncio.Future[Tuning]] = WeakKeyDictionary()
 """The replicas of one trainer are tuned together, since they must agree on the bucket."""
 
+take_over_updates()  # here, since verl may hand a replica to another process, which then only imports this module
+
 
 class FastReplica(SGLangReplica):
     config: Any
@@ -46,7 +48,6 @@ class FastReplica(SGLangReplica):
     def __init__(self, replica_rank: int, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(replica_rank, config, *args, **kwargs)
         self.server_class = ray.remote(FastHttpServer)
-        take_over_updates()
         self.sleep_s = 0.0
         self.is_asleep = self.continues_requests = False
         root = config._get_root() if isinstance(config, DictConfig) else None

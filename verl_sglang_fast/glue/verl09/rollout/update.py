@@ -7,7 +7,6 @@ See https://github.com/verl-project/verl/blob/v0.9.1/verl/checkpoint_engine/base
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
@@ -41,9 +40,8 @@ class ReplicaApart(Protocol):
     async def go_on(self, version: int | None, has_new_weights: bool) -> None: ...
 
 
-@functools.cache
 def take_over_updates() -> None:
-    """In each process that holds a replica of ours."""
+    """Once, in each process that holds a replica of ours."""
     if not (seams.UPDATE_REPLICAS.exists and seams.BUILD_GROUP.exists):
         return  # the check of the seams refuses a job that needs them
     seams.BUILD_GROUP.wrap(_keep_our_group)

@@ -14,6 +14,7 @@ from verl.workers.engine.base import EngineRegistry
 
 from verl_sglang_fast.glue.verl09 import variables
 from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine
+from verl_sglang_fast.glue.verl09.trainer.other_engines import FastAutomodelEngine, FastTorchTitanEngine
 
 
 def register_engines() -> None:
@@ -44,4 +45,7 @@ def _mixin_for(verls: type) -> type[FastEngine]:
         from verl_sglang_fast.glue.verl09.trainer.fsdp_engine import FastFsdpEngine
 
         return FastFsdpEngine
-    return FastEngine
+    packages = {kind.__module__.removeprefix("verl.workers.engine.").partition(".")[0] for kind in verls.__mro__}
+    if "torchtitan" in packages:
+        return FastTorchTitanEngine
+    return FastAutomodelEngine if "automodel" in packages else FastEngine

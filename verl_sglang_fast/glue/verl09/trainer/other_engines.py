@@ -1,0 +1,63 @@
+"""verl's TorchTitan and Automodel trainers, with checked saves. They use neither of verl's checkpoint managers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from safetensors import safe_open
+from torch import nn
+from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata
+
+from verl_sglang_fast.errors import CheckpointError
+from verl_sglang_fast.glue.verl.checkpoints.distributed import check_shards
+from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine
+
+
+class FastTorchTitanEngine(FastEngine):
+    checkpointer: Any
+    module: list[nn.Module]
+
+    def save_checkpoint(
+        self, local_path: str, hdfs_path: str | None = None, global_step: int = 0, *args: Any, **kwargs: Any
+    ) -> None:
+        # TorchTitan saves only at every 500th step, unless told otherwise. verl marks the others as complete too. See
+        # https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/engine/torchtitan/transformer_impl.py#L497
+        self.checkpointer.interval = 1
+        super().save_checkpoint(local_path, hdfs_path, global_step, *args, **kwargs)
+        folder = Path(local_path).with_name(f"step-{global_step}")
+        check_shards(folder)
+        if dist.get_rank() == 0:
+            saved = FileSystemReader(folder).read_metadata().state_dict_metadata
+            sizes = (
+                entry.size.numel()
+                for name, entry in saved.items()
+                if isinstance(entry, TensorStorageMetadata) and not name.startswith("optimizer.")
+            )
+            _check_count(folder, sum(sizes), self.module)
+
+
+class FastAutomodelEngine(FastEngine):
+    module: nn.Module
+
+    def save_checkpoint(self, local_path: str, *args: Any, **kwargs: Any) -> None:
+        super().save_checkpoint(local_path, *args, **kwargs)
+        if dist.get_rank() == 0:  # Automodel itself joins all ranks' files, so they share a file system
+            folder = Path(local_path, "model")
+            _check_count(folder, sum(map(_elements_in, folder.glob("*.safetensors"))), [self.module])
+
+
+def _elements_in(shard: Path) -> int:
+    """It raises for a file that is shorter than its header says."""
+    with safe_open(shard, "pt") as file:
+        return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118  (it is no dict)
+
+
+def _check_count(folder: Path, saved: int, modules: Iterable[nn.Module]) -> None:
+    """By count, since both rename their tensors as they save."""
+    lacking = sum(each.numel() for module in modules for each in module.parameters() if each.requires_grad) - saved
+    if lacking > 0:
+        raise CheckpointError.about(folder, f"lacks {lacking:,} weights")
