@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from harness.jobs import ACTOR, separate
 
 from verl_sglang_fast import cli
 from verl_sglang_fast.cli.demo import capitals, fit, job, pretrained, run
@@ -211,6 +212,19 @@ def memory_of_children():
             memory = process.memory_info()
             total += memory.rss - memory.shared
     return total
+
+
+@pytest.mark.long
+def test_few_of_a_published_models_weights_change_in_a_step_at_a_usual_rate(monkeypatch, capsys):
+    steps, for_pretrained, follow = [], job.for_pretrained, run.follow
+    apart = *separate("nccl")[:-1], "actor_rollout_ref.hybrid_engine=False", *job.own_ray(2), f"{ACTOR}.optim.lr=1e-6"
+    monkeypatch.setenv("VERL_LOGGING_LEVEL", "WARN")  # at INFO, verl's own note of `hybrid_engine=False` raises
+    monkeypatch.setattr(job, "for_pretrained", lambda *args: [*for_pretrained(*args), *apart])
+    monkeypatch.setattr(run, "follow", lambda *args, **kwargs: steps.extend(follow(*args, **kwargs)) or steps)
+    assert cli.main(["demo", "--model", PUBLISHED, "--steps", "5"]) == 0, capsys.readouterr().err
+    found = [(step["sglang_fast/changed"], step["sglang_fast/bytes"], step["actor/grad_norm"]) for step in steps]
+    print(found)
+    assert all(0 < changed < 0.03 for changed, _, _ in found)
 
 
 @pytest.mark.long

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from harness import feature_models
 from harness.cluster import Serve, Train
+from harness.families import FAMILIES, make_family
 from harness.network import hosts
 from harness.processes import RemoteError, call_all
 from harness.standalone import standalone
@@ -54,6 +55,24 @@ def test_after_each_delta_an_engine_is_as_after_a_fresh_load(checkpoints, tmp_pa
         reports = [step_and_update(job, tmp_path) for _ in range(syncs)]
         print([(round(report.changed, 4), round(report.nbytes / whole.nbytes, 4)) for report in reports])
         assert all(0 < report.changed < 0.2 and report.nbytes < 0.4 * whole.nbytes for report in reports)
+        assert job.trainers[0].call("warnings") == []
+
+
+@long
+@pytest.mark.parametrize("case", ["gemma2", "nemotron_h", "qwen3_next", "a draft"])
+def test_tensors_that_the_engine_computes_on_or_shares(tmp_path, case):
+    from verl.workers.config import MtpConfig
+
+    if case in FAMILIES:
+        folder, train, serve = make_family(tmp_path / "model", case, 0), megatron(tp=2, etp=2), Serve(tp=2)
+    else:
+        train = megatron(ep=2, model={"mtp": MtpConfig(enable=True, enable_train=True, enable_rollout=True)})
+        folder, serve = feature_models.with_mtp(tmp_path / "model", 0), Serve(2, kind="feature_ranks.DraftingEngine")
+    with standalone([folder], 2, replace(train, rate=1e-2), 2, serve) as job:  # at a lower rate no norm would change
+        job.connect(path="direct", bucket_mb=4)
+        job.update()
+        assert all(step_and_update(job, tmp_path / "stepped").changed for _ in range(3))
+        assert job.update().changed == 0 and job.wrong(tmp_path / "stepped") == []
         assert job.trainers[0].call("warnings") == []
 
 
