@@ -131,6 +131,7 @@ def test_an_engine_takes_a_delta_on_all_its_ranks_or_on_none(checkpoints, tmp_pa
         assert not any(call_all(job.engines, "refuses_to_run"))
 
 
+@long
 def test_with_forwarding_the_bytes_that_are_reported_are_those_on_the_wire(checkpoints, tmp_path):
     folders = checkpoints("moonlight", hidden_size=512, moe_intermediate_size=512, vocab_size=4096)
     with hosts(4) as network, standalone(folders, 1, megatron(), 3, Serve(), hosts=network) as job:
