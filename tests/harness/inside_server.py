@@ -35,6 +35,16 @@ def load_in_one_call(model, file):
     model.load_weights(load_file(file, device=next(model.parameters()).device.type).items())
 
 
+def embed_an_image(model):
+    """Returns whether SGLang still had its embedding."""
+    from sglang.srt.mem_cache.multimodal_cache import EmbeddingResult
+
+    cache = seams.IMAGE_EMBEDDINGS.get()
+    had = cache.has(7)
+    cache.set(7, EmbeddingResult(embedding=torch.ones(4)))
+    return had
+
+
 def memory_saver(model):
     return imported_version("torch-memory-saver")
 

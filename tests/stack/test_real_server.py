@@ -51,6 +51,14 @@ def test_generation_uses_the_new_weights(server, folders, path, sleep):
     assert old != new == server.call("logprobs")
 
 
+def test_an_image_is_embedded_anew_after_a_sync(server):
+    for path, is_kept in (("stock", True), ("direct", False)):
+        server.call("use", path, 1)
+        server.call("inside", "embed_an_image")
+        server.call("sync", False)
+        assert server.call("inside", "embed_an_image") == [is_kept]
+
+
 def test_neither_generation_nor_sleep_makes_the_engine_look_changed(server):
     server.call("use", "direct", 1)
     assert server.call("sync", True).proved

@@ -6,6 +6,7 @@ See https://github.com/sgl-project/sglang/blob/v0.5.12/python/sglang/srt/manager
 
 from __future__ import annotations
 
+import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -13,13 +14,17 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers.io_struct import ContinueGenerationReqInput, GenerateReqInput, PauseGenerationReqInput
 
+from verl_sglang_fast.errors import ConfigError
 from verl_sglang_fast.glue.sglang import seams
+from verl_sglang_fast.options import PREFIX
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 Reply = dict[str, Any]
 
+_CPP_TREE = "SGLANG_EXPERIMENTAL_CPP_RADIX_TREE"
+"""That tree ignores a request's `extra_key`."""
 _ONLY_THE_FIRST_TOKEN = 1 << 30
 """As a `stream_interval`: SGLang streams the first token, and then one in so many."""
 
@@ -27,6 +32,11 @@ _ONLY_THE_FIRST_TOKEN = 1 << 30
 class Requests:
     def __init__(self, manager: TokenizerManager, keeps_cache: bool) -> None:
         """`keeps_cache` says that the KV cache may outlive the weights that filled it."""
+        if keeps_cache and os.environ.get(_CPP_TREE, "").lower() in ("1", "true", "yes", "y"):
+            raise ConfigError(
+                f"With {_CPP_TREE}, SGLang cannot keep the prefixes of older weights apart. Unset it, or set "
+                f"{PREFIX}.in_flight=restart."
+            )
         self._manager = manager
         self._keeps_cache = keeps_cache
         self._sglangs_generate = manager.generate_request

@@ -97,16 +97,24 @@ def _drafts() -> list[nn.Module]:
 
 def _serve(model: nn.Module, named_tensors: list[tuple[str, object]], with_draft: bool) -> None:
     ((ticket, _),) = named_tensors
-    if ticket == COMMIT:
-        _receivers[model].commit(_on_all_ranks)
-        return
     if model not in _receivers:
         try:
             _set_up(model, _only_draft() if with_draft else None)
         except Exception as error:  # it would kill the scheduler
             refuse(ticket, model, error)
             return
-    _receivers[model].serve(ticket)
+    if ticket == COMMIT:
+        _receivers[model].commit(_on_all_ranks)
+    else:
+        _receivers[model].serve(ticket)
+    _forget_image_embeddings()
+
+
+def _forget_image_embeddings() -> None:
+    """SGLang keeps a vision tower's outputs by the image's hash, and before 1.0 no flush of its cache drops them."""
+    cache = seams.IMAGE_EMBEDDINGS.get()
+    if cache is not None:
+        cache.clear()
 
 
 def _on_all_ranks(holds: bool) -> bool:

@@ -94,6 +94,8 @@ SEAMS.add(
 ENGINE_GROUP = SEAMS.add(STANDALONE, f"{_GROUPS}:get_tp_group")
 
 # In the scheduler
+IMAGE_EMBEDDINGS = SEAMS.add(CORE, *(f"{_SRT}.managers.{name}:embedding_cache" for name in ("mm_schedule", "mm_utils")))
+SEAMS.add(CORE, f"{_SRT}.mem_cache.multimodal_cache:MultiModalStaticCache.clear")
 BEFORE_SLEEP = SEAMS.add(CORE, *(f"{module}:_export_static_state" for module in _SLEEP))
 AFTER_WAKING = SEAMS.add(CORE, *(f"{module}:_import_static_state" for module in _SLEEP))
 SEAMS.add(CORE, f"{_SRT}.layers.quantization.base_config:QuantizeMethodBase.process_weights_after_loading")
