@@ -23,14 +23,16 @@ class Header(NamedTuple):
 
 
 def read_headers(folder: Path) -> dict[str, Header]:
-    """It raises for a file that is shorter than its header says."""
-    headers = {}
+    return dict(each_header(folder))
+
+
+def each_header(folder: Path) -> Iterator[tuple[str, Header]]:
+    """A name comes once for each file that has it. It raises for a file that is shorter than its header says."""
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118  (it is no dict)
                 view = file.get_slice(name)
-                headers[name] = Header(tuple(view.get_shape()), view.get_dtype())
-    return headers
+                yield name, Header(tuple(view.get_shape()), view.get_dtype())
 
 
 def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Tensor]]:

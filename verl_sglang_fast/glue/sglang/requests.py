@@ -103,7 +103,9 @@ class Requests:
         key = hash(tuple(tokens))
         if key not in self._interrupted:
             return False
-        self._interrupted -= Counter([key])
+        self._interrupted[key] -= 1
+        if not self._interrupted[key]:
+            del self._interrupted[key]
         return True
 
     async def _last_of(self, stream: AsyncIterator[Reply]) -> AsyncIterator[Reply]:

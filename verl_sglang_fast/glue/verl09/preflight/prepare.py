@@ -22,8 +22,9 @@ def prepare(config: DictConfig) -> None:
         merge_lora_for_engines_apart(config)
         check_config(config, quiet_about_stack=variables.JOB in os.environ)
         choose_backend(config)
-        for_workers[variables.ENGINE_VENDOR] = variables.vendor_for(choose_offload(parse_job(config)).mode)
-        if parse_job(config).rollout.options.in_flight == "continue":
+        job = parse_job(config)
+        for_workers[variables.ENGINE_VENDOR] = variables.vendor_for(choose_offload(job).mode)
+        if job.rollout.options.in_flight == "continue":
             for_workers[variables.REQUESTS_CONTINUE] = "1"
         if config.actor_rollout_ref.model.trust_remote_code:
             for_workers[variables.TRUSTS_CODE] = "1"

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from safetensors import safe_open
 from torch import nn
 from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata
 
 from verl_sglang_fast.errors import CheckpointError
 from verl_sglang_fast.glue.verl.checkpoints.distributed import check_shards
 from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine
+from verl_sglang_fast.weight_files import each_header
 
 
 class FastTorchTitanEngine(FastEngine):
@@ -47,13 +47,7 @@ class FastAutomodelEngine(FastEngine):
         super().save_checkpoint(local_path, *args, **kwargs)
         if dist.get_rank() == 0:  # Automodel itself joins all ranks' files, so they share a file system
             folder = Path(local_path, "model")
-            _check_count(folder, sum(map(_elements_in, folder.glob("*.safetensors"))), [self.module])
-
-
-def _elements_in(shard: Path) -> int:
-    """It raises for a file that is shorter than its header says."""
-    with safe_open(shard, "pt") as file:
-        return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118  (it is no dict)
+            _check_count(folder, sum(math.prod(header.shape) for _, header in each_header(folder)), [self.module])
 
 
 def _check_count(folder: Path, saved: int, modules: Iterable[nn.Module]) -> None:
