@@ -1,4 +1,7 @@
-"""What happens to a value on its way: casts, which the copies make, and arithmetic, which the engine then does."""
+"""What happens to a value on its way: casts, which the copies make, and arithmetic, which the engine then does.
+
+The engine does it in place after the copies, if that rounds exactly alike. Gemma's norms and Mamba's `A` need this.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""PyTorch's fused AdamW, for state that lies in pinned host memory. It passes through the device in chunks."""
+"""PyTorch's fused AdamW, for state that lies in pinned host memory. It passes through the device in chunks.
+
+Chunks pass through the slots in and out at once. `memory.job` has their size and the number of slots.
+"""
 
 from __future__ import annotations
 

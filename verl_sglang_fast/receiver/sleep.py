@@ -1,4 +1,7 @@
-"""Carry across a sleep whatever shares the weights' memory and is not overwritten by the next sync."""
+"""Carry across a sleep whatever shares the weights' memory and is not overwritten by the next sync.
+
+Sleep drops only the floating-point tensors that a sync overwrites whole. So an export that loses a tensor is an error.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Each rollout rank works out, for itself alone, which rank it takes each of its bytes from."""
+"""Each rollout rank works out, for itself alone, which rank it takes each of its bytes from.
+
+Each exported tensor has a home rank, by its name's hash, which lists its shards. Bytes that an engine keeps twice are
+received once.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A trainer rank whose GPU has no engine takes the same steps as all others, with an engine that holds nothing."""
+"""A trainer rank whose GPU has no engine takes the same steps as all others, with an engine that holds nothing.
+
+It still sends its share of the weights to the other ranks.
+"""
 
 from __future__ import annotations
 

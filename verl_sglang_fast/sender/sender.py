@@ -1,4 +1,7 @@
-"""One rank of a sync: trace both models, take `direct` if it can be proved, and otherwise `stream`."""
+"""One rank of a sync: trace both models, take `direct` if it can be proved, and otherwise `stream`.
+
+The ranks agree three times in a sync, and twice in waking.
+"""
 
 from __future__ import annotations
 

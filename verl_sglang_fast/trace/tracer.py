@@ -1,4 +1,7 @@
-"""A dry run of PyTorch code that records where tracked bytes go, and reads, writes and sends none of them."""
+"""A dry run of PyTorch code that records where tracked bytes go, and reads, writes and sends none of them.
+
+Where two writes overlap, the later one wins.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Notice that a model is no longer the one that was traced.
 
-These checks run at each sync, so for an unchanged model they have no Python loop over modules or tensors.
+These checks compare objects, shapes, aliasing, the engine's addresses and any table that a dry run read. They run at
+each sync, so for an unchanged model they have no Python loop over modules or tensors.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""A private Unix socket between a trainer rank and its engine rank. Messages are typed MessagePack, never pickles."""
+"""A private Unix socket between a trainer rank and its engine rank. Messages are typed MessagePack, never pickles.
+
+An engine rank finds its trainer rank by their host and GPU. The socket checks the user and a token.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Memory that the trainer shares with the engine on the same device."""
+"""Memory that the trainer shares with the engine on the same device.
+
+Only the engine opens the other's memory, since the memory saver's cannot be shared.
+"""
 
 from __future__ import annotations
 

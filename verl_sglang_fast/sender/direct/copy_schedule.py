@@ -1,4 +1,7 @@
-"""The trainer's side of `direct`: work out the schedule once, then replay it."""
+"""The trainer's side of `direct`: work out the schedule once, then replay it.
+
+Its tables hold offsets, since offloading changes addresses.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The trainer's side of FP8 on `direct`: the readers of codes and of scales, and the maxima of split blocks."""
+"""The trainer's side of FP8 on `direct`: the readers of codes and of scales, and the maxima of split blocks.
+
+Codes and scales are made in the kernel that copies them. One all-reduce finds the maxima of blocks that span ranks.
+"""
 
 from __future__ import annotations
 
