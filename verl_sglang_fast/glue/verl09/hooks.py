@@ -25,6 +25,8 @@ from verl_sglang_fast.intercept import hydra_job, old_overrides
 if TYPE_CHECKING:
     from verl.workers.engine_workers import ActorRolloutRefWorker
 
+    from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import FastCheckpointEngine
+
 _last_prepared: list[object] = []
 
 
@@ -109,13 +111,13 @@ def _register_drivers(_: object) -> None:
 class _LazyCheckpointEngine:
     """verl only calls the class and its `build_topology`. Jobs that do neither must not load our sync."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> FastCheckpointEngine:
         return self._load()(*args, **kwargs)
 
-    def build_topology(self, *args: Any, **kwargs: Any) -> Any:
+    def build_topology(self, *args: Any, **kwargs: Any) -> object:
         return self._load().build_topology(*args, **kwargs)
 
-    def _load(self) -> Any:
+    def _load(self) -> type[FastCheckpointEngine]:
         from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import FastCheckpointEngine
 
         return FastCheckpointEngine
@@ -136,7 +138,7 @@ def _load_replica() -> type:
     return FastReplica
 
 
-def _check_before_ray_starts(verls_check: Function, *args: Any, **kwargs: Any) -> Any:
+def _check_before_ray_starts(verls_check: Function, *args: object, **kwargs: object) -> object:
     """verl has no hook for a rollout's own checks.
 
     See https://github.com/verl-project/verl/blob/v0.9.1/verl/trainer/main_ppo.py#L177
@@ -145,7 +147,7 @@ def _check_before_ray_starts(verls_check: Function, *args: Any, **kwargs: Any) -
     return verls_check(*args, **kwargs)
 
 
-def _check_at_other_entry_points(verls_run: Function, *args: Any, **kwargs: Any) -> Any:
+def _check_at_other_entry_points(verls_run: Function, *args: object, **kwargs: object) -> object:
     """The fully asynchronous trainer never validates its config, and the one-step-off one only after Ray starts.
 
     See https://github.com/verl-project/verl/blob/v0.9.1/verl/experimental/fully_async_policy/fully_async_main.py
@@ -174,7 +176,7 @@ def _prepare(config: object) -> None:
         after_import("verl.trainer.ppo.v1")(_register_drivers)
 
 
-def _prepare_the_worker(verls_init: Function, worker: ActorRolloutRefWorker, *args: Any, **kwargs: Any) -> Any:
+def _prepare_the_worker(verls_init: Function, worker: ActorRolloutRefWorker, *args: object, **kwargs: object) -> object:
     """verl shows a rollout neither its trainer nor its checkpoint engine, but the worker holds all three.
 
     See https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/engine_workers.py

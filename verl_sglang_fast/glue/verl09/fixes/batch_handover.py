@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -42,7 +42,7 @@ def balancing_plain_numbers() -> AbstractContextManager[None]:
     """verl gives its balancer a tensor, and so pays a PyTorch call for each comparison. A list gives the same parts."""
     verls_partition = seams.PARTITION.get()
 
-    def partition(workloads: Tensor | list[int], *args: Any, **kwargs: Any) -> Any:
+    def partition(workloads: Tensor | list[int], *args: object, **kwargs: object) -> object:
         return verls_partition(workloads.tolist() if isinstance(workloads, Tensor) else workloads, *args, **kwargs)
 
     return seams.PARTITION.replaced(partition)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _QUANTIZER = "_quantizer"
 """In the names of ModelOpt's modules, whose state Megatron-Bridge saves in a file of another kind."""
 
-_exported_names: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
+_exported_names: WeakKeyDictionary[MegatronCheckpointManager, list[str]] = WeakKeyDictionary()
 
 
 @functools.cache
@@ -35,7 +35,7 @@ def keep_megatron_checkpoints_whole() -> None:
 
 
 def _save_and_check(
-    verls_save: Function, manager: MegatronCheckpointManager, local_path: str, *args: Any, **kwargs: Any
+    verls_save: Function, manager: MegatronCheckpointManager, local_path: str, *args: object, **kwargs: object
 ) -> None:
     """verl marks a checkpoint, and removes older ones, in a callback. With `async_save` that runs after this call."""
     shards = _expected_shards(manager, Path(local_path))

@@ -6,7 +6,7 @@ https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/rollout/replica.py
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.glue.seam import Function, argument_of
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from verl.workers.config import RolloutConfig
 
 
-def allow_under_our_name(verls_check: Function, config: RolloutConfig, *args: Any, **kwargs: Any) -> Any:
+def allow_under_our_name(verls_check: Function, config: RolloutConfig, *args: object, **kwargs: object) -> object:
     if follow(config, "name") != ROLLOUT_NAME or not config.disaggregation.get("enabled"):
         return verls_check(config, *args, **kwargs)
     vars(config)["name"] = "sglang"  # the config is frozen
@@ -26,7 +26,7 @@ def allow_under_our_name(verls_check: Function, config: RolloutConfig, *args: An
         vars(config)["name"] = ROLLOUT_NAME
 
 
-def choose_our_replica(verls_choice: Function, *args: Any, **kwargs: Any) -> Any:
+def choose_our_replica(verls_choice: Function, *args: object, **kwargs: object) -> object:
     is_ours = argument_of("rollout", verls_choice, args, kwargs) == ROLLOUT_NAME
     if not (is_ours and argument_of("disaggregation_enabled", verls_choice, args, kwargs)):
         return verls_choice(*args, **kwargs)

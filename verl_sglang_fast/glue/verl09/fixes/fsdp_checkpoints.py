@@ -25,6 +25,7 @@ from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.log import logger
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
     from verl.utils.checkpoint.fsdp_checkpoint_manager import FSDPCheckpointManager
 
 
@@ -35,7 +36,7 @@ def keep_fsdp_checkpoints_whole() -> None:
 
 
 def _save_and_check(
-    verls_save: Function, manager: FSDPCheckpointManager, local_path: str | None, *args: Any, **kwargs: Any
+    verls_save: Function, manager: FSDPCheckpointManager, local_path: str | None, *args: object, **kwargs: object
 ) -> None:
     if local_path is None:
         return
@@ -80,7 +81,7 @@ def _names_of(model: nn.Module, only_trained: bool = False) -> list[str]:
 
 
 def _whole_state(
-    elements: dict[str, int], verls_gather: Function, model: nn.Module, **kwargs: Any
+    elements: dict[str, int], verls_gather: Function, model: nn.Module, **kwargs: object
 ) -> dict[str, Tensor]:
     """The tensors for `hf_model`. It notes in `elements` the size of each that the files must hold.
 
@@ -115,7 +116,7 @@ def _merged(model: Any, state: dict[str, Tensor]) -> nn.Module:
     return merged
 
 
-def _save_code(verls_save: Function, model: Any, *args: Any, **kwargs: Any) -> None:
+def _save_code(verls_save: Function, model: PreTrainedModel, *args: object, **kwargs: object) -> None:
     """If config.json names code that transformers' own class has replaced, this would make the rest of a save raise."""
     if model._auto_class is not None:
         verls_save(model, *args, **kwargs)

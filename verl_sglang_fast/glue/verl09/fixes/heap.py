@@ -6,7 +6,6 @@ See https://docs.python.org/3/library/gc.html#gc.freeze
 import gc
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 
 @cache
@@ -21,7 +20,7 @@ def freeze_heap() -> None:
     gc.collect()  # or Python would wait for a quarter of the old heap's count, and then have that much to scan
 
 
-def freeze_afterwards(verls_method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def freeze_afterwards(verls_method: Callable[..., object], *args: object, **kwargs: object) -> object:
     """For a worker through which the last response passes on its way to training, while all GPUs idle."""
     result = verls_method(*args, **kwargs)
     freeze_heap()

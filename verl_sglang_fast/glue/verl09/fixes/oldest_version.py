@@ -6,9 +6,12 @@ Under `in_flight=continue` the two differ. See https://github.com/verl-project/v
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast.glue.seam import Function
+
+if TYPE_CHECKING:
+    from verl.workers.rollout.replica import TokenOutput
 
 OLDEST = "min_global_steps"
 """In a response's `extra_fields`."""
@@ -17,13 +20,13 @@ _attempts: ContextVar[list[int | None]] = ContextVar("attempts")
 """The oldest version of each attempt at the present request."""
 
 
-async def note_attempt(verls_generate: Function, *args: Any, **kwargs: Any) -> Any:
+async def note_attempt(verls_generate: Function, *args: object, **kwargs: object) -> TokenOutput:
     output = await verls_generate(*args, **kwargs)
     _attempts.get([]).append(getattr(output, "extra_fields", {}).get(OLDEST))
     return output
 
 
-async def keep_oldest(verls_generate: Function, *args: Any, **kwargs: Any) -> Any:
+async def keep_oldest(verls_generate: Function, *args: object, **kwargs: object) -> TokenOutput:
     attempts: list[int | None] = []
     token = _attempts.set(attempts)
     try:

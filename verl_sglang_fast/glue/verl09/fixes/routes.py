@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import base64
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+if TYPE_CHECKING:
+    from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
 
-def with_decoded_routes(server: Any) -> Any:
+
+def with_decoded_routes(server: SGLangHttpServer) -> _Overlay:
     """verl's server actor as its `generate` should see it. SGLang's HTTP clients go on getting base64."""
     config = server.model_config.hf_config
     config = getattr(config, "text_config", None) or config
 
-    async def generate_request(*args: Any) -> AsyncIterator[dict[str, Any]]:
+    async def generate_request(*args: object) -> AsyncIterator[dict[str, Any]]:
         async for reply in server.tokenizer_manager.generate_request(*args):
             found = reply.get("meta_info", {})
             if found.get("routed_experts") is not None:  # a request that was aborted in the queue has none

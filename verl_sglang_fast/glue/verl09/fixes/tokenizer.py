@@ -5,11 +5,14 @@ See https://github.com/huggingface/transformers/pull/44801
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast.glue.seam import Function
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.import_hooks import after_import
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def use_the_models_own_tokenizer() -> None:
@@ -27,7 +30,9 @@ def _restore_what_it_imports(module: object) -> None:
         vars(module).setdefault("bytes_to_unicode", seams.BYTES_TO_UNICODE.get())
 
 
-def _join_turns_without_deepseeks_tokens(verls_create: Function, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _join_turns_without_deepseeks_tokens(
+    verls_create: Function, tokenizer: PreTrainedTokenizerBase, *args: object, **kwargs: object
+) -> object:
     if kwargs.get("hf_model_type") == "deepseek_v3" and seams.DEEPSEEK_EOS.exists:
         number = tokenizer.convert_tokens_to_ids(seams.DEEPSEEK_EOS.get())
         if number in (None, tokenizer.unk_token_id):

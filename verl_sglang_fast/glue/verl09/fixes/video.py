@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from verl_sglang_fast.glue.seam import Function
 from verl_sglang_fast.glue.verl.names import ROLLOUT, is_ours
 from verl_sglang_fast.glue.verl09 import seams
 
 
-def send_processed_video(verls_generate: Function, client: object, *args: Any, **kwargs: Any) -> Any:
+def send_processed_video(verls_generate: Function, client: object, *args: object, **kwargs: object) -> object:
     if is_ours(client, f"config.{ROLLOUT}") and seams.PROCESSED_VIDEO.exists and seams.GENERATE.exists:
         kwargs["video_data"] = kwargs.get("mm_processor_output")
     return verls_generate(client, *args, **kwargs)

@@ -126,7 +126,8 @@ def _faults(spec: JobSpec, fields: Mapping[str, Any]) -> Iterator[str]:
             f"Engines on GPUs of their own would run the base model for the whole job, because {no_adapter}. "
             "Set actor_rollout_ref.model.lora.merge=True."
         )
-    for model in spec.trainer.models.values() if spec.trainer else ():
+    models = spec.trainer.models if spec.trainer else {}
+    for model in models.values():
         if model.uses_mbridge and model.quantized_by:
             yield (
                 f"mbridge leaves the parameters that {model.quantized_by} quantizes unloaded. "

@@ -6,7 +6,6 @@ import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from math import ceil
-from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -38,7 +37,7 @@ class Edit:
     message: str
     fatal: bool = False
     """The job cannot start without it."""
-    meant: dict[str, Any] = field(default_factory=dict)
+    meant: dict[str, object] = field(default_factory=dict)
     """The settings that it makes."""
 
 
@@ -65,7 +64,9 @@ def nearest_key(config: DictConfig, key: str) -> str:
 
 
 def _keys(section: object, prefix: str = "") -> Iterator[str]:
-    for name, value in section.items() if isinstance(section, dict) else ():
+    if not isinstance(section, dict):
+        return
+    for name, value in section.items():
         if value and isinstance(value, dict):
             yield from _keys(value, f"{prefix}{name}.")
         else:
@@ -92,7 +93,9 @@ def _old_settings(config: DictConfig, trainer: TrainerSpec, line: CommandLine) -
         yield Edit(message, fatal=True, meant={f"{ROLLOUT}.mode": "async"})
     for extra, role in _EXTRAS.items():
         settings = OmegaConf.select(config, extra)
-        for name, value in settings.items() if OmegaConf.is_dict(settings) else ():
+        if not OmegaConf.is_dict(settings):
+            continue
+        for name, value in settings.items():
             today = f"{role}.megatron.override_transformer_config.{name}"
             if OmegaConf.select(config, today) is None:
                 yield Edit(f"{extra}.{name} is ignored. Write +{today}={value}.", meant={today: value})

@@ -6,7 +6,6 @@ verl would load the whole trainer first, and then say only that it knows no such
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from verl_sglang_fast.errors import ConfigError, describe, name_some
 from verl_sglang_fast.log import logger
@@ -25,7 +24,7 @@ def check_nodes_when_ray_starts(nodes_needed: int) -> None:
     rays_init = ray.init
 
     @functools.wraps(rays_init)
-    def init(*args: Any, **kwargs: Any) -> Any:
+    def init(*args: object, **kwargs: object) -> object:
         ray.init = rays_init
         context = rays_init(*args, **kwargs)
         check_nodes(nodes_needed)

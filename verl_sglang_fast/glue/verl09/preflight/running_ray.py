@@ -7,15 +7,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from verl_sglang_fast.glue.seam import Function
 from verl_sglang_fast.glue.verl09.variables import ALL
 
+if TYPE_CHECKING:
+    from ray.actor import ActorClass, ActorHandle
 
-def with_our_variables(run_ppo: Function, variables: object, *args: Any, **kwargs: Any) -> Any:
+
+def with_our_variables(run_ppo: Function, variables: object, *args: object, **kwargs: object) -> object:
     """verl's first actor gets those of ours, and all others inherit them from it."""
     if not (ray.is_initialized() and isinstance(variables, Mapping)):
         return run_ppo(*args, **kwargs)
@@ -28,15 +31,15 @@ def with_our_variables(run_ppo: Function, variables: object, *args: Any, **kwarg
 class _WithVariables:
     """Stands in for one of Ray's actor classes."""
 
-    def __init__(self, actor_class: Any, variables: dict[str, str], options: dict[str, Any]) -> None:
+    def __init__(self, actor_class: ActorClass, variables: dict[str, str], options: dict[str, Any]) -> None:
         self._actor_class = actor_class
         self._variables = variables
         self._options = options
 
-    def options(self, **options: Any) -> _WithVariables:
+    def options(self, **options: object) -> _WithVariables:
         return _WithVariables(self._actor_class, self._variables, {**self._options, **options})
 
-    def remote(self, *args: Any, **kwargs: Any) -> Any:
+    def remote(self, *args: object, **kwargs: object) -> ActorHandle:
         environment = dict(self._options.get("runtime_env") or {})
         environment["env_vars"] = {**environment.get("env_vars", {}), **self._variables}
         return self._actor_class.options(**{**self._options, "runtime_env": environment}).remote(*args, **kwargs)

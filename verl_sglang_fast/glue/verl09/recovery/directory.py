@@ -9,9 +9,12 @@ import functools
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
 
 NAME = "sglang_fast_directory"
 
@@ -53,10 +56,11 @@ class Directory:
         Beside standalone replicas, those on the trainer's GPUs may pause for good at any time.
         """
         standalone = any(entry.is_standalone for entry in self._entries.values())
-        return {
-            replica: entry.name if entry.opened > entry.failed and entry.is_standalone == standalone else None
-            for replica, entry in self._entries.items()
-        }
+        names = {}
+        for replica, entry in self._entries.items():
+            can_take = entry.opened > entry.failed and entry.is_standalone == standalone
+            names[replica] = entry.name if can_take else None
+        return names
 
     def prompts_lost_often(self, starts: list[tuple[str, int]], times: int) -> list[str]:
         counts = Counter(request for start in starts for request in self._lost[start])
@@ -64,10 +68,10 @@ class Directory:
 
 
 @functools.cache
-def directory_of(job_id: str) -> Any:
+def directory_of(job_id: str) -> ActorHandle:
     """It starts the actor, which lasts as long as this process."""
     return ray.remote(Directory).options(name=NAME, num_cpus=0, get_if_exists=True).remote()
 
 
-def directory() -> Any:
+def directory() -> ActorHandle:
     return directory_of(ray.get_runtime_context().get_job_id())

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 
@@ -28,32 +28,40 @@ if TYPE_CHECKING:
     from ray.actor import ActorHandle
     from verl.checkpoint_engine.base import CheckpointEngineManager
 
+    from verl_sglang_fast.glue.verl09.recovery.replica import LastingReplica
     from verl_sglang_fast.glue.verl09.rollout.adapter import ReplicaInfo
     from verl_sglang_fast.glue.verl09.rollout.replica import FastReplica
 
-SyncOnce = Callable[[Any], Awaitable[Any]]
+SyncOnce = Callable[["CheckpointEngineManager"], Awaitable[object]]
 """Given a manager, it syncs that manager's replicas."""
 
 _POLL_S = 0.05
 _TRAINER_WAITS_S = 10.0
 """A trainer that has had no call for so long is waiting for samples, and is not on its way to a sync."""
-_groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+_groups: weakref.WeakKeyDictionary[CheckpointEngineManager, Group] = weakref.WeakKeyDictionary()
 
 
 def group_of(manager: CheckpointEngineManager) -> Group:
     if manager not in _groups:
-        _groups[manager] = (BesideTrainer if manager.backend == "naive" else Apart)(manager)
+        kind = BesideTrainer if manager.backend == "naive" else Apart
+        _groups[manager] = kind(manager)
     return _groups[manager]
 
 
-def keeper_of(replica: Any) -> tuple[Group, Keeper] | None:
+def keeper_of(replica: LastingReplica) -> tuple[Group, Keeper] | None:
     """None before its first sync, and in a process that does not sync it."""
-    return next(((group, group.keepers[replica]) for group in _groups.values() if replica in group.keepers), None)
+    for group in _groups.values():
+        if replica in group.keepers:
+            return group, group.keepers[replica]
+    return None
 
 
 def dead_worker() -> str | None:
     """After an error, which a surviving rank may have raised first."""
-    return find_dead({name: worker for group in _groups.values() for name, worker in group.workers_by_name().items()})
+    workers: dict[str, ActorHandle] = {}
+    for group in _groups.values():
+        workers.update(group.workers_by_name())
+    return find_dead(workers)
 
 
 def count_restarts() -> int:
@@ -75,7 +83,7 @@ class Group:
         repeat("workers", self._manager, WorkerWatch(self.workers_by_name).look)
         repeat("syncs", self._manager, self._sync_if_none_is_left)
 
-    async def update(self, version: int | None, sync: SyncOnce) -> Any:
+    async def update(self, version: int | None, sync: SyncOnce) -> object:
         """Sync all replicas that are up, and let the new ones generate."""
         manager = self._manager()
         assert manager is not None
@@ -99,7 +107,7 @@ class Group:
 
     async def _sync_survivors(
         self, manager: CheckpointEngineManager, sync: SyncOnce
-    ) -> tuple[Any, dict[Keeper, Start]]:
+    ) -> tuple[object, dict[Keeper, Start]]:
         raise NotImplementedError
 
     async def _sync_at_once(self, sync: SyncOnce) -> None:
@@ -166,7 +174,7 @@ class BesideTrainer(Group):
 
     async def _sync_survivors(
         self, manager: CheckpointEngineManager, sync: SyncOnce
-    ) -> tuple[Any, dict[Keeper, Start]]:
+    ) -> tuple[object, dict[Keeper, Start]]:
         if self._told is None:
             self._told = {keeper: keeper.start for keeper in self._members}
         while True:
@@ -194,7 +202,10 @@ class BesideTrainer(Group):
         self.has_the_gpus = False
         for keeper in self._members:
             keeper.allow_start(False)
-        _wait_until(lambda: all(keeper.is_settled for keeper in self._members))
+        _wait_until(self._all_are_settled)
+
+    def _all_are_settled(self) -> bool:
+        return all(keeper.is_settled for keeper in self._members)
 
     def _tell_workers(self, traces: bool) -> None:
         self._told = told = self._up()
@@ -221,9 +232,9 @@ class Apart(Group):
 
     async def _sync_survivors(
         self, manager: CheckpointEngineManager, sync: SyncOnce
-    ) -> tuple[Any, dict[Keeper, Start]]:
+    ) -> tuple[object, dict[Keeper, Start]]:
         while True:
-            _wait_until(lambda: any(each.is_serving for each in self._members) or self._all_wait_for_weights())
+            _wait_until(self._can_sync)
             up = self._up()
             if not up:
                 continue
@@ -239,6 +250,9 @@ class Apart(Group):
             except EngineLost as error:
                 rollout_ranks = [worker for replica in taking_part.replicas for worker in replica.workers]
                 _blame(getattr(error, "cause", error), up, [*self._trainers, *rollout_ranks])
+
+    def _can_sync(self) -> bool:
+        return any(each.is_serving for each in self._members) or self._all_wait_for_weights()
 
     def _may_sync_at_once(self) -> bool:
         return trainer_calls.count == self._calls_at_sync or trainer_calls.idle_s() > _TRAINER_WAITS_S

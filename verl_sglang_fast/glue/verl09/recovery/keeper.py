@@ -181,8 +181,10 @@ class Keeper:
         while fault is None and not launching.done():
             time.sleep(PROBE_EVERY_S / 4)
             fault = find_fault(start.servers, self._options.timeout_s)
-        if fault is None and (error := launching.exception()):
-            fault = f"it could not start: {describe(getattr(error, 'cause', error))}"
+        if fault is None:
+            error = launching.exception()
+            if error:
+                fault = f"it could not start: {describe(getattr(error, 'cause', error))}"
         if fault is None:
             start.infos = launching.result()
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import ray
 from ray.exceptions import RayActorError
@@ -76,7 +76,7 @@ class Server:
         self.health = health
         return None
 
-    def on_its_node(self, function: Callable[..., object], *args: object) -> Any:
+    def on_its_node(self, function: Callable[..., object], *args: object) -> ray.ObjectRef:
         there = NodeAffinitySchedulingStrategy(self.health.node, soft=False)
         return _call.options(scheduling_strategy=there).remote(function, *args)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangReplica
 
@@ -32,7 +31,7 @@ class LastingReplica(SGLangReplica):
     async def wake_up(self) -> None:
         await self._unless_lost(super().wake_up)
 
-    async def abort_all_requests(self, *args: Any, **kwargs: Any) -> None:
+    async def abort_all_requests(self, *args: object, **kwargs: object) -> None:
         self._note_pause(True)
         await self._unless_lost(functools.partial(super().abort_all_requests, *args, **kwargs))
 
@@ -53,7 +52,7 @@ class LastingReplica(SGLangReplica):
     async def clear_kv_cache(self) -> None:
         await self._unless_lost(super().clear_kv_cache)
 
-    async def start_profile(self, **kwargs: Any) -> None:
+    async def start_profile(self, **kwargs: object) -> None:
         await self._unless_lost(functools.partial(super().start_profile, **kwargs))
 
     async def stop_profile(self) -> None:
@@ -61,7 +60,10 @@ class LastingReplica(SGLangReplica):
 
     async def _unless_lost(self, call: Callable[[], Awaitable[object]]) -> None:
         found = keeper_of(self)
-        await (found[1].unless_lost(call) if found else call())
+        if found:
+            await found[1].unless_lost(call)
+        else:
+            await call()
 
     def _note_pause(self, is_paused: bool) -> None:
         found = keeper_of(self)

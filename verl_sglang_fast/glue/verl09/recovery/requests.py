@@ -18,6 +18,7 @@ from verl_sglang_fast.glue.verl.names import ROLLOUT, is_ours
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
+    from verl.workers.rollout.replica import TokenOutput
 
 _POLL_S = 0.25
 _SHUNNED_S = 5.0
@@ -25,12 +26,15 @@ _SHUNNED_S = 5.0
 _TOKENS_SHOWN = 16
 
 
-async def acquire_lasting_server(verls_acquire: Function, client: object, *args: Any, **kwargs: Any) -> Any:
+async def acquire_lasting_server(
+    verls_acquire: Function, client: object, *args: object, **kwargs: object
+) -> tuple[str, ActorHandle | _LastingServer]:
     acquired = await verls_acquire(client, *args, **kwargs)
     if not is_ours(client, f"config.{ROLLOUT}"):
         return acquired
     server_id, server = acquired
-    return server_id, _LastingServer(server, str(args[0] if args else kwargs["request_id"]))
+    request_id = args[0] if args else kwargs["request_id"]
+    return server_id, _LastingServer(server, str(request_id))
 
 
 class _LastingServer:
@@ -42,10 +46,10 @@ class _LastingServer:
         self._sample = sample
         self.generate = self
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._server, name)
 
-    async def remote(self, *, request_id: str, **arguments: Any) -> Any:
+    async def remote(self, *, request_id: str, **arguments: Any) -> TokenOutput:
         from ray.exceptions import RayActorError
 
         server = self._server
@@ -67,7 +71,8 @@ class _LastingServer:
         shunned_until = time.monotonic() + _SHUNNED_S
         while True:
             shunned = lost if time.monotonic() < shunned_until else None
-            found = [(replica, name) for replica, name in (await _substitutes()).items() if name and replica != shunned]
+            substitutes = await _substitutes()
+            found = [(replica, name) for replica, name in substitutes.items() if name and replica != shunned]
             if found:  # all turns of a conversation take the same one, which has their prefix
                 return _server_called(*found[zlib.crc32(self._sample.encode()) % len(found)])
             await asyncio.sleep(_POLL_S)
@@ -88,7 +93,7 @@ def _ask(loop: asyncio.AbstractEventLoop, period: int) -> asyncio.Future[dict[st
 
 
 @functools.cache
-def _directory() -> Any:
+def _directory() -> ActorHandle:
     import ray
 
     from verl_sglang_fast.glue.verl09.recovery.directory import NAME

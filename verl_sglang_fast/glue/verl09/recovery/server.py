@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
 from verl.workers.rollout.replica import TokenOutput
@@ -16,13 +16,16 @@ from verl_sglang_fast.glue.verl09.recovery.probes import Health
 from verl_sglang_fast.glue.verl09.rollout.server import FastHttpServer
 from verl_sglang_fast.processes import EngineProcesses
 
+if TYPE_CHECKING:
+    from ray.actor import ActorClass, ActorHandle
+
 _PROBES = "probes"
 """A thread of their own, so that they wait neither for a launch nor behind requests."""
 _REFRESH_S = 60.0
 
 
 class WatchedHttpServer(FastHttpServer):
-    def __init__(self, stored: list[Any]) -> None:
+    def __init__(self, stored: list[ray.ObjectRef]) -> None:
         super().__init__(**ray.get(stored[0]))
         self._processes = EngineProcesses.of_this_server()
         self._refreshed_at = 0.0
@@ -35,7 +38,7 @@ class WatchedHttpServer(FastHttpServer):
         await self._launch(master_address, master_port, {})
         self._is_open = True
 
-    async def launch_again(self, master_address: str | None, master_port: int | None, sizes: dict[str, Any]) -> None:
+    async def launch_again(self, master_address: str | None, master_port: int | None, sizes: dict[str, object]) -> None:
         """It generates only after `open`."""
         await self._launch(master_address, master_port, sizes)
 
@@ -47,7 +50,7 @@ class WatchedHttpServer(FastHttpServer):
             self.global_steps = version
         self._is_open = True
 
-    async def generate(self, *args: Any, **kwargs: Any) -> TokenOutput:
+    async def generate(self, *args: object, **kwargs: object) -> TokenOutput:
         if not self._is_open:
             raise EngineLost("this engine has been restarted, and has no weights yet")
         return await super().generate(*args, **kwargs)
@@ -64,7 +67,7 @@ class WatchedHttpServer(FastHttpServer):
         stopped = [f"{process} is stopped" for process in processes.stopped()]
         return Health(context.get_actor_name(), context.get_node_id(), processes, ended, stopped, self._silent_s(now))
 
-    async def _launch(self, master_address: str | None, master_port: int | None, sizes: dict[str, Any]) -> None:
+    async def _launch(self, master_address: str | None, master_port: int | None, sizes: dict[str, object]) -> None:
         await self.launch_with(master_address, master_port, sizes)
         self._is_launched = True
 
@@ -86,16 +89,16 @@ class ServerClass:
     """
 
     restarts: bool
-    stored: list[Any]
-    chosen: dict[str, Any] | None = None
+    stored: list[ray.ObjectRef]
+    chosen: dict[str, object] | None = None
 
-    def options(self, **chosen: Any) -> ServerClass:
+    def options(self, **chosen: object) -> ServerClass:
         return ServerClass(self.restarts, self.stored, chosen)
 
-    def remote(self, **arguments: Any) -> Any:
+    def remote(self, **arguments: object) -> ActorHandle:
         self.stored.append(ray.put(arguments))
         chosen = {**(self.chosen or {}), "max_restarts": -1 if self.restarts else 0}
         return _Actor.options(**chosen).remote(self.stored[-1:])
 
 
-_Actor: Any = ray.remote(concurrency_groups={_PROBES: 2})(WatchedHttpServer)
+_Actor: ActorClass = ray.remote(concurrency_groups={_PROBES: 2})(WatchedHttpServer)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from typing import Any
 
 import ray
 
@@ -28,7 +27,7 @@ class TrainerCalls:
         """The last call was for a checkpoint."""
         self.refusal: str | None = None
         """Once it is set, only a save may start."""
-        self._pending: list[Any] = []
+        self._pending: list[ray.ObjectRef] = []
         self._busy_at = time.monotonic()
 
     def idle_s(self) -> float:
@@ -41,7 +40,9 @@ class TrainerCalls:
         finally:
             self.lock.release()
 
-    def start(self, verls_execute: Function, group: object, method_name: str, *args: Any, **kwargs: Any) -> Any:
+    def start(
+        self, verls_execute: Function, group: object, method_name: str, *args: object, **kwargs: object
+    ) -> list[ray.ObjectRef]:
         with self.lock:
             self.is_saving = "save_checkpoint" in method_name
             if self.refusal and not self.is_saving:

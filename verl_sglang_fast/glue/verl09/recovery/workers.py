@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 from ray.exceptions import RayActorError
@@ -23,7 +23,7 @@ class WorkerWatch:
 
     def __init__(self, workers_by_name: Callable[[], Mapping[str, ActorHandle]]) -> None:
         self._workers_by_name = workers_by_name
-        self._pings: dict[Any, str] = {}
+        self._pings: dict[ray.ObjectRef, str] = {}
         self._pinged_at = 0.0
 
     def look(self) -> None:
@@ -41,11 +41,11 @@ def find_dead(workers: Mapping[str, ActorHandle]) -> str | None:
     return _take_answers(_ping(workers), _ANSWER_S)
 
 
-def _ping(workers: Mapping[str, ActorHandle]) -> dict[Any, str]:
+def _ping(workers: Mapping[str, ActorHandle]) -> dict[ray.ObjectRef, str]:
     return {worker.__ray_ready__.remote(): name for name, worker in workers.items()}
 
 
-def _take_answers(pings: dict[Any, str], timeout_s: float) -> str | None:
+def _take_answers(pings: dict[ray.ObjectRef, str], timeout_s: float) -> str | None:
     answered = ray.wait(list(pings), num_returns=len(pings), timeout=timeout_s)[0] if pings else []
     for ping in answered:
         name = pings.pop(ping)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from ray.actor import ActorHandle
@@ -85,7 +85,7 @@ class FastServerAdapter(ServerAdapter):
 
     sleep_level: int
 
-    def __init__(self, config: RolloutConfig, model_config: HFModelConfig, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: RolloutConfig, model_config: HFModelConfig, *args: object, **kwargs: object) -> None:
         # For an FP8 rollout verl marks this config as quantized. The trainer shares it, and saves it beside bf16.
         fields = vars(getattr(model_config, "hf_config", None) or SimpleNamespace())
         before = dict(fields)
@@ -214,7 +214,10 @@ class FastServerAdapter(ServerAdapter):
             self._connection.client.release(["kv_cache"] if self.sleep_level == 1 else ["kv_cache", "weights"])
 
     async def update_weights(
-        self, weights: Weights | AsyncIterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **kwargs: Any
+        self,
+        weights: Weights | AsyncIterable[tuple[str, torch.Tensor]],
+        global_steps: int | None = None,
+        **kwargs: object,
     ) -> None:
         if not self.spec.frees_cache:  # then verl does not call `resume`
             self._make_room([])
@@ -279,7 +282,7 @@ class FastServerAdapter(ServerAdapter):
             self._offloader.before_sync(self._connection.group, to_sync, sum(waking.values()) + replica.activations)
 
     async def _update(
-        self, weights: Weights | AsyncIterable[tuple[str, torch.Tensor]], global_steps: int | None, **kwargs: Any
+        self, weights: Weights | AsyncIterable[tuple[str, torch.Tensor]], global_steps: int | None, **kwargs: object
     ) -> None:
         started = time.perf_counter()
         connection = self._connection

@@ -62,7 +62,7 @@ class _Joined(NamedTuple):
 class FastCheckpointEngine(CheckpointEngine):
     """verl makes one in each trainer worker and in each rollout worker, and tells it of neither model."""
 
-    def __init__(self, bucket_size: int, is_master: bool = False, **_: Any) -> None:
+    def __init__(self, bucket_size: int, is_master: bool = False, **_: object) -> None:
         """Our budget sizes the bucket."""
         self._is_master = is_master
         self._trainer: Callable[[], Trainer | NotDirect] | None = None
@@ -96,7 +96,7 @@ class FastCheckpointEngine(CheckpointEngine):
         self, engine: Engine, replica: Replica, quantizer: Quantizer | None, serves_adapter: bool = False
     ) -> None:
         self._trainer = lambda: NO_TRAINER
-        self._export_adapter = (lambda: ((), None)) if serves_adapter else None
+        self._export_adapter = _export_nothing if serves_adapter else None
         self._engine = engine
         self._replica = replica
         self._quantizer = quantizer
@@ -106,7 +106,7 @@ class FastCheckpointEngine(CheckpointEngine):
             except SyncError:
                 logger.warning("sglang_fast: this GPU has no room for staging_mb=%s", replica.options.staging_mb)
 
-    def prepare(self) -> dict[str, Any]:
+    def prepare(self) -> dict[str, object]:
         if self._trainer is None:
             raise SyncError(
                 "this worker has neither a trainer nor a rollout of ours. Custom workers must call verl's init_model, "
@@ -117,12 +117,13 @@ class FastCheckpointEngine(CheckpointEngine):
     @classmethod
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
-    ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+    ) -> tuple[dict[str, list[object]], dict[str, list[object]]]:
         trainer_ranks = actor_wg_world_size
         rollout_ranks = rollout_world_size
         replicas: list[Replica] = [each["replica"] for each in metadata[trainer_ranks:]]
         # Each replica has had its own budget, and all must use one bucket.
-        tightest = min((replica.options for replica in replicas), key=lambda options: options.bucket_bytes)
+        all_options = [replica.options for replica in replicas]
+        tightest = min(all_options, key=lambda options: options.bucket_bytes)
         meeting = Meeting(metadata[0]["url"], uuid.uuid4().hex, trainer_ranks, rollout_ranks, tightest)
         return (
             {"rank": list(range(trainer_ranks)), "meeting": [meeting] * trainer_ranks},
@@ -210,6 +211,10 @@ class FastCheckpointEngine(CheckpointEngine):
         if joined is not None:
             joined.group.close()
             joined.sender.close()
+
+
+def _export_nothing() -> tuple[Weights, None]:
+    return (), None
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl.workers.rollout.sglang_rollout.sglang_pd_replica import SGLangPDReplica
 
@@ -13,9 +13,12 @@ from verl_sglang_fast.glue.verl09.recovery.probes import Server
 from verl_sglang_fast.glue.verl09.rollout.adapter import ReplicaInfo
 from verl_sglang_fast.glue.verl09.rollout.replica import FastReplica
 
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
 
 class FastPDReplica(FastReplica, SGLangPDReplica):
-    def engines(self, rollout: RolloutSpec) -> list[tuple[Any, range]]:
+    def engines(self, rollout: RolloutSpec) -> list[tuple[ActorHandle, range]]:
         """verl keeps each of these engines on one node, so each has one server."""
         bounds = pairwise(accumulate(rollout.disaggregated_sizes, initial=0))
         return [(server, range(*ends)) for server, ends in zip(self.servers, bounds, strict=True)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import ray
 from ray.exceptions import RayActorError
@@ -19,6 +19,9 @@ from verl_sglang_fast.glue.verl09.rollout.adapter import Switch
 from verl_sglang_fast.glue.verl09.rollout.workers import last_switch
 from verl_sglang_fast.memory.job import GIB
 
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
 _synced: list[object] = []
 """The replicas of the last standalone sync, until its metrics are logged."""
 _slept: set[object] = set()
@@ -29,10 +32,10 @@ _slept: set[object] = set()
 class TimedReplica(Protocol):
     """One of ours."""
 
-    workers: list[Any]
+    workers: list[ActorHandle]
     rollout_mode: RolloutMode
     sleep_s: float
-    server_handle: Any
+    server_handle: ActorHandle
 
     def is_away(self) -> bool: ...
 
@@ -62,7 +65,9 @@ def _log_with_verls_records() -> None:
     """
 
     @seams.LOG_METRICS.wrap
-    def add_ours(verls_log: Function, tracking: object, data: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def add_ours(
+        verls_log: Function, tracking: object, data: dict[str, Any], *args: object, **kwargs: object
+    ) -> object:
         if _synced:
             data = {**data, **take_step_metrics(_synced)}
         elif _slept and "timing_s/step" in data:
@@ -87,9 +92,8 @@ def step_metrics(replicas: Sequence[object], update_s: float | None = None) -> d
         "restarts": count_restarts(),
     }
     if ours[0].rollout_mode == RolloutMode.STANDALONE:
-        figures["pause_s"] = max(
-            map(_pause_in, [replica.server_handle.take_longest_pause.remote() for replica in ours])
-        )
+        pauses = [replica.server_handle.take_longest_pause.remote() for replica in ours]
+        figures["pause_s"] = max(map(_pause_in, pauses))
         figures["delta"] = int(report is not None and report.changed is not None)
     if report:
         figures.update(bytes=report.nbytes, proved=int(report.proved))
@@ -107,7 +111,7 @@ def step_metrics(replicas: Sequence[object], update_s: float | None = None) -> d
     return {f"{ROLLOUT_NAME}/{name}": value for name, value in figures.items()}
 
 
-def _pause_in(answer: Any) -> float:
+def _pause_in(answer: ray.ObjectRef) -> float:
     try:
         return float(ray.get(answer))
     except RayActorError:

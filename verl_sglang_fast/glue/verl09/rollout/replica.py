@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from omegaconf import DictConfig
@@ -37,17 +38,18 @@ if TYPE_CHECKING:
     from ray.actor import ActorHandle
     from verl.checkpoint_engine.base import CheckpointEngineWorker
     from verl.single_controller.ray import RayWorkerGroup
+    from verl.workers.config import RolloutConfig
 
-_tunings: WeakKeyDictionary[Any, asyncio.Future[Tuning]] = WeakKeyDictionary()
+_tunings: WeakKeyDictionary[RayWorkerGroup, asyncio.Future[Tuning]] = WeakKeyDictionary()
 """The replicas of one trainer are tuned together, since they must agree on the bucket."""
 
 take_over_updates()  # here, since verl may hand a replica to another process, which then only imports this module
 
 
 class FastReplica(LastingReplica):
-    config: Any
+    config: RolloutConfig
 
-    def __init__(self, replica_rank: int, config: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, replica_rank: int, config: RolloutConfig | DictConfig, *args: object, **kwargs: object) -> None:
         super().__init__(replica_rank, config, *args, **kwargs)
         self.server_class = ServerClass(restarts=self._gets_syncs, stored=[])
         self.sleep_s = 0.0
@@ -61,7 +63,7 @@ class FastReplica(LastingReplica):
         """By each engine's ranks."""
         root = config._get_root() if isinstance(config, DictConfig) else None
         self._job = root if isinstance(root, DictConfig) and "actor_rollout_ref" in root else None
-        self._trainer: Any = None
+        self._trainer: RayWorkerGroup | None = None
         self._prefetches = self._fetches_actor = self._syncs_each_step = False
 
     async def init_hybrid(self, worker_group: RayWorkerGroup) -> None:
@@ -100,7 +102,7 @@ class FastReplica(LastingReplica):
             if block and speaks:
                 log_block(START_UP, block)
 
-    def engines(self, rollout: RolloutSpec) -> list[tuple[Any, range]]:
+    def engines(self, rollout: RolloutSpec) -> list[tuple[ActorHandle, range]]:
         """For each, the actor that takes its requests, and its ranks."""
         return [(self.server_handle, range(rollout.engine_size))]
 
@@ -159,8 +161,12 @@ class FastReplica(LastingReplica):
         if self.continues_requests:
             await self._unless_lost(lambda: self.server_handle.admit_new_requests.remote(has_new_weights))
             return
+
+        def set_version() -> Awaitable[object]:
+            return asyncio.gather(*(server.set_global_steps.remote(version) for server in self.servers))
+
         if has_new_weights and version is not None:
-            await self._unless_lost(lambda: asyncio.gather(*(s.set_global_steps.remote(version) for s in self.servers)))
+            await self._unless_lost(set_version)
         await self.resume_generation()
 
     @property
@@ -216,7 +222,7 @@ class FastReplica(LastingReplica):
         return await _tunings[self._trainer]
 
 
-def _connect_trainer(actor: object, info: ReplicaInfo) -> Any:
+def _connect_trainer(actor: object, info: ReplicaInfo) -> dict[str, str]:
     """verl does not show the trainer to the adapter, but the worker holds both."""
     worker = rollout_worker(actor)
     trainers = trainers_by_role(actor)
@@ -231,7 +237,7 @@ def _after_sleep(actor: object, fetch_actor: bool) -> None:
     rollout_worker(actor).rollout.after_sleep(fetch_actor)
 
 
-def _connect_checkpoint_engine(actor: CheckpointEngineWorker, info: ReplicaInfo) -> Any:
+def _connect_checkpoint_engine(actor: CheckpointEngineWorker, info: ReplicaInfo) -> dict[str, str] | None:
     if isinstance(actor.checkpoint_engine, FastCheckpointEngine):
         actor.server_adapter.attach(actor.checkpoint_engine, info)
         return {"path": "by our checkpoint engine, which traces and plans at the first sync"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl.utils.device import get_visible_devices_keyword
 from verl.workers.rollout.replica import RolloutMode, TokenOutput
@@ -27,6 +27,9 @@ from verl_sglang_fast.glue.verl09.fixes.routes import with_decoded_routes
 from verl_sglang_fast.glue.verl09.rollout.workers import gpus_of
 from verl_sglang_fast.memory.job import GIB
 
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
+
 LAUNCH_KEY = "_sglang_fast_launch"
 """verl builds this actor itself, so the replica's decisions travel in `rollout.custom`."""
 
@@ -41,7 +44,7 @@ class _ServerArgsFactory:
 
     sleep: str
 
-    def __call__(self, **arguments: Any) -> Any:
+    def __call__(self, **arguments: object) -> ServerArgs:
         # verl forces the backup on, after it has merged engine_kwargs: https://github.com/verl-project/verl/pull/3860
         arguments["enable_weights_cpu_backup"] = self.sleep == "backup"
         arguments["enable_draft_weights_cpu_backup"] = self.sleep != "keep"  # a draft is small, and keeps its own
@@ -49,7 +52,7 @@ class _ServerArgsFactory:
 
 
 class FastHttpServer(SGLangHttpServer):
-    rollout_mode: Any
+    rollout_mode: RolloutMode
     global_steps: int | None
     _requests: Requests | None = None
     """Only where the engine has GPUs of its own."""
@@ -57,7 +60,7 @@ class FastHttpServer(SGLangHttpServer):
     async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
         await self.launch_with(master_address, master_port, {})
 
-    async def launch_with(self, master_address: str | None, master_port: int | None, sizes: dict[str, Any]) -> None:
+    async def launch_with(self, master_address: str | None, master_port: int | None, sizes: dict[str, object]) -> None:
         """`sizes` are SGLang's arguments that take the place of the budget's."""
         launch = await self.config.custom[LAUNCH_KEY].launch(self.workers)
         engine_kwargs = self.config.engine_kwargs
@@ -80,7 +83,7 @@ class FastHttpServer(SGLangHttpServer):
             self._requests = Requests(self.tokenizer_manager, keeps_cache=launch.options.in_flight == "continue")
         freeze_heap()
 
-    async def generate(self, *args: Any, **kwargs: Any) -> TokenOutput:
+    async def generate(self, *args: object, **kwargs: object) -> TokenOutput:
         server = with_decoded_routes(self) if self.config.enable_rollout_routing_replay else self
         if self._requests is None:
             return await SGLangHttpServer.generate(server, *args, **kwargs)
@@ -110,9 +113,12 @@ class FastHttpServer(SGLangHttpServer):
     async def sleep(self) -> None:
         if self.config.free_cache_engine:
             await self._wait_until_idle()
-        await (self.release_kv_cache() if self._keeps_weights else super().sleep())
+        if self._keeps_weights:
+            await self.release_kv_cache()
+        else:
+            await super().sleep()
 
-    async def abort_all_requests(self, *args: Any, **kwargs: Any) -> None:
+    async def abort_all_requests(self, *args: object, **kwargs: object) -> None:
         if self._requests is not None:
             self._requests.begin_pause()
         if self.node_rank == 0 and is_available(sglang.QUICK_ABORT):
@@ -126,8 +132,10 @@ class FastHttpServer(SGLangHttpServer):
             self._requests.note_progress()
 
     async def wake_up(self) -> None:
-        keeps = self._keeps_weights and self.rollout_mode == RolloutMode.COLOCATED
-        await (self.resume_kv_cache() if keeps else super().wake_up())
+        if self._keeps_weights and self.rollout_mode == RolloutMode.COLOCATED:
+            await self.resume_kv_cache()
+        else:
+            await super().wake_up()
 
     async def allocated(self) -> tuple[int, int, int]:
         """One rank's bytes: its weights and its cache, to a hundredth of a GiB, and its token table."""

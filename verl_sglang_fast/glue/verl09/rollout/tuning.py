@@ -47,7 +47,7 @@ class Tuning:
         launches = [outcome.launch(self.numbers[worker._actor_id]) for worker in workers]
         return min(launches, key=lambda launch: launch.arguments["mem_fraction_static"])
 
-    async def same_sizes(self, workers: list[ActorHandle], free: int, tokens: int) -> dict[str, Any]:
+    async def same_sizes(self, workers: list[ActorHandle], free: int, tokens: int) -> dict[str, float]:
         """SGLang's arguments for as large an engine as the first, which had that many tokens of KV cache.
 
         Its fraction is of the memory that is `free` as it starts, and the trainer has grown since.
@@ -69,16 +69,15 @@ async def tune(spec: JobSpec, workers: list[ActorHandle]) -> Tuning:
     node, gpu = locations[0]
     variables = {**dict.fromkeys(get_platform().ray_noset_envvars(), "1"), get_visible_devices_keyword(): gpu}
     # A process of its own, since measuring replaces SGLang's global state. It ends with the call, and frees the GPU.
-    return Tuning(
-        ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_decide)
-        .options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False), runtime_env={"env_vars": variables})
-        .remote(spec, snapshots),
-        {worker._actor_id: rank // spec.rollout.engine_size for rank, worker in enumerate(workers)},
-        {
-            worker._actor_id: snapshot.free or snapshot.total
-            for worker, snapshot in zip(workers, snapshots, strict=True)
-        },
-    )
+    task = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_decide)
+    there = NodeAffinitySchedulingStrategy(node, False)
+    outcome = task.options(scheduling_strategy=there, runtime_env={"env_vars": variables}).remote(spec, snapshots)
+    numbers = {}
+    free = {}
+    for rank, (worker, snapshot) in enumerate(zip(workers, snapshots, strict=True)):
+        numbers[worker._actor_id] = rank // spec.rollout.engine_size
+        free[worker._actor_id] = snapshot.free or snapshot.total
+    return Tuning(outcome, numbers, free)
 
 
 def _snapshot(actor: object, with_trainer: bool) -> tuple[GpuSnapshot, tuple[str, str]]:

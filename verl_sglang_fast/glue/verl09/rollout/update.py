@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast, runtime_checkable
 from weakref import WeakKeyDictionary
 
 from verl.utils.ray_utils import auto_await
@@ -22,12 +22,14 @@ from verl_sglang_fast.glue.verl09.rollout.metrics import note_standalone_sync
 from verl_sglang_fast.sender.apart import Way
 
 if TYPE_CHECKING:
+    from ray import ActorID
     from ray.actor import ActorHandle
     from verl.checkpoint_engine.base import CheckpointEngineManager
+    from verl.single_controller.ray import RayWorkerGroup
 
 T = TypeVar("T")
 
-_members: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+_members: WeakKeyDictionary[RayWorkerGroup, list[tuple[ActorID, int]]] = WeakKeyDictionary()
 """For a trainer's worker group, the engines with which it has formed its group."""
 
 
@@ -54,12 +56,12 @@ def take_over_updates() -> None:
     verls_update = seams.UPDATE_REPLICAS.get()
     restarts_replicas = is_available(seams.RESTARTS)
 
-    async def update_weights(manager: CheckpointEngineManager, *args: Any, **kwargs: Any) -> Any:
+    async def update_weights(manager: CheckpointEngineManager, *args: object, **kwargs: object) -> object:
         if not (manager.replicas and all(isinstance(each, ReplicaApart) for each in manager.replicas)):
             return await verls_update(manager, *args, **kwargs)
         version = argument_of("global_steps", verls_update, (manager, *args), kwargs)
 
-        async def sync(manager: CheckpointEngineManager) -> Any:
+        async def sync(manager: CheckpointEngineManager) -> object:
             if manager.backend != ROLLOUT_NAME:
                 return await verls_update(manager, *args, **kwargs)
             if _members.get(manager.actor_wg) == _engines(manager) and await update_beside_requests(manager, version):
@@ -71,7 +73,9 @@ def take_over_updates() -> None:
             await _on_all_ranks(manager, "remember")
             return metrics
 
-        return await (group_of(manager).update(version, sync) if restarts_replicas else sync(manager))
+        if restarts_replicas:
+            return await group_of(manager).update(version, sync)
+        return await sync(manager)
 
     seams.UPDATE_REPLICAS.set(auto_await(update_weights))  # not `wrap`: `auto_await` looks at its caller's frame
 
@@ -103,7 +107,7 @@ async def _commit(replica: ReplicaApart, version: int | None) -> None:
     await replica.go_on(version, any(await asyncio.gather(*calls)))
 
 
-async def _on_all_ranks(manager: CheckpointEngineManager, method: str, *args: object) -> Any:
+async def _on_all_ranks(manager: CheckpointEngineManager, method: str, *args: object) -> object:
     """Call a collective method of `FastCheckpointEngine`, on whose result all ranks agree."""
     ranks = manager.actor_wg.world_size
     calls = manager.actor_wg.execute_checkpoint_engine(*([each] * ranks for each in (method, *args)))
@@ -111,7 +115,7 @@ async def _on_all_ranks(manager: CheckpointEngineManager, method: str, *args: ob
     return (await asyncio.gather(*calls))[0]
 
 
-def _keep_our_group(verls_build: Function, manager: CheckpointEngineManager, *args: Any, **kwargs: Any) -> None:
+def _keep_our_group(verls_build: Function, manager: CheckpointEngineManager, *args: object, **kwargs: object) -> None:
     """verl builds the group at every sync. For us that would mean to trace, plan and prove again."""
     if any(isinstance(replica, ReplicaApart) for replica in manager.replicas):
         note_standalone_sync(manager.replicas)
@@ -128,7 +132,7 @@ def _workers(manager: CheckpointEngineManager) -> list[ActorHandle]:
     return [worker for replica in manager.replicas for worker in replica.workers]
 
 
-def _engines(manager: CheckpointEngineManager) -> list[Any]:
+def _engines(manager: CheckpointEngineManager) -> list[tuple[ActorID, int]]:
     return [(replica.workers[0]._actor_id, replica.joins) for replica in manager.replicas]
 
 

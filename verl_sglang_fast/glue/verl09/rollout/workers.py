@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from verl.utils.device import get_device_id, get_torch_device, get_visible_devices_keyword
@@ -16,11 +16,13 @@ from verl_sglang_fast.glue.verl.remote import run_in_worker
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
+    from verl.single_controller.base import Worker
+    from verl.workers.engine_workers import ActorRolloutRefWorker
 
     from verl_sglang_fast.glue.verl09.rollout.adapter import FastServerAdapter, Switch
 
 
-def rollout_worker(actor: object) -> Any:
+def rollout_worker(actor: object) -> ActorRolloutRefWorker:
     for worker in (actor, *_hosted(actor).values()):
         if hasattr(getattr(worker, "rollout", None), "last_switch"):
             return worker
@@ -66,5 +68,5 @@ async def gpus_of(workers: list[ActorHandle]) -> str:
     return ",".join(sorted(gpus, key=int))
 
 
-def _hosted(actor: object) -> dict[str, Any]:
+def _hosted(actor: object) -> dict[str, Worker]:
     return getattr(actor, "worker_dict", None) or getattr(actor, "fused_worker_dict", None) or {}

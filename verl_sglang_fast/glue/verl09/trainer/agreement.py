@@ -18,6 +18,7 @@ from verl_sglang_fast.glue.verl09.fixes.oldest_version import OLDEST
 from verl_sglang_fast.options import Options
 
 if TYPE_CHECKING:
+    from omegaconf import DictConfig
     from tensordict import TensorDict
     from verl.workers.engine_workers import ActorRolloutRefWorker
 
@@ -35,7 +36,7 @@ def check_first_step(worker: ActorRolloutRefWorker) -> FirstStep | None:
     first_step = FirstStep(Agreement(most_gap, rollout.top_p, torch.device(get_device_id())))
     verls_update = worker.update_weights
 
-    def update_weights(global_steps: int | None = None, *args: Any, **kwargs: Any) -> Any:
+    def update_weights(global_steps: int | None = None, *args: object, **kwargs: object) -> object:
         """Only this method hears the version of each of verl's syncs, whichever checkpoint engine carries it.
 
         See https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/engine_workers.py#L728
@@ -66,8 +67,8 @@ class FirstStep:
         self._is_as_synced = False
         return is_due
 
-    def comparing(self, loss_function: Callable[..., Any]) -> Callable[..., Any]:
-        def compare_and_pass_on(*args: Any, **kwargs: Any) -> Any:
+    def comparing(self, loss_function: Callable[..., object]) -> Callable[..., object]:
+        def compare_and_pass_on(*args: object, **kwargs: Any) -> object:
             if kwargs.get("model_output") and _ENGINES in kwargs["data"]:  # distillation also calls it for logits
                 self._compare(kwargs["model_output"], kwargs["data"])
             return loss_function(*args, **kwargs)
@@ -77,7 +78,7 @@ class FirstStep:
     def judge(self) -> None:
         self._done = self._agreement.judge()
 
-    def _compare(self, output: Mapping[str, Any], data: TensorDict) -> None:
+    def _compare(self, output: Mapping[str, torch.Tensor], data: TensorDict) -> None:
         if "log_probs" not in output:
             return
         with torch.no_grad():
@@ -97,7 +98,7 @@ def _versions(data: TensorDict) -> list[int | None]:
     return [None] * len(data)
 
 
-def _why_not_comparable(rollout: Any) -> str | None:
+def _why_not_comparable(rollout: DictConfig) -> str | None:
     if not seams.RESPONSES_OF.exists:
         return f"the installed code lacks {seams.RESPONSES_OF}"
     if not rollout.calculate_log_probs:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ray.exceptions import RayError
 from verl.trainer.ppo.v1.trainer_base import TRAINER_REGISTRY, PPOTrainer
@@ -13,14 +13,17 @@ from verl_sglang_fast.glue.verl09.fixes.batch_handover import balancing_plain_nu
 from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
 from verl_sglang_fast.glue.verl09.recovery.groups import dead_worker
 
+if TYPE_CHECKING:
+    from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
 
 class FastPPOTrainer(PPOTrainer):
-    def init(self, *args: Any, **kwargs: Any) -> Any:
+    def init(self, *args: object, **kwargs: object) -> object:
         result = super().init(*args, **kwargs)
         freeze_heap()
         return result
 
-    def fit(self, *args: Any, **kwargs: Any) -> Any:
+    def fit(self, *args: object, **kwargs: object) -> object:
         try:
             return super().fit(*args, **kwargs)
         except RayError as error:
@@ -29,13 +32,13 @@ class FastPPOTrainer(PPOTrainer):
                 raise Unrecoverable(dead) from error
             raise
 
-    def _build_replay_buffer(self, *args: Any, **kwargs: Any) -> Any:
+    def _build_replay_buffer(self, *args: object, **kwargs: object) -> ReplayBuffer:
         replay_buffer = super()._build_replay_buffer(*args, **kwargs)
         if self.config.trainer.v1.trainer_mode == "sync":
             poll_often(replay_buffer)
         return replay_buffer
 
-    def _balance_batch(self, *args: Any, **kwargs: Any) -> Any:
+    def _balance_batch(self, *args: object, **kwargs: object) -> object:
         if not seams.PARTITION.exists:
             return super()._balance_batch(*args, **kwargs)
         with balancing_plain_numbers():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from verl.utils.device import get_device_id, get_torch_device
@@ -57,8 +57,8 @@ class FastEngine(BaseEngine):
             self._transfer(device, model, optimizer, grad)
 
     def forward_backward_batch(
-        self, data: TensorDict, loss_function: Callable[..., Any], forward_only: bool = False
-    ) -> Any:
+        self, data: TensorDict, loss_function: Callable[..., object], forward_only: bool = False
+    ) -> object:
         if forward_only or self.first_step is None or not self.first_step.begin():
             return super().forward_backward_batch(data, loss_function, forward_only=forward_only)
         result = super().forward_backward_batch(data, self.first_step.comparing(loss_function), forward_only=False)

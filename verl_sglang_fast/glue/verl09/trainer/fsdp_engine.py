@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl.utils.fsdp_utils import fsdp_version
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
@@ -18,9 +18,12 @@ from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.sender.trainer import InPlaceStore, Trainer
 from verl_sglang_fast.weight_files import read_headers
 
+if TYPE_CHECKING:
+    from torch import nn
+
 
 class FastFsdpEngine(FastEngine, FSDPEngine):
-    def get_per_tensor_param(self, *args: Any, **kwargs: Any) -> tuple[Weights, Any]:
+    def get_per_tensor_param(self, *args: object, **kwargs: object) -> tuple[Weights, object | None]:
         if self.sends_adapter_apart and not (args or kwargs):
             return self._base_when_read(), None
         with self._published.in_place_of_verls_conversion():
@@ -43,7 +46,7 @@ class FastFsdpEngine(FastEngine, FSDPEngine):
         """verl would gather the whole model on the host before it returns."""
         yield from self.get_per_tensor_param(base_sync_done=False)[0]
 
-    def _build_module(self, *args: Any, **kwargs: Any) -> Any:
+    def _build_module(self, *args: object, **kwargs: object) -> nn.Module:
         with keeping_loaded_weights():
             return super()._build_module(*args, **kwargs)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
@@ -57,10 +56,13 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
             parameters_leave = self._is_offload_param
             self.to("cpu", model=parameters_leave, optimizer=self._is_offload_optimizer, grad=parameters_leave)
         if not self.vanilla_bridge:
-            (skip_adapter_search if self.peft_cls is None else keep_adapter_on_device)(self.bridge)
+            if self.peft_cls is None:
+                skip_adapter_search(self.bridge)
+            else:
+                keep_adapter_on_device(self.bridge)
 
     @contextmanager
-    def train_mode(self, **kwargs: Any) -> Iterator[Any]:
+    def train_mode(self, **kwargs: object) -> Iterator[object]:
         """The outermost one ends with whole parameters. The gathers between mini-batches still overlap."""
         with super().train_mode(**kwargs) as entered:
             self._training_depth += 1
@@ -72,7 +74,7 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
                 self._has_stepped = False
                 finish_param_gather(self.module)
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+    def optimizer_step(self, *args: object, **kwargs: object) -> object:
         self._check_whole()
         self._wait_for_transfers()
         self._has_stepped = True
@@ -83,7 +85,7 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
             self._is_half_stepped = begun != [adam.begun for adam in self._streamed]
             raise
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, *args: object, **kwargs: object) -> None:
         if self.store is None:
             super().save_checkpoint(*args, **kwargs)
             return
@@ -97,12 +99,13 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
             self.store.fetch_optimizer(Use.READING)
         self.store.fetch_model(Use.READING, gradients=True)
         with self._without_verls_offload(), ExitStack() as copies:
-            for adam in self._streamed if self.checkpoint_config.async_save else ():
-                copies.enter_context(adam.copied())
+            if self.checkpoint_config.async_save:
+                for adam in self._streamed:
+                    copies.enter_context(adam.copied())
             super().save_checkpoint(*args, **kwargs)
         self._transfer("cpu", model=self._is_offload_param, optimizer=lends_optimizer, grad=False)
 
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def load_checkpoint(self, *args: object, **kwargs: object) -> None:
         if self.store is None:
             super().load_checkpoint(*args, **kwargs)
             return
@@ -116,9 +119,9 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
                 adam.settle()
         self._transfer("cpu", model=self._is_offload_param, optimizer=self._is_offload_optimizer, grad=False)
 
-    def get_per_tensor_param(self, base_sync_done: bool = False, **kwargs: Any) -> tuple[Weights, Any]:
+    def get_per_tensor_param(self, base_sync_done: bool = False, **kwargs: object) -> tuple[Weights, object | None]:
         if self._parameter_store is None and self.store is None:
-            verls: tuple[Weights, Any] = super().get_per_tensor_param(base_sync_done=base_sync_done, **kwargs)
+            verls: tuple[Weights, object | None] = super().get_per_tensor_param(base_sync_done=base_sync_done, **kwargs)
             return verls
         # verl would reload offloaded parameters to the GPU here, beside the engine's, and has no switch for that. See
         # https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/engine/megatron/transformer_impl.py#L1040

@@ -22,7 +22,7 @@ class FastTorchTitanEngine(FastEngine):
     module: list[nn.Module]
 
     def save_checkpoint(
-        self, local_path: str, hdfs_path: str | None = None, global_step: int = 0, *args: Any, **kwargs: Any
+        self, local_path: str, hdfs_path: str | None = None, global_step: int = 0, *args: object, **kwargs: object
     ) -> None:
         # TorchTitan saves only at every 500th step, unless told otherwise. verl marks the others as complete too. See
         # https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/engine/torchtitan/transformer_impl.py#L497
@@ -32,18 +32,17 @@ class FastTorchTitanEngine(FastEngine):
         check_shards(folder)
         if dist.get_rank() == 0:
             saved = FileSystemReader(folder).read_metadata().state_dict_metadata
-            sizes = (
-                entry.size.numel()
-                for name, entry in saved.items()
-                if isinstance(entry, TensorStorageMetadata) and not name.startswith("optimizer.")
-            )
-            _check_count(folder, sum(sizes), self.module)
+            elements = 0
+            for name, entry in saved.items():
+                if isinstance(entry, TensorStorageMetadata) and not name.startswith("optimizer."):
+                    elements += entry.size.numel()
+            _check_count(folder, elements, self.module)
 
 
 class FastAutomodelEngine(FastEngine):
     module: nn.Module
 
-    def save_checkpoint(self, local_path: str, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, local_path: str, *args: object, **kwargs: object) -> None:
         super().save_checkpoint(local_path, *args, **kwargs)
         if dist.get_rank() == 0:  # Automodel itself joins all ranks' files, so they share a file system
             folder = Path(local_path, "model")
@@ -52,6 +51,9 @@ class FastAutomodelEngine(FastEngine):
 
 def _check_count(folder: Path, saved: int, modules: Iterable[nn.Module]) -> None:
     """By count, since both rename their tensors as they save."""
-    lacking = sum(each.numel() for module in modules for each in module.parameters() if each.requires_grad) - saved
+    trained = 0
+    for module in modules:
+        trained += sum(each.numel() for each in module.parameters() if each.requires_grad)
+    lacking = trained - saved
     if lacking > 0:
         raise CheckpointError.about(folder, f"lacks {lacking:,} weights")
