@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -124,7 +124,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def argument_of(name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def argument_of(name: str, function: Function, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Any:
     """What a call gives that parameter. None if the function has no such parameter."""
     try:
         return inspect.signature(function).bind(*args, **kwargs).arguments.get(name)
@@ -148,7 +148,7 @@ def _wrap_if_present(names: tuple[str, ...], wrapper: Function, module: object) 
 
 def _wrapped(original: Function, wrapper: Function) -> Function:
     @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> object:
         return wrapper(original, *args, **kwargs)
 
     return wrapped

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
@@ -23,6 +23,7 @@ from verl_sglang_fast.offload.store import ModelTensors, OptimizerState
 from verl_sglang_fast.transport.async_copies import AsyncCopies
 
 if TYPE_CHECKING:
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBuffer
     from megatron.core.optimizer import MegatronOptimizer
 
 _STATE_KEYS = ("exp_avg", "exp_avg_sq", "master_param")
@@ -31,7 +32,7 @@ _STATE_KEYS = ("exp_avg", "exp_avg_sq", "master_param")
 class _DdpMirror(Mirror):
     """It keeps its host copy and sizes where verl's own functions look for them, since some are called directly."""
 
-    def __init__(self, buffer: Any, copies: AsyncCopies) -> None:
+    def __init__(self, buffer: _ParamAndGradBuffer, copies: AsyncCopies) -> None:
         self._flat = buffer.param_data
         super().__init__(self._flat.untyped_storage(), self._flat.nbytes, copies)
         buffer.param_data_size = self._flat.numel()
@@ -49,7 +50,10 @@ class _DdpMirror(Mirror):
 def model_facts(chunks: Sequence[nn.Module], trains: bool) -> ModelFacts:
     buffers = _buffers(chunks)
     distributed = all(buffer.param_data is not None for buffer in buffers)
-    flats = [flat for buffer in buffers if distributed for flat in (buffer.param_data, buffer.grad_data)]
+    flats = []
+    if distributed:
+        for buffer in buffers:
+            flats += [buffer.param_data, buffer.grad_data]
     return ModelFacts(
         subclass=first_subclass(chunks),
         in_megatrons_ddp=not trains or all(isinstance(chunk, DistributedDataParallel) for chunk in chunks),
@@ -81,12 +85,19 @@ def tensors_of(chunks: Sequence[nn.Module], optimizer: MegatronOptimizer, device
                 if not (buffers and parameter.requires_grad):
                     yield parameter
 
+    trained: list[Mirror] = [_DdpMirror(buffer, copies) for buffer in buffers]
+    frozen = PackedTensors(outside_buffers, device, copies)
+    parameters: list[Tensor] = []
+    for chunk in chunks:
+        parameters.extend(chunk.parameters())
+    gradients = [buffer.grad_data for buffer in buffers]
+    state = None if optimizer is None else _state_of(optimizer, device, copies)
     return ModelTensors(
-        trained=[_DdpMirror(buffer, copies) for buffer in buffers],
-        frozen=PackedTensors(outside_buffers, device, copies),
-        parameters=[parameter for chunk in chunks for parameter in chunk.parameters()],
-        gradients=[buffer.grad_data for buffer in buffers],
-        optimizer=None if optimizer is None else _state_of(optimizer, device, copies),
+        trained=trained,
+        frozen=frozen,
+        parameters=parameters,
+        gradients=gradients,
+        optimizer=state,
         free_workspaces=functools.partial(_free_quantized_weights, chunks),
     )
 
@@ -136,7 +147,7 @@ def _state_itemsizes(optimizer: MegatronOptimizer, shard: Tensor) -> list[int]:
     return itemsizes
 
 
-def _buffers(chunks: Sequence[nn.Module]) -> list[Any]:
+def _buffers(chunks: Sequence[nn.Module]) -> list[_ParamAndGradBuffer]:
     buffers = []
     for chunk in chunks:
         if isinstance(chunk, DistributedDataParallel):

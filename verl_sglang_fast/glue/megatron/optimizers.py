@@ -10,7 +10,7 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,9 +18,10 @@ from verl_sglang_fast.glue.seam import replaced
 
 if TYPE_CHECKING:
     from megatron.core.optimizer import MegatronOptimizer
+    from megatron.core.optimizer.cpu_offloading.hybrid_optimizer import HybridDeviceOptimizer
 
 
-def chained(optimizer: MegatronOptimizer) -> list[Any]:
+def chained(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
     """Experts have an optimizer of their own."""
     return list(getattr(optimizer, "chained_optimizers", [optimizer]))
 
@@ -61,7 +62,7 @@ def _steps_on_cpu(adam: object) -> bool:
     return hasattr(adam, "cpu_optimizers")
 
 
-def _take_loaded_masters(hybrid: Any) -> None:
+def _take_loaded_masters(hybrid: HybridDeviceOptimizer) -> None:
     """Megatron's own raises a KeyError for each weight in fp32."""
     for weight, state in hybrid.state.items():
         hybrid.param_to_inner_param[weight].data.copy_(state["master_param"])
@@ -73,9 +74,10 @@ def _restore_step_counts(adam: torch.optim.Optimizer) -> None:
     With too low a count, Adam's bias correction shrinks the next thousand steps.
     """
     for group in adam.param_groups:
-        for weight in group["params"] if group.get("step") is not None else ():
-            state = adam.state.get(weight, {})
-            if "step" in state:
-                state["step"] = torch.full_like(state["step"], float(group["step"]))
+        if group.get("step") is not None:
+            for weight in group["params"]:
+                state = adam.state.get(weight, {})
+                if "step" in state:
+                    state["step"] = torch.full_like(state["step"], float(group["step"]))
         if _steps_on_cpu(adam):  # before each step it would set the count of its GPU's optimizer back to this
             group.pop("step", None)

@@ -8,9 +8,12 @@ NeMo RL met the same fault: https://github.com/NVIDIA-NeMo/RL/pull/4086
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core.distributed import DistributedDataParallel
+
+if TYPE_CHECKING:
+    from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 
 
 def finish_param_gather(chunks: Iterable[object]) -> None:
@@ -22,7 +25,7 @@ def finish_param_gather(chunks: Iterable[object]) -> None:
         group.start_param_sync(force_sync=True)
 
 
-def _pending_groups(chunks: Iterable[object]) -> Iterator[Any]:
+def _pending_groups(chunks: Iterable[object]) -> Iterator[_ParamAndGradBucketGroup]:
     for chunk in chunks:
         if not isinstance(chunk, DistributedDataParallel) or not chunk.ddp_config.overlap_param_gather:
             continue

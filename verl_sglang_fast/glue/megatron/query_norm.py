@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast.glue.megatron import seams
 from verl_sglang_fast.glue.seam import Function
+
+if TYPE_CHECKING:
+    from megatron.core.transformer.mla_qk_norm_config import QKNormConfigResolver
 
 
 @functools.cache
@@ -18,7 +21,7 @@ def leave_out_query_norm() -> None:
     """
 
     @seams.CHOOSE_MLA_LAYERS.wrap
-    def keep_the_specs_projection(megatrons_choice: Function, resolver: Any) -> Any:
+    def keep_the_specs_projection(megatrons_choice: Function, resolver: QKNormConfigResolver) -> dict[str, object]:
         layers = megatrons_choice(resolver)
         if resolver.config.q_lora_rank is None and resolver.submodules.linear_q_proj is not None:
             layers["linear_q_proj"] = resolver.submodules.linear_q_proj

@@ -44,12 +44,17 @@ class StreamedOptimizer(HybridDeviceOptimizer):
 
     def resident_state(self) -> Iterator[Tensor]:
         """What `optimizer_offload_fraction` leaves on the GPU."""
-        return (tensor for _, run in self._runs if not run.on_host for state in run.state for tensor in state)
+        for _, run in self._runs:
+            if not run.on_host:
+                for state in run.state:
+                    yield from state
 
     def resident_sizes(self) -> Iterator[int]:
         """The bytes of each tensor of `resident_state`, also before it exists."""
         for _, run in self._runs:
-            for weight in () if run.on_host else run.weights:
+            if run.on_host:
+                continue
+            for weight in run.weights:
                 yield from [torch.float32.itemsize * weight.numel()] * run.kinds
 
     def step(self, closure: None = None) -> None:
@@ -85,7 +90,7 @@ class StreamedOptimizer(HybridDeviceOptimizer):
         ours = [run.state for run in runs]
         try:
             for run in runs:
-                self._exchange(run, [[tensor.clone() for tensor in state] for state in run.state])
+                self._exchange(run, list(map(_cloned, run.state)))
             yield
         finally:
             for run, state in zip(runs, ours, strict=True):
@@ -139,6 +144,10 @@ def stream_state(optimizers: Sequence[DistributedOptimizer], device: torch.devic
         if device.type == "cuda":
             torch._C._host_emptyCache()
     return streamed
+
+
+def _cloned(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.clone() for tensor in tensors]
 
 
 def _runs_of(groups: list[dict[str, Any]], host_fraction: float, device: torch.device) -> list[tuple[int, Run]]:

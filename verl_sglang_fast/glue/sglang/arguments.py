@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_sglang_fast.glue.sglang import seams
+
+if TYPE_CHECKING:
+    from sglang.srt.server_args import ServerArgs
 
 LOADER = "verl_sglang_fast.glue.sglang.scheduler.load"
 LOADER_WITH_DRAFT = f"{LOADER}_with_draft"
@@ -33,12 +36,12 @@ def with_our_server_args(given: Mapping[str, Any]) -> dict[str, Any]:
     return args
 
 
-def make_server_args(**arguments: Any) -> Any:
+def make_server_args(**arguments: object) -> ServerArgs:
     """SGLang's `ServerArgs`, from arguments as 0.5.12 or the installed release names them."""
     return seams.SERVER_ARGS.get()(**_renamed(arguments))
 
 
-def unknown_arguments(arguments: Mapping[str, Any]) -> list[str]:
+def unknown_arguments(arguments: Mapping[str, object]) -> list[str]:
     return sorted(_renamed(arguments).keys() - fields_of(seams.SERVER_ARGS.get()))
 
 
@@ -49,7 +52,7 @@ def fields_of(record: Any) -> frozenset[str]:
     return frozenset(record.__struct_fields__)
 
 
-def _renamed(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def _renamed(arguments: Mapping[str, object]) -> dict[str, object]:
     known = fields_of(seams.SERVER_ARGS.get())
     renamed = dict(arguments)
     for old, new in _RENAMED.items():

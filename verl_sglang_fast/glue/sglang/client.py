@@ -15,7 +15,6 @@ from contextlib import closing
 from functools import cache, lru_cache
 from http.client import HTTPConnection, HTTPException
 from types import SimpleNamespace
-from typing import Any
 
 from verl_sglang_fast.errors import EngineLost, SyncError
 from verl_sglang_fast.glue.sglang import seams
@@ -32,7 +31,7 @@ _ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 class Request:
     """It is sent at once and answered later, so that the caller can serve the engine meanwhile with no thread."""
 
-    def __init__(self, host: str, port: int, endpoint: str, body: Mapping[str, Any], timeout_s: float) -> None:
+    def __init__(self, host: str, port: int, endpoint: str, body: Mapping[str, object], timeout_s: float) -> None:
         self._what = f"/{endpoint} on SGLang at {host}:{port}"
         self._connection = HTTPConnection(host, port, timeout=timeout_s)
         headers = {"Content-Type": "application/json"}
@@ -101,7 +100,7 @@ class SGLangClient:
         self, loader: str, texts: list[str], flush_cache: bool, with_draft: bool = False
     ) -> Request | _SessionRequest:
         """Call a `custom_weight_loader` in each scheduler rank, with one text for each."""
-        body: dict[str, Any] = {
+        body: dict[str, object] = {
             "serialized_named_tensors": list(map(as_named_tensors, texts)),
             "load_format": loader,
             "flush_cache": flush_cache,
@@ -119,12 +118,12 @@ class SGLangClient:
         self._in_session = True
         return _SessionRequest(self._send("update_weights_from_tensor", **body), self._end_session)
 
-    def serve_adapter(self, name: str, config: Mapping[str, Any], ranks: int) -> None:
+    def serve_adapter(self, name: str, config: Mapping[str, object], ranks: int) -> None:
         if self._has_adapter:
             self._send("unload_lora_adapter", lora_name=name).finish()
             self._has_adapter = False
         endpoint = "load_lora_adapter_from_tensors"
-        tensors: dict[str, Any] = {"serialized_tensors": RECEIVED}
+        tensors: dict[str, object] = {"serialized_tensors": RECEIVED}
         if "serialized_tensors" not in _fields(endpoint):  # https://github.com/sgl-project/sglang/pull/32580
             tensors = {"serialized_named_tensors": [RECEIVED] * ranks}
         try:
@@ -150,7 +149,7 @@ class SGLangClient:
         self._in_session = False
         self._send("end_weight_update").finish()
 
-    def _send(self, endpoint: str, **body: Any) -> Request:
+    def _send(self, endpoint: str, **body: object) -> Request:
         unknown = sorted(body.keys() - _fields(endpoint))
         if unknown:
             raise SyncError(
@@ -159,7 +158,7 @@ class SGLangClient:
             )
         return self._request(endpoint, body)
 
-    def _request(self, endpoint: str, body: Mapping[str, Any]) -> Request:
+    def _request(self, endpoint: str, body: Mapping[str, object]) -> Request:
         check_is_running(self.process)  # another engine may have its port by now
         return Request(*self._address, endpoint, body, self._timeout_s)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from verl_sglang_fast.glue.sglang import seams
 from verl_sglang_fast.log import logger
 
 if TYPE_CHECKING:
+    from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
     from sglang.srt.layers.quantization.fp8 import Fp8Config
 
 
@@ -27,8 +28,8 @@ def restore_cache_scales(model: nn.Module) -> None:
 
 
 def leave_ragged_layers_unquantized(
-    sglangs_choice: Callable[..., Any], config: Fp8Config, layer: nn.Module, prefix: str
-) -> Any:
+    sglangs_choice: Callable[..., QuantizeMethodBase | None], config: Fp8Config, layer: nn.Module, prefix: str
+) -> QuantizeMethodBase | None:
     """SGLang raises on a fused layer whose parts are not whole blocks, in any layout. Linear attention has some.
 
     A published FP8 checkpoint lists such layers, and verl's config lists none.

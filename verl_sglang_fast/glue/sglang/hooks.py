@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import gc
-from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from torch import nn
@@ -34,7 +33,7 @@ def register_hooks() -> None:
             HookRegistry.register(seam.dotted_name(), hook, HookType.AROUND)
 
 
-def _build_and_watch(build: Function, *args: Any, **kwargs: Any) -> nn.Module:
+def _build_and_watch(build: Function, *args: object, **kwargs: object) -> nn.Module:
     _freeze_imports()
     model = start.build_and_note_start(build, *args, **kwargs)
     if not seams.UPDATE_SESSIONS.exists:  # with those, SGLang would rearrange the weights again after us

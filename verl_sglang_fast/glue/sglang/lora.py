@@ -48,7 +48,10 @@ def check_is_served(manager: LoRAManager, lora_id: str, names: Iterable[str]) ->
         kinds = {name.rpartition(".")[2] for name in modules}
         has_experts = any("MoE" in type(module).__name__ for module in modules.values())
         for name in layer.weights:
-            if not (has_experts if ".experts." in name else any(kind in name for kind in kinds)):
+            if ".experts." in name:
+                if not has_experts:
+                    unserved.append(name)
+            elif not any(kind in name for kind in kinds):
                 unserved.append(name)
     if unserved:
         raise SyncError(f"it has no layer for {name_some(unserved)}")

@@ -11,21 +11,26 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from verl_sglang_fast.glue.seam import Function
 
+if TYPE_CHECKING:
+    from torch_memory_saver.entrypoint import _TorchMemorySaverImpl
 
-def use_a_pool_for_each_tag(initialize: Function, saver: Any, *args: Any, **kwargs: Any) -> None:
+
+def use_a_pool_for_each_tag(
+    initialize: Function, saver: _TorchMemorySaverImpl, *args: object, **kwargs: object
+) -> None:
     """A release that has such pools is left as it is."""
     initialize(saver, *args, **kwargs)
     if hasattr(saver, "_primary_mem_pool"):
         _split_pool(saver)
 
 
-def _split_pool(saver: Any) -> None:
+def _split_pool(saver: _TorchMemorySaverImpl) -> None:
     shared_region = saver.region
     pools: dict[tuple[str, bool], torch.cuda.MemPool] = defaultdict(
         lambda: torch.cuda.MemPool(allocator=saver._hook_util.get_allocator())

@@ -6,11 +6,12 @@ It replaces SGLang's process-wide state, so it belongs in a process that will no
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import sglang.srt.models.registry  # noqa: F401  (it imports every model, which fails under a meta default device)
@@ -33,6 +34,10 @@ from verl_sglang_fast.memory.inputs import EngineFootprint
 from verl_sglang_fast.memory.settings import build_with_most
 from verl_sglang_fast.trace.state import flat_storages
 
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.server_args import ServerArgs
+
 _ESSENTIAL = {
     *("device", "dtype", "trust_remote_code", "json_model_override_args", "context_length", "quantization"),
     *("tp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size", "max_running_requests"),
@@ -43,20 +48,26 @@ _ESSENTIAL = {
 @dataclass(frozen=True)
 class MetaEngine:
     model: nn.Module
-    config: Any
-    server_args: Any
+    config: ModelConfig
+    server_args: ServerArgs
 
 
 class _KeepOnMeta(TorchFunctionMode):
     """For a model that it takes from transformers, SGLang builds on meta tensors itself, and then allocates them."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if function is torch.empty_like and args[0].is_meta:
             kwargs = {**(kwargs or {}), "device": "meta"}
         return function(*args, **(kwargs or {}))
 
 
-def meta_engine(folder: Path | str, rank: int, **arguments: Any) -> MetaEngine:
+def meta_engine(folder: Path | str, rank: int, **arguments: object) -> MetaEngine:
     """Only the process groups are stand-ins: loading weights asks them for ranks and sends nothing."""
     arguments = with_our_server_args({**arguments, "disable_piecewise_cuda_graph": True})
     arguments.setdefault("device", "cuda" if torch.cuda.is_available() else "cpu")
@@ -64,8 +75,9 @@ def meta_engine(folder: Path | str, rank: int, **arguments: Any) -> MetaEngine:
     process_state.publish(server_args, rank)
     size = server_args.tp_size
 
-    def group_of(groups: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+    def group_of(groups: list[list[int]], *args: object, **kwargs: object) -> SimpleNamespace:
         members = next(members for members in groups if rank in members)
+        device_group = SimpleNamespace(rank=lambda: members.index(rank), size=lambda: len(members))
         return SimpleNamespace(
             rank=rank,
             ranks=members,
@@ -74,8 +86,9 @@ def meta_engine(folder: Path | str, rank: int, **arguments: Any) -> MetaEngine:
             world_size=len(members),
             is_first_rank=rank == members[0],
             is_last_rank=rank == members[-1],
-            device_group=SimpleNamespace(rank=lambda: members.index(rank), size=lambda: len(members)),
-            **dict.fromkeys(("cpu_group", "pynccl_comm")),
+            device_group=device_group,
+            cpu_group=None,
+            pynccl_comm=None,
         )
 
     for name, value in vars(parallel_state).items():
@@ -113,7 +126,7 @@ def _build_fp8_as_an_engine_does() -> None:
     seams.CHOOSE_FP8_METHOD.wrap(leave_ragged_layers_unquantized)
 
 
-def _server_args(arguments: dict[str, Any]) -> Any:
+def _server_args(arguments: dict[str, object]) -> ServerArgs:
     if arguments["device"] != "cpu":
         return make_server_args(**arguments)
     # Some models refuse a CPU with SGLang's defaults for these, which size nothing.
@@ -126,7 +139,7 @@ def _server_args(arguments: dict[str, Any]) -> Any:
 def measure_engine(folder: Path | str, arguments: dict[str, Any]) -> tuple[nn.Module, EngineFootprint]:
     """Rank 0's model and its sizes."""
 
-    def build(some: dict[str, Any]) -> tuple[MetaEngine, Pools, int]:
+    def build(some: dict[str, object]) -> tuple[MetaEngine, Pools, int]:
         engine = meta_engine(folder, 0, **some)
         pools = measure_pools(engine.model, engine.config, engine.server_args, arguments)
         return engine, pools, adapter_bytes(engine.model, engine.config, engine.server_args)
@@ -140,8 +153,10 @@ def measure_engine(folder: Path | str, arguments: dict[str, Any]) -> tuple[nn.Mo
         raise ConfigError(
             f"SGLang cannot build this model on {arguments['tp_size']} GPUs: {describe(error)}"
         ) from error
+    weights = sum(flat.nbytes for flat in flat_storages(engine.model).values())
+    splits_attention = any(hasattr(module, "layer_communicator") for module in engine.model.modules())
     footprint = EngineFootprint(
-        weights=adapter + sum(flat.nbytes for flat in flat_storages(engine.model).values()),
+        weights=adapter + weights,
         token_bytes=pools.token_bytes,
         plain_cache=pools.plain,
         attention_size=process_state.attention_size(),
@@ -150,7 +165,7 @@ def measure_engine(folder: Path | str, arguments: dict[str, Any]) -> tuple[nn.Mo
         dims=dims_of(engine.config),
         fixed_cache=pools.fixed,
         adapter=adapter,
-        splits_attention=any(hasattr(module, "layer_communicator") for module in engine.model.modules()),
+        splits_attention=splits_attention,
         left_out=tuple(f"{name} ({cause})" for name, cause in left_out.items()),
     )
     return engine.model, footprint

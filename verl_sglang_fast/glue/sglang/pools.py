@@ -88,7 +88,7 @@ def adapter_bytes(model: nn.Module, config: ModelConfig, server_args: ServerArgs
     return sum(tensor.nbytes for tensor in tensors_in(buffers))
 
 
-def _after_recurrent_state(runner: Any, server_args: ServerArgs, gib: float) -> float:
+def _after_recurrent_state(runner: object, server_args: ServerArgs, gib: float) -> float:
     """SGLang writes the size that it chooses over the user's setting, which must be back for the next call."""
     slots = server_args.max_mamba_cache_size
     rest = float(seams.SIZE_STATE_POOL.get()(runner, gib))
@@ -96,7 +96,7 @@ def _after_recurrent_state(runner: Any, server_args: ServerArgs, gib: float) -> 
     return rest
 
 
-def _override(server_args: ServerArgs, **values: Any) -> None:
+def _override(server_args: ServerArgs, **values: object) -> None:
     if seams.RUNTIME_CONTEXT.exists:
         seams.RUNTIME_CONTEXT.get()().override("sglang_fast", **values)
     else:
@@ -106,7 +106,7 @@ def _override(server_args: ServerArgs, **values: Any) -> None:
 def _runner(model: nn.Module, config: ModelConfig, server_args: ServerArgs, algorithm: str | None) -> Any:
     """SGLang's own object for the pools, with only what sizing them reads."""
     layers = config.num_hidden_layers
-    attributes: Any = SimpleNamespace(
+    attributes = SimpleNamespace(
         model=model,
         model_config=config,
         server_args=server_args,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
@@ -45,8 +45,8 @@ def make_groups(server_args: ServerArgs) -> None:
     )
 
 
-def set_up_attention(server_args: ServerArgs) -> Any:
-    """Call it after `make_groups`. Returns SGLang's `ModelConfig`."""
+def set_up_attention(server_args: ServerArgs) -> ModelConfig:
+    """Call it after `make_groups`."""
     config = ModelConfig.from_server_args(server_args)
     if seams.ATTENTION_TAKES_CONFIG.exists:
         initialize_dp_attention(server_args, config)
@@ -57,7 +57,11 @@ def set_up_attention(server_args: ServerArgs) -> Any:
 
 def set_up_moe(server_args: ServerArgs) -> None:
     """The back ends of the experts, on which their shapes and those of the shared experts depend."""
-    seams.SET_MOE_SETTINGS.get()(*([server_args] if seams.MOE_SETTINGS_TAKE_ARGS.exists else []))
+    set_settings = seams.SET_MOE_SETTINGS.get()
+    if seams.MOE_SETTINGS_TAKE_ARGS.exists:
+        set_settings(server_args)
+    else:
+        set_settings()
 
 
 def attention_size() -> int:

@@ -19,6 +19,7 @@ from verl_sglang_fast.glue.sglang import seams
 from verl_sglang_fast.options import PREFIX
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.io_struct import EmbeddingReqInput
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 Reply = dict[str, Any]
@@ -80,7 +81,7 @@ class Requests:
         self._longest_s = 0.0
         return longest
 
-    async def _generate(self, request: Any, *args: Any) -> AsyncIterator[Reply]:
+    async def _generate(self, request: GenerateReqInput | EmbeddingReqInput, *args: object) -> AsyncIterator[Reply]:
         await self.wait_for_admission()
         generates = isinstance(request, GenerateReqInput)
         if generates and self._keeps_cache:

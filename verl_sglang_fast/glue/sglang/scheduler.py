@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from verl_sglang_fast.transport.messages import COMMIT
 if TYPE_CHECKING:
     from sglang.srt.lora.lora_manager import LoRAManager
     from sglang.srt.lora.lora_registry import LoRARef
+    from sglang.srt.managers.io_struct import GetInternalStateReqOutput
     from sglang.srt.managers.scheduler import Scheduler
 
 STATE_POOL_KEY = "sglang_fast_state_pool_gib"
@@ -52,14 +53,16 @@ def attach(model: nn.Module, receiver: Receiver) -> None:
     _receivers[model] = receiver
 
 
-def note_runner(load_model: Function, runner: ModelRunner, *args: Any, **kwargs: Any) -> Any:
+def note_runner(load_model: Function, runner: ModelRunner, *args: object, **kwargs: object) -> object:
     """A loader is given only a model, and we must tell the draft from the target."""
     result = load_model(runner, *args, **kwargs)
     _runners.append(runner)
     return result
 
 
-def report_state_pool(report: Function, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
+def report_state_pool(
+    report: Function, scheduler: Scheduler, *args: object, **kwargs: object
+) -> GetInternalStateReqOutput:
     """SGLang's figure for the KV cache leaves out a hybrid model's recurrent state, which sleeps and wakes with it."""
     answer = report(scheduler, *args, **kwargs)
     with suppress(AttributeError):  # other models have no such pool, and the probes name a release that lacks it
@@ -86,7 +89,7 @@ def restore_after_waking(import_state: Function, model: nn.Module, state: object
     import_state(model, state)
 
 
-def watch_end_of_update(end_update: Function, *args: Any, **kwargs: Any) -> Any:
+def watch_end_of_update(end_update: Function, *args: object, **kwargs: object) -> object:
     """At the end of a session SGLang runs its post-load step again, after our proof has seen the weights."""
     with ExitStack() as stack:
         for receiver in _receivers.values():

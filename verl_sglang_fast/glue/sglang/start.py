@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -15,10 +15,11 @@ from verl_sglang_fast.receiver.passes import PassWatch
 if TYPE_CHECKING:
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 
 def build_and_note_start(
-    build: Callable[..., nn.Module], model_config: ModelConfig, load_config: LoadConfig, *args: Any, **kwargs: Any
+    build: Callable[..., nn.Module], model_config: ModelConfig, load_config: LoadConfig, *args: object, **kwargs: object
 ) -> nn.Module:
     model = build(model_config, load_config, *args, **kwargs)
     passes = PassWatch(model, _kind_of_pass)
@@ -26,7 +27,9 @@ def build_and_note_start(
     return model
 
 
-def randomise_only_parameters(randomise: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+def randomise_only_parameters(
+    randomise: Callable[..., None], model: nn.Module, *args: object, **kwargs: object
+) -> None:
     """SGLang's dummy load also randomises buffers, some of which hold constants that no checkpoint has."""
     saved = set(map(id, model.state_dict(keep_vars=True).values()))
     kept = [(buffer, buffer.clone()) for buffer in model.buffers() if id(buffer) in saved]
@@ -37,7 +40,11 @@ def randomise_only_parameters(randomise: Callable[..., None], model: nn.Module, 
 
 
 def _kind_of_pass(
-    input_ids: Any = None, positions: Any = None, forward_batch: Any = None, *_: Any, **__: Any
+    input_ids: torch.Tensor | None = None,
+    positions: object = None,
+    forward_batch: ForwardBatch | None = None,
+    *_: object,
+    **__: object,
 ) -> Hashable:
     """A model picks its kernels by these, and each kernel may keep another form of a weight."""
     tokens = 0 if input_ids is None else len(input_ids)

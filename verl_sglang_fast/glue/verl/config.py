@@ -102,18 +102,18 @@ def parse_trainer(config: DictConfig) -> TrainerSpec:
     validates = setting(config, "trainer.val_before_train", True) or setting(config, "trainer.test_freq", 0) > 0
     mode = setting(config, "trainer.v1.trainer_mode", "sync") if setting(config, "trainer.use_v1") else "sync"
     overlaps_steps = mode != "sync" or "async_training" in config
+    models = {role: _parse_model(config, role, nodes * gpus_per_node) for role in ROLES}
+    has_other_models = setting(config, "reward.reward_model.enable") or setting(config, "distillation.enabled")
     return TrainerSpec(
         nodes=nodes,
         gpus_per_node=gpus_per_node,
-        models={role: _parse_model(config, role, nodes * gpus_per_node) for role in ROLES},
+        models=models,
         roles=_roles(config),
         prompts_at_once=None if validates or overlaps_steps else prompts,
         prompts_per_step=prompts,
         shares_gpus=bool(setting(config, "actor_rollout_ref.hybrid_engine", True)),
         synchronous=not overlaps_steps,
-        scores_after_sleep=not any(
-            setting(config, key) for key in ("reward.reward_model.enable", "distillation.enabled")
-        ),
+        scores_after_sleep=not has_other_models,
     )
 
 
@@ -128,7 +128,8 @@ def option_faults(rollout: Section) -> Iterator[str]:
     except ConfigError as error:
         yield str(error)
     for key in ("engine_kwargs", "engine_kwargs.sglang"):
-        if not isinstance(value := setting(rollout, key, {}), Mapping):
+        value = setting(rollout, key, {})
+        if not isinstance(value, Mapping):
             example = f"+{ROLLOUT}.engine_kwargs.sglang.page_size=1"
             yield f"{ROLLOUT}.{key} is {value!r}, but it holds settings. Write, for example, {example}"
     if setting(rollout, f"engine_kwargs.{ROLLOUT_NAME}"):
@@ -144,7 +145,8 @@ def size_faults(config: DictConfig) -> Iterator[str]:
     sizes = {key: setting(config, key) for key in required}
     megatron = f"{ROLES['actor']}.megatron"
     for section in (ROLLOUT, megatron, f"{megatron}.override_transformer_config"):
-        if not isinstance(value := setting(config, section, {}), Mapping):
+        value = setting(config, section, {})
+        if not isinstance(value, Mapping):
             yield f"{section} is {value!r}, but it holds settings. Write +{section}.NAME=VALUE."
         for name in _plain(config, section, resolve=False):
             if name.endswith("_parallel_size") or name in _LAYER_COUNTS:
@@ -152,11 +154,12 @@ def size_faults(config: DictConfig) -> Iterator[str]:
     for key, size in sizes.items():
         if not _is_size(size):
             yield f"{key} is {size!r}. Use a whole number of 1 or more."
-    if type(own_nodes := setting(config, f"{ROLLOUT}.nnodes", 0)) is not int or own_nodes < 0:
+    own_nodes = setting(config, f"{ROLLOUT}.nnodes", 0)
+    if type(own_nodes) is not int or own_nodes < 0:
         yield f"{ROLLOUT}.nnodes is {own_nodes!r}. Use a whole number."
 
 
-def setting(section: Section | None, key: str, default: Any = None) -> Any:
+def setting(section: Section | None, key: str, default: object = None) -> Any:
     """The value under a dotted key, or `default` if that is absent or null."""
     value: Any = section
     for name in key.split("."):
@@ -233,7 +236,7 @@ def _parse_model(config: DictConfig, role: str, ranks: int) -> ModelSpec:
 
 
 def _parse_optimizer(optim: Section, backend: Section) -> OptimizerSpec:
-    def chosen(name: str, default: Any = None) -> Any:
+    def chosen(name: str, default: object = None) -> Any:
         return setting(optim, f"override_optimizer_config.{name}", setting(optim, name, default))
 
     precision_aware = bool(chosen("use_precision_aware_optimizer"))
@@ -291,7 +294,7 @@ def _draft_algorithm(rollout: Section) -> str | None:
     return setting(rollout, "engine_kwargs.sglang.speculative_algorithm") or None
 
 
-def _draft_arguments(rollout: Section) -> dict[str, Any]:
+def _draft_arguments(rollout: Section) -> dict[str, object]:
     if not (setting(rollout, "mtp.enable") and setting(rollout, "mtp.enable_rollout")):
         return {}
     names = (f"speculative_{name}" for name in ("algorithm", "num_steps", "eagle_topk", "num_draft_tokens"))

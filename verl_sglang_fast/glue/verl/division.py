@@ -43,7 +43,8 @@ def undivided_engine(rollout: RolloutSpec, trainer: TrainerSpec, numbers: dict[s
     name = f"{ROLLOUT}.tensor_model_parallel_size"
     sized = name if rollout.dp == 1 else f"{name} x data_parallel_size"
     if rollout.own_nodes:
-        if size > (own := rollout.own_nodes * rollout.own_gpus_per_node):
+        own = rollout.own_nodes * rollout.own_gpus_per_node
+        if size > own:
             yield f"{sized} is {size}, and the rollout has {own} GPUs of its own. Lower it, or raise {ROLLOUT}.nnodes."
     else:
         yield from _must_divide(sized, size, trainer.ranks, "GPUs (trainer.nnodes x trainer.n_gpus_per_node)")
@@ -109,5 +110,6 @@ def _pipeline(actor: ModelSpec, numbers: dict[str, int]) -> Iterator[str]:
 def _must_divide(name: str, size: int, whole: int, what: str) -> Iterator[str]:
     if whole % size:
         divisors = [n for n in range(1, min(whole, 4 * size) + 1) if whole % n == 0]
-        nearest = sorted(sorted(divisors, key=lambda n: abs(n - size))[:2])
+        divisors.sort(key=lambda n: abs(n - size))
+        nearest = sorted(divisors[:2])
         yield f"{name} is {size}, which does not divide the {whole} {what}. Use {' or '.join(map(str, nearest))}."

@@ -30,7 +30,7 @@ def server_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
     return {**arguments, **rollout.sglang_arguments, **rollout.draft_arguments, **our_arguments(job, fields)}
 
 
-def with_verls_blocks(arguments: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+def with_verls_blocks(arguments: Mapping[str, object], fields: Mapping[str, Any]) -> dict[str, object]:
     """Complete `server_arguments` for SGLang. It is a step of its own because it imports verl, which is slow."""
     complete = dict(arguments)
     if complete.pop(_VERLS_BLOCKS, False):
@@ -41,7 +41,7 @@ def with_verls_blocks(arguments: Mapping[str, Any], fields: Mapping[str, Any]) -
     return complete
 
 
-def our_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
+def our_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, object]:
     """Those that we add to verl's, whatever the budget says."""
     arguments = {**unquantized_arguments(job, fields), **untrained_draft_arguments(job)}
     if job.rollout.lora == "adapter" and "max_loras_per_batch" not in job.rollout.sglang_arguments:
@@ -49,7 +49,7 @@ def our_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def untrained_draft_arguments(job: JobSpec) -> dict[str, Any]:
+def untrained_draft_arguments(job: JobSpec) -> dict[str, object]:
     """No sync writes such a draft model, and it would inherit verl's load of dummy weights."""
     rollout = job.rollout
     if not rollout.has_draft or rollout.trains_draft or rollout.sglang_arguments.get("speculative_draft_load_format"):
@@ -57,7 +57,7 @@ def untrained_draft_arguments(job: JobSpec) -> dict[str, Any]:
     return {"speculative_draft_load_format": "auto"}
 
 
-def unquantized_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, Any]:
+def unquantized_arguments(job: JobSpec, fields: Mapping[str, Any]) -> dict[str, object]:
     """Those that serve a DeepSeek-V3 that was published in FP8 as the trainer holds it, if that is the case.
 
     Megatron-Bridge widens such weights as it loads them. An FP8 engine would round each sync without its scales.

@@ -59,7 +59,7 @@ class RolloutSpec:
     has_draft: bool
     trains_draft: bool
     """The draft model is the trainer's own MTP layer, and not a model from elsewhere or a table of n-grams."""
-    draft_arguments: Mapping[str, Any]
+    draft_arguments: Mapping[str, object]
     """Those that verl gives SGLang for MTP."""
     replays_routes: bool
     disaggregated_sizes: tuple[int, ...]
@@ -221,13 +221,13 @@ class Origin:
     config: DictConfig
     parse: Callable[[DictConfig], JobSpec]
 
-    def changed(self, settings: Mapping[str, Any]) -> JobSpec:
+    def changed(self, settings: Mapping[str, object]) -> JobSpec:
         config = pickle.loads(pickle.dumps(self.config))  # much quicker than a deep copy, and a search makes dozens
         for key, value in settings.items():
             OmegaConf.update(config, key, value, force_add=True)
         return self.parse(config)
 
-    def not_yet(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def not_yet(self, settings: Mapping[str, object]) -> dict[str, object]:
         """Those that would change the config."""
         absent = object()
         return {

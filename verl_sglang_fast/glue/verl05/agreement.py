@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from verl.utils.device import get_device_id
@@ -28,7 +28,7 @@ def compare_in_first_step(worker: ActorRolloutRefWorker, options: Options) -> No
     users_choice = rollout.calculate_log_probs
     rollout.calculate_log_probs = True  # verl 0.5 only makes metrics of them
 
-    def compute_log_prob(data: DataProto, *args: Any, **kwargs: Any) -> Any:
+    def compute_log_prob(data: DataProto, *args: object, **kwargs: object) -> object:
         worker.actor.compute_log_prob = verls_scoring
         rollout.calculate_log_probs = users_choice
         result = verls_scoring(data, *args, **kwargs)

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -52,7 +52,9 @@ def _save_and_check(
     with ExitStack() as stack:
         stack.enter_context(replaced(manager, "use_dist_checkpointing", True))
         if writes_export:
-            contents = ["model" if kind == "hf_model" else kind for kind in manager.checkpoint_save_contents]
+            contents = []
+            for kind in manager.checkpoint_save_contents:
+                contents.append("model" if kind == "hf_model" else kind)
             stack.enter_context(replaced(manager, "checkpoint_save_contents", contents))
         verls_save(manager, local_path, hdfs_path, global_step, max_ckpt_to_keep and max(max_ckpt_to_keep, 2))
 
@@ -73,7 +75,9 @@ def _model_keys(manager: MegatronCheckpointManager) -> set[str]:
     return keys
 
 
-def _load(verls_load: Function, manager: MegatronCheckpointManager, local_path: str, *args: Any, **kwargs: Any) -> None:
+def _load(
+    verls_load: Function, manager: MegatronCheckpointManager, local_path: str, *args: object, **kwargs: object
+) -> None:
     """verl cannot open what it has saved through mbridge, since it looks for a distributed checkpoint first."""
     hugging_face = Path(local_path, "huggingface")
     has_shards = Path(local_path, "dist_ckpt/.metadata").exists()

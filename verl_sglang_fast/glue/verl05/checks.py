@@ -6,7 +6,6 @@ import dataclasses
 import difflib
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
 
 import torch
 from omegaconf import DictConfig
@@ -78,7 +77,7 @@ def _faults(rollout: DictConfig, spec: RolloutSpec) -> Iterator[str]:
     yield from _argument_faults(given)
 
 
-def _argument_faults(given: Mapping[str, Any]) -> Iterator[str]:
+def _argument_faults(given: Mapping[str, object]) -> Iterator[str]:
     from sglang.srt.server_args import ServerArgs
 
     from verl_sglang_fast.glue.sglang.v04.features import HAS_FUSION_SWITCH

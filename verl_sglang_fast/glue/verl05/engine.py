@@ -7,7 +7,7 @@ import os
 from collections.abc import Coroutine
 from concurrent import futures
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 
@@ -20,8 +20,13 @@ from verl_sglang_fast.glue.verl.autotune.launch import Launch
 from verl_sglang_fast.glue.verl.spec import RolloutSpec
 from verl_sglang_fast.processes import ProcessId
 
+if TYPE_CHECKING:
+    from verl.workers.rollout.sglang_rollout.sglang_rollout import AsyncEngine
 
-def start(engine_class: type, rollout: RolloutSpec, launch: Launch, **verls_arguments: Any) -> Any:
+
+def start(
+    engine_class: type[AsyncEngine], rollout: RolloutSpec, launch: Launch, **verls_arguments: object
+) -> AsyncEngine:
     ours = with_our_arguments({**rollout.sglang_arguments, **launch.arguments})
     engine = engine_class(**{**verls_arguments, **ours})
     engine._need_reload = False  # otherwise its first waking would begin with a sleep, and it is asleep already
@@ -32,7 +37,11 @@ class Request:
     """The event loop sends it and takes its answer, while another thread serves the engine."""
 
     def __init__(
-        self, what: str, call: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop, timeout_s: float
+        self,
+        what: str,
+        call: Coroutine[object, None, tuple[bool, str] | None],
+        loop: asyncio.AbstractEventLoop,
+        timeout_s: float,
     ) -> None:
         self._timeout_s = timeout_s
         self._what = what
@@ -62,7 +71,7 @@ class EngineClient:
     post_processes = False
     process: ProcessId | None = None
 
-    def __init__(self, engine: Any, timeout_s: float) -> None:
+    def __init__(self, engine: AsyncEngine, timeout_s: float) -> None:
         self._engine = engine
         self._timeout_s = timeout_s
 
@@ -80,6 +89,6 @@ class EngineClient:
     def release(self) -> None:
         self._wait("sleep", self._engine.release_memory_occupation())
 
-    def _wait(self, what: str, call: Coroutine[Any, Any, Any]) -> None:
+    def _wait(self, what: str, call: Coroutine[object, None, tuple[bool, str] | None]) -> None:
         with closing(Request(what, call, self.loop, self._timeout_s)) as request:
             request.finish()

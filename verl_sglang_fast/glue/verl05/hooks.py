@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import os
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import ConfigError
@@ -19,15 +19,18 @@ from verl_sglang_fast.glue.verl05 import seams
 from verl_sglang_fast.glue.verl05.importing_str import ImportingStr
 
 if TYPE_CHECKING:
+    from torch import nn
+    from verl import DataProto
     from verl.experimental.agent_loop import AgentLoopManager
+    from verl.single_controller.base import Worker
     from verl.single_controller.base.megatron.worker import MegatronWorker
 
-_neighbours: dict[str, list[Any]] = {}
+_neighbours: dict[str, list[nn.Module]] = {}
 """The chunks of each other model in this process, by role."""
 
 
 @seams.BUILD_ROLLOUT.wrap
-def _build_our_manager(verls_build: Function, worker: MegatronWorker, *args: Any, **kwargs: Any) -> Any:
+def _build_our_manager(verls_build: Function, worker: MegatronWorker, *args: object, **kwargs: object) -> object:
     """verl tests for the literal name "sglang", and imports its classes where it builds them."""
     if not is_ours(worker, "config.rollout"):
         return verls_build(worker, *args, **kwargs)
@@ -74,7 +77,7 @@ def _finish_param_gather_after_updates(worker: MegatronWorker) -> None:
 
     verls_update = worker.actor.update_policy
 
-    def update_policy(*args: Any, **kwargs: Any) -> Any:
+    def update_policy(*args: object, **kwargs: object) -> object:
         metrics = verls_update(*args, **kwargs)
         finish_param_gather(worker.actor_module)
         return metrics
@@ -84,8 +87,8 @@ def _finish_param_gather_after_updates(worker: MegatronWorker) -> None:
 
 @seams.BUILD_POLICY.wrap
 def _check_early_and_note_the_reference(
-    verls_build: Function, worker: MegatronWorker, *args: Any, **kwargs: Any
-) -> Any:
+    verls_build: Function, worker: MegatronWorker, *args: object, **kwargs: object
+) -> object:
     """The reference and the critic share the actor's process, and are built first. The budget needs their sizes."""
     if not is_ours(worker, "config.rollout"):
         return verls_build(worker, *args, **kwargs)
@@ -100,7 +103,7 @@ def _check_early_and_note_the_reference(
 
 
 @seams.BUILD_CRITIC.wrap
-def _note_the_critic(verls_build: Function, worker: MegatronWorker, *args: Any, **kwargs: Any) -> Any:
+def _note_the_critic(verls_build: Function, worker: MegatronWorker, *args: object, **kwargs: object) -> object:
     get_root = getattr(getattr(worker, "config", None), "_get_root", None)
     if get_root is None or not is_ours(get_root(), ROLLOUT):
         return verls_build(worker, *args, **kwargs)
@@ -117,7 +120,7 @@ def _keeping_mla_settings() -> AbstractContextManager[object]:
     """
     verls_filter = seams.CONFIG_FILTER.get()
 
-    def keep_known(settings: dict[str, Any]) -> Any:
+    def keep_known(settings: dict[str, object]) -> object:
         if "kv_lora_rank" not in settings:
             return verls_filter(settings)
         with seams.PLAIN_CONFIG.replaced(seams.MLA_CONFIG.get()):
@@ -127,7 +130,7 @@ def _keeping_mla_settings() -> AbstractContextManager[object]:
 
 
 @seams.BUILD_FSDP_POLICY.wrap
-def _refuse_fsdp(verls_build: Function, worker: MegatronWorker, *args: Any, **kwargs: Any) -> Any:
+def _refuse_fsdp(verls_build: Function, worker: MegatronWorker, *args: object, **kwargs: object) -> object:
     """verl would load the model, and then say only that our name is not supported."""
     if not is_ours(worker, "config.rollout"):
         return verls_build(worker, *args, **kwargs)
@@ -144,19 +147,22 @@ def _make_the_driver_import_us() -> None:
     """With mode=async the driver asks where the workers are, and next looks up our name, which it does not know yet."""
     import ray
 
-    if ray.is_initialized() and (prefix := os.environ.get("WG_PREFIX")):
+    prefix = os.environ.get("WG_PREFIX")
+    if ray.is_initialized() and prefix:
         node = ImportingStr(ray.get_runtime_context().get_node_id())
         ray.get(ray.get_actor(f"{prefix}_register_center").set_worker_info.remote(0, node))
 
 
 @seams.SERVER_CLASS.wrap
-def _use_verls_async_server(verls_lookup: Function, rollout_backend: str, *args: Any, **kwargs: Any) -> Any:
+def _use_verls_async_server(verls_lookup: Function, rollout_backend: str, *args: object, **kwargs: object) -> object:
     """That server only passes requests on to the workers, so ours would be no different."""
     return verls_lookup("sglang" if rollout_backend == ROLLOUT_NAME else rollout_backend, *args, **kwargs)
 
 
 @seams.GENERATE_SEQUENCES.wrap
-def _collect_async_timing(verls_generate: Function, loops: AgentLoopManager, *args: Any, **kwargs: Any) -> Any:
+def _collect_async_timing(
+    verls_generate: Function, loops: AgentLoopManager, *args: object, **kwargs: object
+) -> DataProto:
     """With mode=async, verl never reads the manager's `timing`."""
     output = verls_generate(loops, *args, **kwargs)
     if is_ours(loops, "config.actor_rollout_ref.rollout"):
@@ -167,13 +173,13 @@ def _collect_async_timing(verls_generate: Function, loops: AgentLoopManager, *ar
     return output
 
 
-def _managers_timing(actor: Any) -> dict[str, float]:
+def _managers_timing(actor: Worker) -> dict[str, float]:
     worker = next(worker for worker in actor.worker_dict.values() if getattr(worker, "_is_rollout", False))
     return dict(worker.sharding_manager.timing)
 
 
 @seams.TIMING_METRICS.wrap
-def _name_our_metrics(verls_metrics: Function, *args: Any, **kwargs: Any) -> dict[str, float]:
+def _name_our_metrics(verls_metrics: Function, *args: object, **kwargs: object) -> dict[str, float]:
     """They reach the driver among the manager's timings, to each of which verl gives a prefix."""
     ours = f"{ROLLOUT_NAME}/"
     return {name.replace(f"timing_s/{ours}", ours): value for name, value in verls_metrics(*args, **kwargs).items()}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from verl.utils.device import get_device_id, get_torch_device
@@ -39,7 +39,7 @@ T = TypeVar("T")
 class FastMegatronSGLangShardingManager(MegatronSGLangShardingManager):
     """Its engine must have been started as `patches` starts it. All methods that it overrides are collectives."""
 
-    def __init__(self, *args: Any, launch: Launch, team: RankGroup, **kwargs: Any) -> None:
+    def __init__(self, *args: object, launch: Launch, team: RankGroup, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         group = team  # the keyword is public
         self.timing: dict[str, float] = {}

@@ -69,7 +69,7 @@ def measure(folder: str, arguments: dict[str, Any]) -> EngineFootprint:
 def _as_first_rank(arguments: dict[str, Any]) -> Iterator[None]:
     """Only the process groups are stand-ins: building a model asks them for ranks and sends nothing."""
 
-    def group(size: int) -> Any:
+    def group(size: int) -> SimpleNamespace:
         return SimpleNamespace(rank=0, rank_in_group=0, world_size=size, is_first_rank=True, is_last_rank=size == 1)
 
     size = arguments["tp_size"]

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.torch_memory_saver_adapter import TorchMemorySaverAdapter
@@ -30,7 +29,7 @@ def in_new_schedulers(sleep: str) -> AbstractContextManager[object]:
     return seams.START_SCHEDULER.replaced(functools.partial(_run_scheduler, sleep))
 
 
-def _run_scheduler(sleep: str, *args: Any) -> None:
+def _run_scheduler(sleep: str, *args: object) -> None:
     if not HAS_LOADER_HOOK:
         _supply_loader_hook()
     mend_deepseek()
@@ -47,7 +46,9 @@ def _run_scheduler(sleep: str, *args: Any) -> None:
 def _supply_loader_hook() -> None:
     sglangs_update = ModelRunner.update_weights_from_tensor
 
-    def update_weights_from_tensor(runner: ModelRunner, named_tensors: Any, load_format: str | None = None) -> Any:
+    def update_weights_from_tensor(
+        runner: ModelRunner, named_tensors: list[tuple[str, object]], load_format: str | None = None
+    ) -> tuple[bool, str]:
         if load_format != LOADER:
             return sglangs_update(runner, named_tensors, load_format)
         our_scheduler.load(runner.model, named_tensors)
@@ -71,7 +72,7 @@ def _attach_receiver(saves_weights: bool) -> None:
     """These releases have no host backup, and keep the KV cache in the weights' pool, where it must not be saved."""
     sglangs_initialize = ModelRunner.initialize
 
-    def initialize(runner: ModelRunner, *args: Any) -> None:
+    def initialize(runner: ModelRunner, *args: object) -> None:
         sglangs_initialize(runner, *args)
         if type(runner.model).__name__ == "Qwen3MoeForCausalLM":
             # Its first real load binds a list of aliases of the experts, which would rule out `direct`.
@@ -95,24 +96,24 @@ def mend_deepseek() -> None:
     sglangs_load = DeepseekV2ForCausalLM.load_weights
     sglangs_derive = DeepseekV2ForCausalLM.post_load_weights
 
-    def determine_n_share_experts_fusion(model: Any, *args: Any) -> None:
+    def determine_n_share_experts_fusion(model: DeepseekV2ForCausalLM, *args: object) -> None:
         """With 256 experts on Hopper it would turn fusion on, and then clone the shared expert at each update."""
         model.n_share_experts_fusion = 0
 
-    def load_weights(model: Any, weights: Weights, *args: Any, **kwargs: Any) -> None:
+    def load_weights(model: DeepseekV2ForCausalLM, weights: Weights, *args: object, **kwargs: object) -> None:
         sglangs_load(model, _query_after_key(weights), *args, **kwargs)
 
-    def post_load_weights(model: Any, *args: Any, **kwargs: Any) -> None:
+    def post_load_weights(model: DeepseekV2ForCausalLM, *args: object, **kwargs: object) -> None:
         """It would bind new tensors, while the CUDA graphs go on reading the old ones.
 
         See https://github.com/sgl-project/sglang/pull/6265
         """
-        bound = [
-            (module, name, tensor)
-            for module in model.modules()
-            for name in ("w_kc", "w_vc")
-            if (tensor := vars(module).get(name)) is not None
-        ]
+        bound = []
+        for module in model.modules():
+            for name in ("w_kc", "w_vc"):
+                tensor = vars(module).get(name)
+                if tensor is not None:
+                    bound.append((module, name, tensor))
         sglangs_derive(model, *args, **kwargs)
         for module, name, tensor in bound:
             tensor.copy_(getattr(module, name))

@@ -78,7 +78,7 @@ def decide_launch(
     return outcome
 
 
-def _untuned(spec: JobSpec, ranks: int, arguments: dict[str, Any], cause: str) -> Outcome:
+def _untuned(spec: JobSpec, ranks: int, arguments: Mapping[str, object], cause: str) -> Outcome:
     """The fraction is then the config's own number. We never make one up."""
     rollout = spec.rollout
     if rollout.needs_tuning:
@@ -94,7 +94,7 @@ def _untuned(spec: JobSpec, ranks: int, arguments: dict[str, Any], cause: str) -
     return Outcome([launch] * (ranks // rollout.engine_size), warnings=(warning,))
 
 
-def _tuned(tuner: Tuner, budget: Budget, arguments: dict[str, Any]) -> Outcome:
+def _tuned(tuner: Tuner, budget: Budget, arguments: Mapping[str, object]) -> Outcome:
     warnings = report.warnings(budget)
     if budget.shortfall:
         trouble = f"{report.trouble(budget)} {report.remedy(tuner.remedy())}"

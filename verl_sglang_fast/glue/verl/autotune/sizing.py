@@ -90,6 +90,7 @@ def job_of(
         useful = _sequences(spec, running, ranks // footprint.attention_size) * longest + _PREFILL_CHUNK
     sleep, why_sleep = fixed_sleep(spec)
     unseen_neighbours = spec.trainer is None and spec.mode != "standalone"
+    most_fraction = DEFAULT_FRACTION if unseen_neighbours else 1.0
     job = Job(
         gpus=gpus,
         engine=_engine(spec, footprint, arguments, running, gpus[0].total),
@@ -98,7 +99,7 @@ def job_of(
         useful_tokens=useful,
         fraction=rollout.fraction,
         most_tokens=most_tokens,
-        most_fraction=DEFAULT_FRACTION if unseen_neighbours else 1.0,
+        most_fraction=most_fraction,
         sleep=sleep,
         why_sleep=why_sleep,
         why_not_drop=spec.why_not_drop,

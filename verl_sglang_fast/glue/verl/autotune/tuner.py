@@ -24,7 +24,7 @@ from verl_sglang_fast.memory.job import Job
 from verl_sglang_fast.memory.remedies import smallest_change
 from verl_sglang_fast.options import PREFIX
 
-Change = dict[str, Any]
+Change = dict[str, object]
 """Hydra's keys, and their new values."""
 Measure = Callable[[dict[str, Any]], EngineFootprint]
 """Takes SGLang's arguments."""
@@ -37,7 +37,7 @@ _MOST_TENSOR_SHARDS = 8
 """A trainer's must share a node."""
 _OPTIMIZER = f"{ROLES['actor']}.optim.override_optimizer_config"
 """verl 0.5 has no such section, and would ignore one."""
-_OPTIMIZER_ON_THE_CPU = {
+_OPTIMIZER_ON_THE_CPU: Change = {
     f"{_OPTIMIZER}.{name}": value
     for name, value in (
         ("optimizer_cpu_offload", True),
@@ -58,7 +58,7 @@ class Tuner:
     measure: Measure
     host_limit: int | None = None
     _footprints: dict[tuple[object, ...], EngineFootprint] = field(default_factory=dict)
-    _verdicts: dict[frozenset[tuple[str, Any]], bool] = field(default_factory=dict)
+    _verdicts: dict[frozenset[tuple[str, object]], bool] = field(default_factory=dict)
 
     def budget(self, changed: JobSpec | None = None) -> Budget:
         return decide(self._job(changed or self.spec))
@@ -92,7 +92,9 @@ class Tuner:
             return None
         found = None
         if self.host_limit is not None and fits(replace(self._job(self.spec), host_limit=None)):
-            nodes = [{"trainer.nnodes": trainer.nodes << number} for number in range(1, _MOST_NODE_DOUBLINGS + 1)]
+            nodes: list[Change] = [
+                {"trainer.nnodes": trainer.nodes << number} for number in range(1, _MOST_NODE_DOUBLINGS + 1)
+            ]
             found = self._search([{f"{PREFIX}.offload": "auto"}, *nodes])
         found = found or self._remedy_for_the_gpus(trainer)
         return None if found is None else as_overrides(found, origin)
@@ -114,7 +116,7 @@ class Tuner:
         for doublings in range(1, _MOST_NODE_DOUBLINGS + 1):  # in bf16, which allows larger engines than FP8
             if found is not None:
                 break
-            nodes = {"trainer.nnodes": trainer.nodes << doublings}
+            nodes: Change = {"trainer.nnodes": trainer.nodes << doublings}
             more = [nodes, *self._larger_layouts(sizes, trainer.ranks << doublings, [*layouts, nodes])]
             layouts += more
             cheap += more
@@ -200,7 +202,7 @@ class Tuner:
         found: list[Change] = []
         for key in sizes:
             while 2 * sizes[key] <= ranks:
-                change = {key: 2 * sizes[key]}
+                change: Change = {key: 2 * sizes[key]}
                 if key == _TRAINERS_TP and 2 * sizes[key] > _MOST_TENSOR_SHARDS:
                     break
                 if key == _TP and rollout.ep > 1:  # verl ties it to the engine's size
@@ -250,4 +252,7 @@ def as_overrides(changes: list[Change], origin: Origin) -> list[str]:
 
 
 def _merged(changes: list[Change]) -> Change:
-    return {key: value for change in changes for key, value in change.items()}
+    merged: Change = {}
+    for change in changes:
+        merged.update(change)
+    return merged

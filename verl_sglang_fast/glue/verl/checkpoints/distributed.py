@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.checkpoint import FileSystemReader
@@ -17,7 +17,7 @@ class _Contents(NamedTuple):
     file_bytes: dict[str, int]
 
 
-def keys_of(sharded_state: dict[str, Any], only_trained: bool = False) -> set[str]:
+def keys_of(sharded_state: Mapping[str, object], only_trained: bool = False) -> set[str]:
     """Under which a checkpoint has this rank's tensors. They must be on the device, since some are split here."""
     from megatron.core.dist_checkpointing.dict_utils import nested_values
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_sglang_fast.glue.megatron.optimizers import loading_state, reload_masters
 from verl_sglang_fast.glue.seam import Function
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def load_one_set_of_weights(
-    verls_load: Function, manager: MegatronCheckpointManager, *args: Any, **kwargs: Any
+    verls_load: Function, manager: MegatronCheckpointManager, *args: object, **kwargs: object
 ) -> None:
     """The optimizer has an fp32 copy of the weights, and overwrites the parameters from it at each step.
 
