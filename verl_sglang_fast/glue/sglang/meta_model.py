@@ -77,7 +77,10 @@ def meta_engine(folder: Path | str, rank: int, **arguments: object) -> MetaEngin
 
     def group_of(groups: list[list[int]], *args: object, **kwargs: object) -> SimpleNamespace:
         members = next(members for members in groups if rank in members)
-        device_group = SimpleNamespace(rank=lambda: members.index(rank), size=lambda: len(members))
+        device_group = SimpleNamespace(
+            rank=lambda: members.index(rank),
+            size=lambda: len(members),
+        )
         return SimpleNamespace(
             rank=rank,
             ranks=members,

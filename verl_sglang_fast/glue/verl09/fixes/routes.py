@@ -57,5 +57,5 @@ class _Overlay:
     def __init__(self, base: object, **replaced: object) -> None:
         vars(self).update(replaced, _base=base)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._base, name)

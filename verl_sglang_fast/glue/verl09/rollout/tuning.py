@@ -105,7 +105,7 @@ def _decide(spec: JobSpec, snapshots: list[GpuSnapshot]) -> Outcome:
     folder = copy_to_local(spec.rollout.model_path, use_shm=spec.rollout.use_shm)
     fields = PreTrainedConfig.get_config_dict(folder)[0]
 
-    def measure(server_arguments: dict[str, Any]) -> EngineFootprint:
+    def measure(server_arguments: dict[str, object]) -> EngineFootprint:
         from verl_sglang_fast.glue.sglang import meta_model
 
         return meta_model.measure_engine(folder, with_verls_blocks(server_arguments, fields))[1]
