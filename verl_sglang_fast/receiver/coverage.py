@@ -80,7 +80,9 @@ class Coverage:
         self._forbid({name: parameters[name.removeprefix(_PART)] for name in valueless})
         from_files = [name for name in missed if name not in left]
         known = {spec.name for spec in in_files}
-        renamed = [spec.name for spec in manifest if spec.name not in known] if in_files else []
+        renamed = []
+        if in_files:
+            renamed = [spec.name for spec in manifest if spec.name not in known]
         return Uncovered(from_files, valueless, renamed)
 
     def before_load(self) -> None:
@@ -154,7 +156,8 @@ def unwritten(model: nn.Module, trace: LoadTrace) -> list[str]:
         if target and tensor.dtype != trace.targets[target].dtype:
             found.append(_PART + name)
         elif sum(overlap(region, move) for move in fresh) < region.numel:
-            found.append(_PART + name if any(overlap(region, piece.move) for piece in pieces) else name)
+            is_touched = any(overlap(region, piece.move) for piece in pieces)
+            found.append(_PART + name if is_touched else name)
     return found
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -43,7 +42,10 @@ class DerivedTensors:
 
     def find(self, trace: LoadTrace) -> None:
         """A target counts only if those calls replace all of it without looking at it, so that they can be repeated."""
-        opaque = {name for name, pieces in trace.wanted.items() if any(isinstance(p.origin, Opaque) for p in pieces)}
+        opaque = set()
+        for name, pieces in trace.wanted.items():
+            if any(isinstance(piece.origin, Opaque) for piece in pieces):
+                opaque.add(name)
         if not (opaque and self._calls):
             return
         try:
@@ -56,7 +58,10 @@ class DerivedTensors:
 
     def left_to_copies(self, trace: LoadTrace) -> dict[str, list[Piece]]:
         """What each target wants. They all stay listed, since the copies know them by number."""
-        return {name: [] if name in self._targets else pieces for name, pieces in trace.wanted.items()}
+        left = {}
+        for name, pieces in trace.wanted.items():
+            left[name] = [] if name in self._targets else pieces
+        return left
 
     def compute(self) -> None:
         """Into the old memory, which CUDA graphs go on reading."""
@@ -68,7 +73,7 @@ class DerivedTensors:
             if before is not None:
                 before.copy_back(bindings_of(self._model))
 
-    def _record(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _record(self, hook: Callable[..., object], *args: object, **kwargs: object) -> object:
         nested = self._inside
         self._inside = True
         if not nested:

@@ -22,7 +22,9 @@ Shape = tuple[int, ...]
 def held_in_fp8(model: nn.Module, manifest: list[Spec], load: Callable[[Weights], object]) -> list[bool]:
     """For each tensor of an export that is not quantized, whether `load` puts some of it into an FP8 tensor."""
     # Every matrix goes in FP8: SGLang's loaders widen such a tensor without a word, and some refuse to narrow one.
-    narrowed = [spec._replace(dtype=CODE_DTYPE) if _may_be_quantized(spec) else spec for spec in manifest]
+    narrowed = []
+    for spec in manifest:
+        narrowed.append(spec._replace(dtype=CODE_DTYPE) if _may_be_quantized(spec) else spec)
     try:
         probe = trace_load(model, narrowed, partial(_load_without_scales, load))
     except Unsure as unsure:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 from torch import nn
 
@@ -14,7 +15,7 @@ class ForwardGuard:
 
     def __init__(self, model: nn.Module) -> None:
         self._attributes = vars(model)
-        self._forward: Any = None
+        self._forward: Callable[..., object] | None = None
 
     def close(self) -> None:
         if self._attributes.get("forward") is not _refuse:
@@ -27,5 +28,5 @@ class ForwardGuard:
             self._attributes["forward"] = self._forward
 
 
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise SyncError("a sync failed half-way, so this engine's weights are a mixture and it must not generate")

@@ -72,7 +72,9 @@ def _among(held: dict[str, Tensor], flats: Collection[Tensor]) -> dict[str, Tens
 
 
 def _with_nan(flats: dict[str, Tensor]) -> list[str]:
-    found = {name: [chunk.isnan().any() for chunk in flat.split(_CHUNK)] for name, flat in flats.items()}
+    found = {}
+    for name, flat in flats.items():
+        found[name] = [chunk.isnan().any() for chunk in flat.split(_CHUNK)]
     return [name for name, chunks in found.items() if torch.stack(chunks).any()]
 
 

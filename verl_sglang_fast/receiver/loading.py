@@ -126,7 +126,10 @@ class Loader:
         wrong = [name for name in names if set(cut.wanted.get(name, ())) != set(whole.wanted.get(name, ()))]
         if wrong:
             return f"it would get {name_some(wrong)} wrong"
-        unknown = [name for name in names if any(isinstance(origin, Opaque) for origin, _ in cut.wanted[name])]
+        unknown = []
+        for name in names:
+            if any(isinstance(origin, Opaque) for origin, _ in cut.wanted[name]):
+                unknown.append(name)
         if unknown:
             return f"a dry run cannot show that it would get {name_some(unknown)} right"
         return whole.obstacle or cut.obstacle
@@ -139,7 +142,8 @@ class Loader:
 
     def _load_in_turn(self, weights: Weights) -> None:
         """For a dry run, whose tensors take no memory and whose tracer sees only one thread."""
-        for part, own in zip(self._parts, tee(weights) if len(self._parts) > 1 else [weights], strict=True):
+        streams = tee(weights) if len(self._parts) > 1 else [weights]
+        for part, own in zip(self._parts, streams, strict=True):
             part.load_weights(own)
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -17,7 +16,7 @@ from verl_sglang_fast.trace.caches import Cache, CacheRecorder
 from verl_sglang_fast.trace.operations import tensors_in
 from verl_sglang_fast.trace.state import flat_storages
 
-Forward = Callable[..., Any]
+Forward = Callable[..., object]
 
 _ASK_ONLY_THE_FORM = frozenset(
     ("__get__", "__len__", "dim", "element_size", "is_contiguous", "numel", "size", "stride")
@@ -71,7 +70,7 @@ class PassWatch:
         run_watched = torch.compiler.disable(self._run_watched)
 
         @functools.wraps(original)  # SGLang reads its signature
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(*args: object, **kwargs: object) -> object:
             if is_ordinary(*args, **kwargs):
                 return original(*args, **kwargs)
             return run_watched(original, *args, **kwargs)
@@ -85,11 +84,11 @@ class PassWatch:
                 vars(layer)["forward"] = functools.wraps(layer.forward)(functools.partial(self._record, layer.forward))
                 self._layers.append(layer)
 
-    def _is_ordinary(self, *args: Any, **kwargs: Any) -> bool:
+    def _is_ordinary(self, *args: object, **kwargs: object) -> bool:
         is_new = self._kind_of is not None and self._kind_of(*args, **kwargs) not in self._kinds
         return not (is_new or self._valueless)
 
-    def _run_watched(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_watched(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
         while self._layers:
             attributes = vars(self._layers.pop())
             if getattr(attributes.get("forward"), "func", None) == self._record:
@@ -100,7 +99,7 @@ class PassWatch:
             self._kinds.add(kind)
             return self._record(forward, *args, **kwargs)
 
-    def _record(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _record(self, forward: Forward, /, *args: object, **kwargs: object) -> object:
         if self._recording:
             return forward(*args, **kwargs)
         with torch._C.DisableTorchFunction():
@@ -133,7 +132,13 @@ def _raising_on_use(valueless: Mapping[str, Tensor]) -> Iterator[None]:
 
     class Valueless(nn.Parameter):
         @classmethod
-        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def __torch_function__(
+            cls,
+            function: Callable[..., object],
+            types: Collection[type],
+            args: Sequence[object] = (),
+            kwargs: dict[str, object] | None = None,
+        ) -> object:
             with torch._C.DisableTorchFunctionSubclass():
                 result = function(*args, **(kwargs or {}))
             if function.__name__ in _ASK_ONLY_THE_FORM and not isinstance(result, Tensor):

@@ -118,9 +118,8 @@ class RearrangedLayers:
                 self._layers[name] = layer, built
             else:
                 others[name] = layer, built
-        if _dry_run(
-            model, [layer for layer, _ in others.values()]
-        ):  # only then are they told apart, which takes longer
+        other_layers = [layer for layer, _ in others.values()]
+        if _dry_run(model, other_layers):  # only then are they told apart, which takes longer
             for name, (layer, built) in others.items():
                 what = _dry_run(layer, [layer], f"{name}.")
                 if what and built is None:

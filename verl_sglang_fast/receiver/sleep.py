@@ -90,10 +90,11 @@ def _unlisted_neighbours(listed: list[Tensor], weights: list[Tensor]) -> list[Te
         if ((addresses >= segment["address"]) & (addresses < segment["address"] + segment["total_size"])).any()
     } - {(0, 0)}  # the default pool never sleeps
     known = {tensor.data_ptr() for tensor in listed}
-    return [
-        bytes_at(block["address"], block["size"], weights[0].device)
-        for segment in segments
-        if segment["segment_pool_id"] in pools
-        for block in segment["blocks"]
-        if block["state"] == "active_allocated" and block["address"] not in known
-    ]
+    neighbours = []
+    for segment in segments:
+        if segment["segment_pool_id"] not in pools:
+            continue
+        for block in segment["blocks"]:
+            if block["state"] == "active_allocated" and block["address"] not in known:
+                neighbours.append(bytes_at(block["address"], block["size"], weights[0].device))
+    return neighbours

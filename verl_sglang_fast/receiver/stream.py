@@ -97,7 +97,8 @@ class _Reader:
 
 def _views(memory: Tensor, runs: list[Run]) -> list[Tensor]:
     """The loader sets the pace of a stream, and `unbind` makes its tensors twice as fast as a loop would."""
-    typed = {dtype: memory.view(dtype_named(dtype)) for dtype in {run.dtype for run in runs}}
+    dtypes = {run.dtype for run in runs}
+    typed = {dtype: memory.view(dtype_named(dtype)) for dtype in dtypes}
     tensors: list[Tensor] = []
     for run in runs:
         shape = (run.count, *run.shape)

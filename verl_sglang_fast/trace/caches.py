@@ -5,7 +5,7 @@ GLM-4.5's router, for one, keeps an fp32 copy of its weight from the first pass 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -47,7 +47,7 @@ class _View:
 @dataclass(frozen=True)
 class _Step:
     op: OpOverload
-    arguments: Any
+    arguments: tuple[Sequence[object], dict[str, object]]
     """The positional ones and those by keyword, with a `_View` for each tensor."""
     reads: list[_Memory]
     writes: list[_Memory]
@@ -114,7 +114,13 @@ class CacheRecorder(TorchDispatchMode):
         found = [Cache(memory, self._tape) for memory in self._known.values() if not memory.is_source]
         return [cache for cache in found if cache.is_in_use]
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
         inputs = tensors_in((args, kwargs))
@@ -123,7 +129,14 @@ class CacheRecorder(TorchDispatchMode):
             self._note(op, args, kwargs, inputs, results)
         return result
 
-    def _note(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Tensor], results: list[Tensor]) -> None:
+    def _note(
+        self,
+        op: OpOverload,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        inputs: list[Tensor],
+        results: list[Tensor],
+    ) -> None:
         given = set(map(Tensor.untyped_storage, inputs))
         made = set(map(Tensor.untyped_storage, results)) - given
         written = set(map(Tensor.untyped_storage, written_arguments(op, args, kwargs)))
@@ -140,14 +153,11 @@ class CacheRecorder(TorchDispatchMode):
             self._known[storage] = _Memory(ref(storage), is_blank="empty" in op.name())
         for storage in written:
             self._known[storage].is_blank = False
-        step = _Step(
-            op,
-            tree_map_only(Tensor, self._view_of, (args, kwargs)),
-            reads=[self._known[storage] for storage in given],
-            writes=[self._known[storage] for storage in made | written],
-            results=[self._known[tensor.untyped_storage()] for tensor in results],
-        )
-        self._tape.append(step)
+        arguments = tree_map_only(Tensor, self._view_of, (args, kwargs))
+        reads = [self._known[storage] for storage in given]
+        writes = [self._known[storage] for storage in made | written]
+        of_results = [self._known[tensor.untyped_storage()] for tensor in results]
+        self._tape.append(_Step(op, arguments, reads, writes, of_results))
 
     def _is_repeatable(self, op: OpOverload, given: set[UntypedStorage], written: set[UntypedStorage]) -> bool:
         if any(storage not in self._known for storage in given) or any(map(self._is_source, written)):

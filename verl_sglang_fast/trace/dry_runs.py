@@ -141,12 +141,15 @@ def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], objec
         rebound = before.rebound(bindings_of(model) if copied_back else after)
         del after
 
-    wanted = {name: pieces for name, buffer in buffers.items() if (pieces := list(buffer.contents))}
-    overwritten = [
-        name
-        for name, pieces in wanted.items()
-        if not buffers[name].old_values_used and sum(piece.move.numel for piece in pieces) == storages[name].numel()
-    ]
+    wanted = {}
+    overwritten = []
+    for name, buffer in buffers.items():
+        pieces = list(buffer.contents)
+        if not pieces:
+            continue
+        wanted[name] = pieces
+        if not buffer.old_values_used and sum(piece.move.numel for piece in pieces) == storages[name].numel():
+            overwritten.append(name)
     targets = {name: storages[name] for name in wanted}
     outside = tracer.outside
     trace = LoadTrace(targets, wanted, overwritten, rebound, copied_back, outside.any_written, outside.inputs())

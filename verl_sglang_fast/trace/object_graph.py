@@ -41,19 +41,19 @@ class Attributes:
         self._holder = holder
         self._names = tuple(names)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         try:
             return getattr(self._holder, name)
         except (AttributeError, ValueError):  # an empty cell raises the second
             raise KeyError(name) from None
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         setattr(self._holder, name, value)
 
     def __delitem__(self, name: str) -> None:
         delattr(self._holder, name)
 
-    def items(self) -> Iterator[tuple[str, Any]]:
+    def items(self) -> Iterator[tuple[str, object]]:
         for name in self._names:
             try:
                 yield name, self[name]
@@ -71,9 +71,11 @@ class ObjectGraph:
         self.modules: list[nn.Module] = []
         self._seen: dict[int, object] = {}
         self._names: set[str] = set()
-        self._queue: deque[tuple[str, Any, Binding | None, float]] = deque()
+        self._queue: deque[tuple[str, object, Binding | None, float]] = deque()
+        depth = inf if deep else 0
         for position, model in enumerate(models):
-            self._walk_model(model, f"chunk {position}: " if position else "", inf if deep else 0)
+            label = f"chunk {position}: " if position else ""
+            self._walk_model(model, label, depth)
 
     def add_callable(self, function: object) -> None:
         """Add what a function holds. That ends at the first object, which may be a whole training engine."""
@@ -101,7 +103,7 @@ class ObjectGraph:
             only -= 1
 
     def _visit(
-        self, name: str, owner: Any, parent: Binding | None, depth: float, skipped: frozenset[str] = frozenset()
+        self, name: str, owner: object, parent: Binding | None, depth: float, skipped: frozenset[str] = frozenset()
     ) -> None:
         self.containers.append(owner)
         for position, (key, value) in enumerate(entries(owner)):
@@ -136,7 +138,7 @@ class ObjectGraph:
         kind: type = type(value)
         is_open = _is_open(kind)
         slots = _slots(kind)
-        owners: list[Any] = []
+        owners: list[object] = []
         if kind is FunctionType:
             for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 self._queue.append((f"{name}.{variable}", _cell(cell), binding, depth))
@@ -190,5 +192,8 @@ def _is_open(kind: type) -> bool:
 
 @cache
 def _slots(kind: type) -> tuple[str, ...]:
-    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    return tuple(name for base in bases for name, value in vars(base).items() if type(value) is MemberDescriptorType)
+    names = []
+    for base in kind.__mro__:
+        if "__slots__" in vars(base):
+            names += [name for name, value in vars(base).items() if type(value) is MemberDescriptorType]
+    return tuple(names)

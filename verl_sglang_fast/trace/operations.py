@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,11 +25,11 @@ def takes_only_a_shape(op: OpOverload) -> bool:
     return bool(name.endswith("_like") or name.startswith("new_"))
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def written_arguments(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
     written = []
     for position, argument in enumerate(op._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:

@@ -52,10 +52,13 @@ class Bindings:
             names = [name for name in names if name not in blocked]
         old = {self._bound[name].data.untyped_storage() for name in names}
         # A new tensor may be a view of an old one, or another old one, as after a swap.
-        values = [later._bound[name].data for name in names]
-        values = [value.clone() if value.untyped_storage() in old else value for value in values]
+        values = []
+        for name in names:
+            value = later._bound[name].data
+            values.append(value.clone() if value.untyped_storage() in old else value)
         for name, value in zip(names, values, strict=True):
-            (_, tensor, data), (place, new, _) = self._bound[name], later._bound[name]
+            _, tensor, data = self._bound[name]
+            place, new, _ = later._bound[name]
             tensor.data = data.copy_(value)
             if new is not tensor:
                 place.owner[place.key] = tensor
@@ -78,7 +81,8 @@ class Bindings:
         """Those whose old memory has to hold other values, because the code has untied two tensors."""
         copying = set(names)
         others = [name for name in later._bound if name not in copying]
-        memory = [self._bound[name].data for name in names] + [later._bound[name].data for name in others]
+        memory = [self._bound[name].data for name in names]
+        memory += [later._bound[name].data for name in others]
         blocked: set[str] = set()
         for group in overlapping(memory):
             rebound = [names[position] for position in group if position < len(names)]

@@ -30,7 +30,7 @@ class Snapshot:
                 tensor.data = data
 
 
-def _contents(owner: Any) -> tuple[Any, ...]:
+def _contents(owner: Any) -> tuple[object, ...]:
     """Of a mapping, its keys and values by turns."""
     if not owner:
         return ()

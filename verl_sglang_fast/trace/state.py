@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from operator import attrgetter, eq, getitem
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from verl_sglang_fast.trace.object_graph import Binding, ObjectGraph
 
-_GEOMETRY: tuple[Any, ...] = (attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
+_GEOMETRY: tuple[Callable[[Tensor], object], ...] = (attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
 
 
 class ModelState:
@@ -38,7 +38,7 @@ class ModelState:
 
     def tensors(self) -> list[Tensor]:
         """Of a DTensor, this rank's shard."""
-        bound: list[Any] = list(map(getitem, self._owners, self._keys))
+        bound: list[Tensor] = list(map(getitem, self._owners, self._keys))
         return list(map(getattr, bound, repeat("_local_tensor"), bound)) if self._sharded else bound
 
     def pick(self, names: Iterable[str]) -> ModelState:
@@ -67,7 +67,7 @@ def storages_in(graph: ObjectGraph) -> dict[str, Tensor]:
     }
 
 
-def is_plain(value: object) -> bool:
+def is_plain(value: object) -> TypeGuard[Tensor]:
     """Whether it is a tensor whose own memory holds its values. Wrappers such as DTensor are not."""
     return (
         isinstance(value, Tensor)
@@ -76,17 +76,17 @@ def is_plain(value: object) -> bool:
     )
 
 
-def geometry(tensors: list[Tensor]) -> list[list[Any]]:
+def geometry(tensors: list[Tensor]) -> list[list[object]]:
     """All that a schedule assumes about some tensors."""
     return [list(map(read, tensors)) for read in _GEOMETRY]
 
 
-def has_geometry(tensors: list[Tensor], expected: list[list[Any]]) -> bool:
+def has_geometry(tensors: list[Tensor], expected: list[list[object]]) -> bool:
     """This runs at each sync, so it has no Python loop over the tensors and keeps nothing for the collector."""
     return all(all(map(eq, map(read, tensors), values)) for read, values in zip(_GEOMETRY, expected, strict=True))
 
 
-def same_memory(value: Any, tensor: Tensor) -> bool:
+def same_memory(value: object, tensor: Tensor) -> bool:
     """Whether `value` is that tensor in all but identity, as it is after being wrapped in a new Parameter."""
     return (
         is_plain(value)

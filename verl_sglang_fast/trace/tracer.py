@@ -5,8 +5,9 @@ Where two writes overlap, the later one wins.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from types import NotImplementedType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -60,7 +61,7 @@ class Tracer(TorchDispatchMode):
         self.blind_spot: str | None = None
         """Set when the run may differ from a real one, which voids the whole trace."""
         self.outside = OutsideUse()
-        self._rules: dict[Any, Callable[..., Any]] = {
+        self._rules: dict[OpOverloadPacket, Callable[..., object]] = {
             aten.copy_: self._copy,
             aten.clone: self._clone,
             aten._to_copy: self._clone,
@@ -104,7 +105,13 @@ class Tracer(TorchDispatchMode):
         self.blind_spot = depends_on_values(operation)
         return True
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: Collection[type[Tensor]],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if FakeTensor in types:  # DTensor works out shapes with these
             return op(*args, **kwargs)
@@ -129,7 +136,9 @@ class Tracer(TorchDispatchMode):
         result = NotImplemented if rule is None or "out" in kwargs else rule(*args, **kwargs)
         return self._opaque(op, args, kwargs) if result is NotImplemented else result
 
-    def _run_untracked(self, op: OpOverload, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+    def _run_untracked(
+        self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object], inputs: list[Tensor]
+    ) -> object:
         for tensor in inputs:
             self.outside.note_read(tensor)
         if op._schema.is_mutable:
@@ -174,13 +183,17 @@ class Tracer(TorchDispatchMode):
         for piece in pieces:
             buffer.contents.add(piece)
 
-    def _new(self, shape: Any, dtype: torch.dtype) -> Tensor:
+    def _new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device="meta")
         self.track(tensor)
         return tensor
 
     def _new_like(
-        self, tensor: Tensor, dtype: torch.dtype | None = None, memory_format: Any = None, **_: Any
+        self,
+        tensor: Tensor,
+        dtype: torch.dtype | None = None,
+        memory_format: torch.memory_format | None = None,
+        **_: object,
     ) -> Tensor:
         """PyTorch keeps the order of the strides, as of a transposed tensor."""
         if tensor.is_contiguous() and memory_format in (None, torch.contiguous_format, torch.preserve_format):
@@ -189,7 +202,7 @@ class Tracer(TorchDispatchMode):
         self.track(like)
         return like
 
-    def _laid_out_as_by(self, op: Callable[..., Tensor], result: Tensor, *args: Any) -> Tensor:
+    def _laid_out_as_by(self, op: Callable[..., Tensor], result: Tensor, *args: object) -> Tensor:
         """For a contiguous result of `op`, which gives other strides for some inputs that are not contiguous."""
         if all(tensor.is_contiguous() for tensor in tensors_in(args)):
             return result
@@ -208,13 +221,13 @@ class Tracer(TorchDispatchMode):
     def _clone(self, tensor: Tensor, **options: Any) -> Tensor:
         return self._copy(self._new_like(tensor, **options), tensor)
 
-    def _fill(self, tensor: Tensor, value: Any) -> Any:
+    def _fill(self, tensor: Tensor, value: Tensor | float) -> Tensor:
         if isinstance(value, Tensor):
             return self._copy(tensor, value)
         self.declare(tensor, Fill(float(value), (dtype_name(tensor.dtype),)))
         return tensor
 
-    def _cat(self, parts: list[Tensor], dim: int = 0) -> Any:
+    def _cat(self, parts: list[Tensor], dim: int = 0) -> Tensor | NotImplementedType:
         if len({(part.dtype, part.dim()) for part in parts}) > 1:
             return NotImplemented
         sizes = [part.shape[dim] for part in parts]
@@ -225,10 +238,10 @@ class Tracer(TorchDispatchMode):
             self._copy(target, part)
         return result if len(shape) < _CHANNELS_LAST_DIMS else self._laid_out_as_by(aten.cat, result, parts, dim)
 
-    def _stack(self, parts: list[Tensor], dim: int = 0) -> Any:
+    def _stack(self, parts: list[Tensor], dim: int = 0) -> Tensor | NotImplementedType:
         return self._cat([part.unsqueeze(dim) for part in parts], dim)
 
-    def _index(self, tensor: Tensor, indices: list[Tensor | None]) -> Any:
+    def _index(self, tensor: Tensor, indices: list[Tensor | None]) -> Tensor | NotImplementedType:
         """Rows picked by a constant list, which is how fused QKV weights are taken apart."""
         rows = indices[0]
         if len(indices) > 1 or rows is None or self.tracks(rows) or rows.dim() != 1 or rows.dtype != torch.int64:
@@ -239,7 +252,7 @@ class Tracer(TorchDispatchMode):
         result = self._stack([tensor[row] for row in rows.tolist()])
         return self._laid_out_as_by(aten.index, result, tensor, indices)
 
-    def _pad(self, tensor: Tensor, padding: list[int], value: float = 0) -> Any:
+    def _pad(self, tensor: Tensor, padding: list[int], value: float = 0) -> Tensor | NotImplementedType:
         if min(padding) < 0:
             return NotImplemented
         shape = list(tensor.shape)
@@ -278,14 +291,14 @@ class Tracer(TorchDispatchMode):
         self._write(tensor, [Piece(_after(origin, step, dtype_name(tensor.dtype)), move) for origin, move in pieces])
         return tensor
 
-    def _gathered(self, shard: Tensor, group_size: int, group_name: Any) -> Tensor:
+    def _gathered(self, shard: Tensor, group_size: int, group_name: dist.distributed_c10d.GroupName) -> Tensor:
         """DTensor's all-gather. The other ranks' shards are gaps."""
         rank = dist.distributed_c10d._resolve_process_group(group_name).rank()
         result = self._new((group_size * len(shard), *shard.shape[1:]), shard.dtype)
         self._copy(result.narrow(0, rank * len(shard), len(shard)), shard)
         return result
 
-    def _opaque(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _opaque(self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
         operands = [] if takes_only_a_shape(op) else tensors_in((args, {**kwargs, "out": None}))
         origins = [piece.origin for tensor in operands for piece in self.read(tensor)]
         keeps_old = any(isinstance(origin, Opaque) and origin.keeps_old for origin in origins)
@@ -298,7 +311,9 @@ class Tracer(TorchDispatchMode):
             self.declare(tensor, Opaque(str(op), keeps_old))
         return written[0] if written and isinstance(result, Tensor) else result
 
-    def _collective(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+    def _collective(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, object], inputs: list[Tensor]
+    ) -> object:
         """Keep this rank's own share of the result, and leave the other ranks' shares as gaps."""
         # Every rank of the group must choose alike here, and only the data type is the same on all of them.
         if not any(tensor.is_floating_point() for tensor in inputs):
@@ -328,11 +343,11 @@ class Tracer(TorchDispatchMode):
         return (args[0], work) if len(op._schema.returns) == 2 else work
 
 
-def _finished_work() -> Any:
+def _finished_work() -> dist.Work:
     c10d: Any = torch._C._distributed_c10d
     if hasattr(c10d, "FakeWork"):  # PyTorch 2.6 lacks it
         return c10d.FakeWork()
-    future: Any = torch.futures.Future()
+    future: torch.futures.Future[None] = torch.futures.Future()
     future.set_result(None)
     return c10d._create_work_from_future(future)
 
@@ -354,5 +369,5 @@ def _scratch_twin(tensor: Tensor) -> Tensor:
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _on_meta(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _on_meta(kwargs: dict[str, object]) -> dict[str, object]:
     return {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs

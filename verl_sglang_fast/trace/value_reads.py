@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -29,7 +29,13 @@ class ValueReads(TorchFunctionMode):
         super().__init__()
         self._on_read = on_read
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if function is Tensor.data_ptr and args[0].is_meta:
             raise RuntimeError("it asks for a weight's address, as for a kernel of its own")
         if function in _UNDISPATCHED and is_plain(args[0]):
@@ -48,7 +54,13 @@ class EagerValueReads(TorchFunctionMode):
         self._storages = WeakSet(map(Tensor.untyped_storage, weights))
         self.blind_spot: str | None = None
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = function(*args, **(kwargs or {}))
         reads = function in _UNDISPATCHED or function in _SCALAR_READS
         results = _storages_of(result)
@@ -63,5 +75,5 @@ def depends_on_values(operation: object) -> str:
     return f"{operation} makes the code depend on the values of the weights"
 
 
-def _storages_of(tree: Any) -> list[torch.UntypedStorage]:
+def _storages_of(tree: object) -> list[torch.UntypedStorage]:
     return [leaf.untyped_storage() for leaf in tree_leaves(tree) if is_plain(leaf)]

@@ -6,7 +6,7 @@ each sync, so for an unchanged model they have no Python loop over modules or te
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import repeat
 from operator import getitem, is_, sub
 from typing import Any
@@ -83,7 +83,8 @@ class TrainerWatch:
         self._sizes = list(map(len, self._registries))
         self._inputs = inputs
         self._geometry = geometry(sources.tensors())
-        self._alias_geometry, self._distances = geometry(self._aliases.tensors()), self._alias_distances()
+        self._alias_geometry = geometry(self._aliases.tensors())
+        self._distances = self._alias_distances()
 
     def unchanged(self) -> bool:
         return (
@@ -108,7 +109,7 @@ class _Objects:
     """The tree of modules, the parameters and buffers that are None, and the objects on the way to some tensors."""
 
     def __init__(self, graph: ObjectGraph, reached: Iterable[Binding], also: Iterable[Binding] = ()) -> None:
-        pointers: dict[tuple[int, Any], tuple[Any, Any]] = {}
+        pointers: dict[tuple[int, object], tuple[Any, Any]] = {}
         for registry in _registries(graph):
             for key, value in registry.items():
                 if not isinstance(value, Tensor):
@@ -174,7 +175,9 @@ class _Additions:
         nones = []
         empties = []
         for owner in self._containers:
-            for key, value in entries(owner) if type(owner) is dict else ():
+            if type(owner) is not dict:
+                continue
+            for key, value in entries(owner):
                 if value is None:
                     nones.append((owner, key))
                 elif type(value) in _PLAIN_CONTAINERS and not value:
@@ -197,7 +200,7 @@ def _holds(check: Callable[[], bool]) -> bool:
         return False
 
 
-def _registries(graph: ObjectGraph) -> list[dict[str, Any]]:
+def _registries(graph: ObjectGraph) -> list[Mapping[str, object]]:
     return [registry for module in graph.modules for registry in (module._modules, module._parameters, module._buffers)]
 
 
