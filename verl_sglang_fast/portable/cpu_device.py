@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from types import SimpleNamespace
-from typing import Any
 
 import psutil
 import torch
 
 
-def nothing(*args: Any, **kwargs: Any) -> None:
+def nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
-def _zero(*args: Any, **kwargs: Any) -> int:
+def _zero(*args: object, **kwargs: object) -> int:
     return 0
 
 
-def _host_memory(*args: Any) -> tuple[int, int]:
+def _host_memory(*args: object) -> tuple[int, int]:
     memory = psutil.virtual_memory()
     return memory.available, memory.total
 
 
-def _no_stats() -> dict[str, Any]:
+def _no_stats() -> dict[str, object]:
     return {kind: {"all": {"current": 0, "peak": 0}} for kind in ("allocated_bytes", "reserved_bytes")}
 
 

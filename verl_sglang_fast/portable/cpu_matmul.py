@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import functools
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.library import Library
 
 SWITCH = "VERL_SGLANG_FAST_MATMUL_IN_FLOAT32"
 
 
 @functools.cache  # the kernels last only as long as the library that this returns
-def multiply_in_float32() -> Any:
+def multiply_in_float32() -> Library:
     import torch
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -29,7 +29,7 @@ after_import(*(f"megatron.core.{name}" for name in _NAMES_CUDA_OUTRIGHT))(alloca
 after_import("megatron.bridge.models.minimax_m2.minimax_m2_bridge")(lambda module: allocate_on_host(module, True))
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
@@ -38,15 +38,15 @@ class _Immediate:
 
     __init__ = record = synchronize = wait = wait_event = wait_stream = _nothing
 
-    def record_event(self, *args: Any) -> _Immediate:
+    def record_event(self, *args: object) -> _Immediate:
         return self
 
 
 @before_import("megatron.core")
-def _current_gpu_is_the_cpu(_: Any) -> None:
+def _current_gpu_is_the_cpu(_: object) -> None:
     import torch
 
-    def rng_state(*args: Any, **kwargs: Any) -> Any:
+    def rng_state(*args: object, **kwargs: object) -> torch.Tensor:
         return torch.get_rng_state()
 
     vars(torch.cuda).update(
@@ -83,20 +83,20 @@ def _one_generator(module: Any) -> None:
 def _split_sizes_as_numpy(module: Any) -> None:
     """Megatron converts the sizes of its expert exchange only while it moves them off a GPU."""
 
-    def to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    def to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> object:
         return tensor.numpy() if as_numpy and module.torch.is_tensor(tensor) else tensor
 
     module.maybe_move_tensor_to_cpu = to_host
 
 
 @after_import("megatron.core.optimizer")
-def _optimizer_sees_cuda_types(_: Any) -> None:
+def _optimizer_sees_cuda_types(_: object) -> None:
     """The optimizer sorts parameters by comparing `Tensor.type()` with names like "torch.cuda.FloatTensor"."""
     import torch
 
     real = torch.Tensor.type
 
-    def type_for_caller(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def type_for_caller(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> object:
         answer = real(tensor, *args, **kwargs)
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if isinstance(answer, str) and caller.startswith("megatron.core.optimizer"):

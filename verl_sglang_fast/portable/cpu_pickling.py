@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from types import ModuleType
 from typing import Any
 
 from verl_sglang_fast.import_hooks import after_import
@@ -13,11 +14,15 @@ from verl_sglang_fast.portable.environment import AUTHKEY
 def _pickle_host_tensors(module: Any) -> None:
     """SGLang's pickling edits a field that only GPU tensors have."""
     edit = module._modify_tuple
-    module._modify_tuple = lambda fields, index, change: edit(fields, index, change) if index < len(fields) else fields
+
+    def edit_if_present(fields: tuple[object, ...], index: int, change: object) -> tuple[object, ...]:
+        return edit(fields, index, change) if index < len(fields) else fields
+
+    module._modify_tuple = edit_if_present
 
 
 @after_import("torch.multiprocessing")
-def _shared_authkey(module: Any) -> None:
+def _shared_authkey(module: ModuleType) -> None:
     """Host tensors travel as descriptors, between processes with the same key."""
     module.current_process().authkey = os.environ[AUTHKEY].encode()
 

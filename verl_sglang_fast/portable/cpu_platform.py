@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from verl.plugin.platform.platform_cuda import PlatformCUDA
@@ -37,5 +36,5 @@ class CpuPlatform(PlatformCUDA):
     def communication_backend_name(self) -> str:
         return "gloo"
 
-    def nvtx_range(self, msg: str) -> Any:
+    def nvtx_range(self, msg: str) -> AbstractContextManager[None]:
         return nullcontext()

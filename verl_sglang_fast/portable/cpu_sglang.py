@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from verl_sglang_fast.import_hooks import after_import, before_import
 from verl_sglang_fast.portable import cpu_matmul
 from verl_sglang_fast.portable.torch_proxy import allocate_on_host
 
+if TYPE_CHECKING:
+    from sglang.srt.layers.moe.moe_runner import MoeRunnerConfig
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+    from torch import Tensor, nn
+
 after_import("sglang.srt.layers.logits_processor", "sglang.srt.state_capturer.base")(allocate_on_host)
 
 
 @after_import("sglang.srt.lora.layers", "sglang.srt.lora.backend.torch_backend")
-def _lora_without_pinned_memory(module: Any) -> None:
+def _lora_without_pinned_memory(module: ModuleType) -> None:
     module.torch.Tensor.pin_memory = module.torch.Tensor.clone
     allocate_on_host(module)
 
 
 @after_import("sglang.srt.layers.linear", "megatron.core")
-def _quicker_products(_: Any) -> None:
+def _quicker_products(_: object) -> None:
     if os.environ.get(cpu_matmul.SWITCH):
         cpu_matmul.multiply_in_float32()
 
 
 @before_import("sglang")
-def _cpu_engine(_: Any) -> None:
+def _cpu_engine(_: object) -> None:
     os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
 
 
@@ -73,7 +79,7 @@ def _no_padding(module: Any) -> None:
 
 
 @after_import("sglang.srt.model_executor.model_runner")
-def _no_thread_binding(module: Any) -> None:
+def _no_thread_binding(module: ModuleType) -> None:
     """It wants a NUMA node for each rank, and only the AMX kernels use the result."""
     module.ModelRunner.init_threads_binding = lambda runner: setattr(runner, "local_omp_cpuid", None)
 
@@ -82,7 +88,7 @@ def _no_thread_binding(module: Any) -> None:
 def _gloo_only(module: Any) -> None:
     make_group = module.init_model_parallel_group
 
-    def make_gloo_group(*args: Any, **kwargs: Any) -> Any:
+    def make_gloo_group(*args: object, **kwargs: object) -> object:
         kwargs.update(use_pynccl=False, use_custom_allreduce=False)
         return make_group(*args, **kwargs)
 
@@ -94,7 +100,7 @@ def _rope_without_scaling(module: Any) -> None:
     """The CPU's own RoPE exists only with YaRN."""
     yarn_rope = module.get_rope_cpu
 
-    def get_rope_cpu(*args: Any) -> Any:
+    def get_rope_cpu(*args: object) -> object:
         scaling = args[5]
         return yarn_rope(*args) if scaling else module.get_rope(*args[:8])
 
@@ -102,7 +108,7 @@ def _rope_without_scaling(module: Any) -> None:
 
 
 @after_import("sglang.srt.models.deepseek_common.attention_backend_handler")
-def _absorbed_mla(module: Any) -> None:
+def _absorbed_mla(module: ModuleType) -> None:
     """Under `torch_native`, the default prefill would read the latent cache as keys and values."""
     module.AttentionBackendRegistry.register("torch_native", lambda attention, batch: module.AttnForwardMethod.MLA)
 
@@ -118,7 +124,9 @@ def _skip_remote_experts(module: Any) -> None:
     """With expert parallelism an expert on another rank has id -1, which the plain forward cannot take."""
     forward = module.moe_forward_native
 
-    def forward_local_experts(layer: Any, hidden: Any, topk: Any, config: Any) -> Any:
+    def forward_local_experts(
+        layer: nn.Module, hidden: Tensor, topk: StandardTopKOutput, config: MoeRunnerConfig
+    ) -> object:
         weights, ids, _ = topk
         local = ids >= 0
         if local.all():
@@ -131,9 +139,13 @@ def _skip_remote_experts(module: Any) -> None:
 
 
 @after_import("sglang.srt.utils.torch_memory_saver_adapter")
-def _memory_saver(module: Any) -> None:
+def _memory_saver(module: ModuleType) -> None:
     from verl_sglang_fast.portable.memory_saver import HostMemorySaver
 
     make_adapter = module.TorchMemorySaverAdapter.create
     saver = HostMemorySaver()
-    module.TorchMemorySaverAdapter.create = staticmethod(lambda enable: saver if enable else make_adapter(False))
+
+    def create(enable: bool) -> object:
+        return saver if enable else make_adapter(False)
+
+    module.TorchMemorySaverAdapter.create = staticmethod(create)

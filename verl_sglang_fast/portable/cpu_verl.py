@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from verl_sglang_fast.import_hooks import after_import
 from verl_sglang_fast.portable.torch_proxy import allocate_on_host
+
+if TYPE_CHECKING:
+    from verl.workers.engine.megatron.transformer_impl import MegatronEngine
 
 after_import("verl.utils.megatron_utils")(allocate_on_host)
 
 
 @after_import("verl.plugin.platform.platform_manager")
-def _cpu_platform(module: Any) -> None:
+def _cpu_platform(module: ModuleType) -> None:
     from verl_sglang_fast.portable.cpu_platform import CpuPlatform
 
     module.PlatformRegistry.register(platform="cpu")(CpuPlatform)
@@ -21,19 +25,21 @@ def _cpu_platform(module: Any) -> None:
 def _one_backend(module: Any) -> None:
     """verl would ask for "cpu:gloo,cpu:gloo"."""
     initialize = module.initialize_global_process_group_ray
-    module.initialize_global_process_group_ray = lambda timeout_second=None, backend=None: initialize(
-        timeout_second, "gloo"
-    )
+
+    def initialize_over_gloo(timeout_second: int | None = None, backend: str | None = None) -> object:
+        return initialize(timeout_second, "gloo")
+
+    module.initialize_global_process_group_ray = initialize_over_gloo
 
 
 @after_import("verl.workers.engine.megatron.transformer_impl")
-def _offload_frees_memory(module: Any) -> None:
+def _offload_frees_memory(module: ModuleType) -> None:
     """With "cpu" as the device too, verl takes every request to offload for one to load."""
     from verl_sglang_fast.portable.cpu_platform import ComputeDevice
 
     verls_to = module.MegatronEngine.to
 
-    def to(engine: Any, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
+    def to(engine: MegatronEngine, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
         if isinstance(device, ComputeDevice):
             verls_to(engine, device, model, optimizer, grad)
             return

@@ -19,7 +19,7 @@ def _no_cloud_probe(module: Any) -> None:
 def _meet_in_a_file(module: Any) -> None:
     """A TCP store listens on every interface, whatever host it is given, and its clients query DNS."""
 
-    def file_store(*, port: int, **_: Any) -> Any:
+    def file_store(*, port: int, **_: object) -> object:
         import tempfile
 
         return module.FileStore(os.path.join(tempfile.gettempdir(), f"store-{os.environ[RUN_ID]}-{port}"))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from weakref import WeakSet
 
 import torch
@@ -44,10 +43,10 @@ class HostMemorySaver:
     def check_validity(self, caller_name: str) -> None:
         """There is nothing to install."""
 
-    def configure_subprocess(self) -> Any:
+    def configure_subprocess(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def disable(self) -> Any:
+    def disable(self) -> AbstractContextManager[None]:
         return nullcontext()
 
 

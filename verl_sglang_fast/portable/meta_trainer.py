@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
@@ -27,6 +27,10 @@ from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.trainer import Trainer
 
+if TYPE_CHECKING:
+    from megatron.bridge.models.conversion.model_bridge import WeightConversionTask
+    from torch import nn
+
 _LAYER = re.compile(r"(.*?\.)\d+\.")
 
 
@@ -44,7 +48,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class MetaTrainer(Trainer):
-    bridge: Any = None
+    bridge: AutoBridge | None = None
 
     def sample_export(self, repeats: dict[str, int]) -> Weights:
         """An export with one layer of each kind. It notes in `repeats` for how many each of its tensors stands."""
@@ -57,7 +61,7 @@ class MetaTrainer(Trainer):
             kinds[tuple(map(_without_layer, tasks))].append(tasks)
         return self._one_of_each(list(kinds.values()), repeats)
 
-    def _one_of_each(self, kinds: list[list[list[Any]]], repeats: dict[str, int]) -> Weights:
+    def _one_of_each(self, kinds: list[list[list[WeightConversionTask]]], repeats: dict[str, int]) -> Weights:
         for alike in kinds:
             for name, tensor in _export(self.bridge, self.models, alike[0]):
                 repeats[name] = len(alike)
@@ -94,20 +98,20 @@ def meta_trainer(
         dist.destroy_process_group()
 
 
-def _conversion_tasks(bridge: Any, models: Sequence[Any]) -> list[Any]:
+def _conversion_tasks(bridge: AutoBridge, models: Sequence[nn.Module]) -> list[WeightConversionTask]:
     return list(bridge._model_bridge.build_conversion_tasks(bridge.hf_pretrained, models))
 
 
-def _export(bridge: Any, models: Sequence[Any], tasks: list[Any]) -> Weights:
+def _export(bridge: AutoBridge, models: Sequence[nn.Module], tasks: list[WeightConversionTask]) -> Weights:
     weights: Weights = bridge.export_hf_weights(models, conversion_tasks=tasks, show_progress=False)
     return weights
 
 
-def _without_layer(task: Any) -> tuple[str, object]:
+def _without_layer(task: WeightConversionTask) -> tuple[str, object]:
     return _LAYER.sub(r"\1", task.global_param_name, count=1), getattr(task.param_weight, "shape", None)
 
 
-def _build(bridge: Any, layout: Layout) -> list[Any]:
+def _build(bridge: AutoBridge, layout: Layout) -> list[nn.Module]:
     leave_out_query_norm()
     provider = bridge.to_megatron_provider(load_weights=False)
     without_mtp = {name: None for name in ("mtp_num_layers", "mtp_hybrid_override_pattern") if hasattr(provider, name)}
@@ -137,11 +141,17 @@ def _build(bridge: Any, layout: Layout) -> list[Any]:
 class _AllocateOnMeta(TorchFunctionMode):
     """Megatron names a device for each parameter, so a default device would not do."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         device = {"device": "meta"} if function in (torch.empty, torch.zeros, torch.ones) else {}
         return function(*args, **{**(kwargs or {}), **device})
 
 
-def _hear_only_ourselves(heard: list[Any], mine: Any, group: Any = None) -> None:
+def _hear_only_ourselves(heard: list[object], mine: object, group: dist.ProcessGroup | None = None) -> None:
     heard[:] = [[] if isinstance(mine, list) else None] * len(heard)
     heard[dist.get_rank(group)] = mine

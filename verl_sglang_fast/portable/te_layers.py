@@ -6,15 +6,22 @@ whose odd marks they copy.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from megatron.core.tensor_parallel.layers import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 from torch.nn import functional
 
+if TYPE_CHECKING:
+    from megatron.core.packed_seq_params import PackedSeqParams
+    from megatron.core.transformer import TransformerConfig
 
-def _parameter(config: Any, shape: list[int], initialize: Any, **marks: Any) -> nn.Parameter:
+
+def _parameter(
+    config: TransformerConfig, shape: list[int], initialize: Callable[[Tensor], object], **marks: object
+) -> nn.Parameter:
     """`marks` are the attributes by which Megatron knows how a parameter is sharded and reduced."""
     parameter = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
     if not parameter.is_meta:
@@ -23,18 +30,18 @@ def _parameter(config: Any, shape: list[int], initialize: Any, **marks: Any) -> 
     return parameter
 
 
-def _norm_weight(config: Any, size: int) -> nn.Parameter:
+def _norm_weight(config: TransformerConfig, size: int) -> nn.Parameter:
     initialize = nn.init.zeros_ if config.layernorm_zero_centered_gamma else nn.init.ones_
     return _parameter(config, [size], initialize, sequence_parallel=config.sequence_parallel)
 
 
-def _norm_bias(config: Any, size: int) -> nn.Parameter | None:
+def _norm_bias(config: TransformerConfig, size: int) -> nn.Parameter | None:
     if config.normalization == "RMSNorm":
         return None
     return _parameter(config, [size], nn.init.zeros_, sequence_parallel=config.sequence_parallel)
 
 
-def _normalize(config: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def _normalize(config: TransformerConfig, hidden: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     scale = weight + 1 if config.layernorm_zero_centered_gamma else weight
     if bias is None:
         return functional.rms_norm(hidden, scale.shape, scale, eps)
@@ -42,7 +49,7 @@ def _normalize(config: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None,
 
 
 class TENorm(nn.Module):
-    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object) -> None:
         super().__init__()
         self.weight = _norm_weight(config, hidden_size)
         self.bias = _norm_bias(config, hidden_size)
@@ -58,21 +65,21 @@ class TEColumnParallelLinear(ColumnParallelLinear):
 
 
 class TERowParallelLinear(RowParallelLinear):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         if self.explicit_expert_comm:  # Megatron then hides the kind of layer from Transformer Engine
             self.weight.partition_dim = 0
 
 
 class TELayerNormColumnParallelLinear(ColumnParallelLinear):
-    def __init__(self, input_size: int, output_size: int, *, config: Any, **kwargs: Any) -> None:
+    def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **kwargs: object) -> None:
         super().__init__(input_size, output_size, config=config, **kwargs)
         self.layer_norm_weight = _norm_weight(config, input_size)
         self.layer_norm_bias = _norm_bias(config, input_size)
         for name in ("weight", "bias"):  # the norm comes first in an export
             self._parameters[name] = self._parameters.pop(name)
 
-    def forward(self, hidden: Tensor, **kwargs: Any) -> Any:
+    def forward(self, hidden: Tensor, **kwargs: object) -> tuple[Tensor, Tensor | None]:
         norm = self.layer_norm_weight, self.layer_norm_bias, self.config.layernorm_epsilon
         return super().forward(_normalize(self.config, hidden, *norm), **kwargs)
 
@@ -81,7 +88,14 @@ class TELinear(nn.Module):
     """MLA's down projections, which every tensor-parallel rank holds whole."""
 
     def __init__(
-        self, input_size: int, output_size: int, *, parallel_mode: str, config: Any, init_method: Any, **_: Any
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        parallel_mode: str,
+        config: TransformerConfig,
+        init_method: Callable[[Tensor], object],
+        **_: object,
     ) -> None:
         super().__init__()
         if parallel_mode != "duplicated":
@@ -100,7 +114,15 @@ class _GroupedLinear(nn.Module):
     """Release 2.16 does not, even where they are."""
 
     def __init__(
-        self, experts: int, inputs: int, outputs: int, *, config: Any, init_method: Any, bias: bool, **_: Any
+        self,
+        experts: int,
+        inputs: int,
+        outputs: int,
+        *,
+        config: TransformerConfig,
+        init_method: Callable[[Tensor], object],
+        bias: bool,
+        **_: object,
     ) -> None:
         super().__init__()
         self._biased = bias
@@ -132,7 +154,7 @@ class TERowParallelGroupedLinear(_GroupedLinear):
 class TEDotProductAttention(nn.Module):
     """Causal attention over right-padded or packed sequences."""
 
-    def __init__(self, config: Any, softmax_scale: float | None = None, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, softmax_scale: float | None = None, **_: object) -> None:
         super().__init__()
         self._config = config
         self._scale = softmax_scale
@@ -141,7 +163,13 @@ class TEDotProductAttention(nn.Module):
             self.softmax_offset = _parameter(config, [heads], nn.init.zeros_)
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Any, packed_seq_params: Any = None, **_: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        packed_seq_params: PackedSeqParams | None = None,
+        **_: object,
     ) -> Tensor:
         if self._config.context_parallel_size > 1:
             raise NotImplementedError("without Transformer Engine, context-parallel attention cannot run")

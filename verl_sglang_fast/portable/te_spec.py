@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.transformer.mlp import MLPSubmodules
@@ -20,6 +20,9 @@ from verl_sglang_fast.portable.te_layers import (
     TERowParallelLinear,
 )
 
+if TYPE_CHECKING:
+    from torch import nn
+
 
 class SpecProvider(LocalSpecProvider):
     def linear(self) -> type:
@@ -31,13 +34,13 @@ class SpecProvider(LocalSpecProvider):
     def column_parallel_layer_norm_linear(self) -> type:
         return TELayerNormColumnParallelLinear
 
-    def layer_norm(self, *args: Any, **kwargs: Any) -> type:
+    def layer_norm(self, *args: object, **kwargs: object) -> type:
         return TENorm
 
     def core_attention(self) -> type:
         return TEDotProductAttention
 
-    def grouped_mlp_modules(self, grouped: bool) -> Any:
+    def grouped_mlp_modules(self, grouped: bool) -> partial[nn.Module]:
         if not grouped:
             each = MLPSubmodules(linear_fc1=TEColumnParallelLinear, linear_fc2=TERowParallelLinear)
             return partial(SequentialMLP, submodules=each)

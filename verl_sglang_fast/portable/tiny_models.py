@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
@@ -15,7 +15,10 @@ from safetensors import safe_open
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-_SHARED: dict[str, Any] = {
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+_SHARED: dict[str, object] = {
     "vocab_size": 512,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -28,7 +31,7 @@ _SHARED: dict[str, Any] = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_DEEPSEEK_V3: dict[str, Any] = {
+_DEEPSEEK_V3: dict[str, object] = {
     "model_type": "deepseek_v3",
     "num_key_value_heads": 4,
     # All different, since a mix-up of two equal sizes raises no error.
@@ -54,14 +57,14 @@ _DEEPSEEK_V3: dict[str, Any] = {
     "aux_loss_alpha": 0.001,
     "seq_aux": True,
 }
-REAL_MLA_HEADS: dict[str, Any] = {
+REAL_MLA_HEADS: dict[str, int] = {
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
 """For a model that generates on a GPU, where SGLang's kernels are written for these sizes."""
-_QWEN3: dict[str, Any] = {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 32}
+_QWEN3: dict[str, object] = {"model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 32}
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "deepseek-v3": _DEEPSEEK_V3,
@@ -86,11 +89,11 @@ _SPECIAL_TOKENS = [
 _CHAT_TEMPLATE = "{% for turn in messages %}{{ turn.content }}\n{% endfor %}{% if add_generation_prompt %}> {% endif %}"
 
 
-def tiny_config(architecture: str, **changes: Any) -> dict[str, Any]:
+def tiny_config(architecture: str, **changes: object) -> dict[str, Any]:
     return {**_SHARED, **ARCHITECTURES[architecture], **changes}
 
 
-def make_checkpoint(folder: Path, architecture: str, seed: int = 0, **changes: Any) -> None:
+def make_checkpoint(folder: Path, architecture: str, seed: int = 0, **changes: object) -> None:
     """Write a Hugging Face folder, with a tokenizer of single bytes."""
     config = AutoConfig.for_model(**tiny_config(architecture, **changes))
     with torch.random.fork_rng(devices=[]), torch.no_grad(), _without_hub_kernels():
@@ -118,7 +121,7 @@ def _without_hub_kernels() -> Iterator[None]:
         yield
 
 
-def _random_model(config: Any) -> Any:
+def _random_model(config: PreTrainedConfig) -> PreTrainedModel:
     if not transformers.__version__.startswith("4."):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if getattr(config, "q_lora_rank", 0) is not None:
@@ -135,7 +138,7 @@ def _random_model(config: Any) -> Any:
     return model
 
 
-def _byte_tokenizer(size: int) -> Any:
+def _byte_tokenizer(size: int) -> PreTrainedTokenizerFast:
     tokens = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokens += [str(number) for number in range(10, 10 + size - len(tokens))]  # no merge ever makes these
     backend = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, merges=[]))

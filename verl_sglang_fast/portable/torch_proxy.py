@@ -14,7 +14,7 @@ class _HostOnlyTorch:
     def __init__(self, devices_too: bool) -> None:
         self._devices_too = devices_too
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         import torch
 
         real = getattr(torch, name)
@@ -23,7 +23,7 @@ class _HostOnlyTorch:
         if name not in _FACTORIES:
             return real
 
-        def on_host(*args: Any, pin_memory: bool = False, **kwargs: Any) -> Any:
+        def on_host(*args: object, pin_memory: bool = False, **kwargs: object) -> object:
             if str(kwargs.get("device")).startswith("cuda"):
                 kwargs["device"] = "cpu"
             return real(*args, **kwargs)

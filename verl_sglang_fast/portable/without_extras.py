@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_sglang_fast.import_hooks import after_import, before_import
+
+if TYPE_CHECKING:
+    import torch
 
 
 @after_import("megatron.core.ssm.gated_delta_net")
@@ -22,7 +25,7 @@ def _builds_without_mamba_kernels(module: Any) -> None:
         from torch import nn
 
         class ExtendedRMSNorm(nn.RMSNorm):
-            def __init__(self, size: int, eps: float, device: Any, dtype: Any, **_: Any) -> None:
+            def __init__(self, size: int, eps: float, device: torch.device, dtype: torch.dtype, **_: object) -> None:
                 super().__init__(size, eps, device=device, dtype=dtype)
 
         module.HAVE_MAMBA_SSM = True
@@ -30,7 +33,7 @@ def _builds_without_mamba_kernels(module: Any) -> None:
 
 
 @before_import("megatron.bridge")
-def _without_diffusion_models(package: Any) -> None:
+def _without_diffusion_models(package: ModuleType) -> None:
     """It always imports them, and they need diffusers and Transformer Engine's compiled part."""
     parent = package
     for name in ("diffusion", "models"):

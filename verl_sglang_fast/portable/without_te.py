@@ -13,7 +13,7 @@ from verl_sglang_fast.import_hooks import after_import, before_import
 
 
 @after_import("megatron.core")
-def _stand_in_layers(_: Any) -> None:
+def _stand_in_layers(_: object) -> None:
     from megatron.core.extensions import transformer_engine, transformer_engine_spec_provider
     from megatron.core.models.gpt import experimental_attention_variant_module_specs, gpt_layer_specs, moe_module_specs
     from megatron.core.models.gpt.heterogeneous import heterogeneous_layer_specs
@@ -55,7 +55,7 @@ def _adapters_for_megatrons_own_layers(module: Any) -> None:
 class _Placeholder(ModuleType):
     """Has every submodule and every class, none of which does anything."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> type | _Placeholder:
         if name.startswith("_"):
             raise AttributeError(name)
         return type(name, (), {}) if name[0].isupper() else _Placeholder(name)
@@ -70,7 +70,7 @@ class _Placeholder(ModuleType):
 def _importable_without_te(module: Any) -> None:
     """Only these modules see the placeholder. Megatron itself must go on finding no Transformer Engine."""
 
-    def import_or_pretend(name: str, *args: Any, **kwargs: Any) -> Any:
+    def import_or_pretend(name: str, *args: Any, **kwargs: Any) -> ModuleType:
         absent = name.partition(".")[0] == "transformer_engine"
         return _Placeholder(name) if absent else builtins.__import__(name, *args, **kwargs)
 
