@@ -85,7 +85,7 @@ class Options:
         return self.sleep in ("auto", "drop")
 
     @classmethod
-    def from_custom(cls, custom: Mapping[str, Any] | None) -> Options:
+    def from_custom(cls, custom: Mapping[str, object] | None) -> Options:
         """Read our part of verl's free-form `rollout.custom`."""
         if custom and not isinstance(custom, Mapping):
             section = PREFIX.rpartition(".")[0]

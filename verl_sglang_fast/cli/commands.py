@@ -22,7 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     script = None
     if "--" in words and words[0] in ("plan", "try"):
-        words, script = words[: words.index("--")], words[words.index("--") + 1 :]
+        dashes = words.index("--")
+        script = words[dashes + 1 :]
+        words = words[:dashes]
     args, rest = parser.parse_known_args(words)
     if args.command == "plan":  # argparse takes only one run of positional arguments
         args.overrides += [word for word in rest if not word.startswith("-")]

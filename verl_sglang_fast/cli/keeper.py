@@ -29,7 +29,10 @@ def adopt_orphans() -> None:
 
 def end_children(spare: set[psutil.Process]) -> None:
     """Each child's own children become ours when it dies, so repeat until there are none."""
-    while children := [child for child in psutil.Process().children() if child not in spare]:
+    while True:
+        children = [child for child in psutil.Process().children() if child not in spare]
+        if not children:
+            return
         for child in children:
             with suppress(psutil.NoSuchProcess):
                 child.kill()

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 import psutil
 
@@ -118,5 +118,5 @@ def leaving_on_signals() -> Iterator[None]:
             signal.signal(ending, handler)
 
 
-def _leave(number: int, frame: Any) -> None:
+def _leave(number: int, frame: FrameType | None) -> None:
     sys.exit(128 + number)

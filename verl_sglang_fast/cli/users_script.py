@@ -69,7 +69,7 @@ class UsersJob:
 def run_script(
     script: Script,
     log: Path,
-    trial: Mapping[str, Any] | None = None,
+    trial: Mapping[str, object] | None = None,
     watch: Callable[[], str | None] = lambda: None,
     check: Callable[[UsersJob], None] = lambda job: None,
 ) -> UsersJob:

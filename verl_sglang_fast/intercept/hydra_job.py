@@ -13,10 +13,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from hydra.core.utils import JobReturn
+    from omegaconf import DictConfig
 
 ORDER = "VERL_SGLANG_FAST_INTERCEPT"
 """The variable that holds the order, as JSON: a folder, and for `try` a rollout and a number of steps."""
@@ -74,7 +78,7 @@ def guard_ray(ray: Any) -> None:
     rays_init = ray.init
 
     @functools.wraps(rays_init)
-    def init(*args: Any, **kwargs: Any) -> Any:
+    def init(*args: object, **kwargs: object) -> object:
         if ORDER in os.environ and "verl" in sys.modules:  # `run_job` takes the order away
             _report_and_wait(json.loads(os.environ[ORDER]), {"bypasses": True})
         return rays_init(*args, **kwargs)
@@ -85,7 +89,12 @@ def guard_ray(ray: Any) -> None:
         Path(json.loads(os.environ[ORDER])["folder"], GUARDED.format(os.getpid())).touch()
 
 
-def compose_config(leniently: Callable[..., Any], hydras_compose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def compose_config(
+    leniently: Callable[..., tuple[DictConfig, list[str]]],
+    hydras_compose: Callable[..., DictConfig],
+    *args: object,
+    **kwargs: object,
+) -> DictConfig:
     """`leniently` is `old_overrides.compose_call_leniently`."""
     if ORDER not in os.environ:
         return hydras_compose(*args, **kwargs)
@@ -101,7 +110,7 @@ def compose_config(leniently: Callable[..., Any], hydras_compose: Callable[..., 
     return config
 
 
-def run_job(hydras_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_job(hydras_run: Callable[..., JobReturn], *args: object, **kwargs: Any) -> JobReturn:
     config = kwargs.get("config")
     if ORDER not in os.environ or config is None or "actor_rollout_ref" not in config:
         return hydras_run(*args, **kwargs)
@@ -123,10 +132,10 @@ def run_job(hydras_run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     _report_and_wait(order, outcome)
 
 
-def change_for_trial(config: Any, rollout: str, steps: int, folder: str) -> None:
+def change_for_trial(config: DictConfig, rollout: str, steps: int, folder: str) -> None:
     from omegaconf import OmegaConf
 
-    def select(key: str, default: Any = None) -> Any:
+    def select(key: str, default: object = None) -> Any:
         return OmegaConf.select(config, key, default=default, throw_on_resolution_failure=False)
 
     changes = {
@@ -158,10 +167,10 @@ def change_for_trial(config: Any, rollout: str, steps: int, folder: str) -> None
         OmegaConf.update(config, f"{_ROLLOUT}.custom.sglang_fast.verify_every", 1, force_add=True)
 
 
-def _describe(config: Any) -> dict[str, Any]:
+def _describe(config: DictConfig) -> dict[str, object]:
     from omegaconf import OmegaConf
 
-    def portable(key: str, value: Any) -> Any:
+    def portable(key: str, value: object) -> object:
         """Other interpolations stay, so that a remedy reaches the settings that follow the one that it changes."""
         if isinstance(value, dict):
             return {name: portable(f"{key}.{name}", each) for name, each in value.items()}
@@ -174,18 +183,20 @@ def _describe(config: Any) -> dict[str, Any]:
     sections: Any = OmegaConf.to_container(config)
     hydra = sections.pop("hydra")
     package = importlib.util.find_spec("verl_sglang_fast")
+    settings = {name: portable(name, section) for name, section in sections.items()}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_MODEL)}
     return {
-        "config": {name: portable(name, section) for name, section in sections.items()},
+        "config": settings,
         "config_name": hydra["job"]["config_name"],
         "entry_point": hydra["job"]["name"],
         "overrides": hydra["overrides"]["task"],
         "cwd": os.getcwd(),
-        "variables": {name: value for name, value in os.environ.items() if name.startswith(_OF_THE_MODEL)},
+        "variables": variables,
         "python_without_us": None if package and package.origin else sys.executable,
     }
 
 
-def _report_and_wait(order: dict[str, Any], outcome: dict[str, Any]) -> NoReturn:
+def _report_and_wait(order: dict[str, Any], outcome: Mapping[str, object]) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     _write(order, OUTCOME, outcome)
@@ -193,7 +204,7 @@ def _report_and_wait(order: dict[str, Any], outcome: dict[str, Any]) -> NoReturn
     raise AssertionError("nothing sets that event")
 
 
-def _write(order: dict[str, Any], name: str, value: dict[str, Any]) -> None:
+def _write(order: dict[str, Any], name: str, value: Mapping[str, object]) -> None:
     unfinished = Path(order["folder"], f"{name}.part")
     try:
         unfinished.write_text(json.dumps(value, default=str))

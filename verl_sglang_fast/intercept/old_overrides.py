@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def respelt(override: str) -> str | None:
 
 
 def compose_call_leniently(
-    hydras_compose: Callable[..., T], args: Sequence[Any], kwargs: dict[str, Any], any_key: bool = False
+    hydras_compose: Callable[..., T], args: Sequence[object], kwargs: dict[str, object], any_key: bool = False
 ) -> tuple[T, list[str]]:
     """For a call of `Hydra.compose_config`."""
     call = inspect.signature(hydras_compose).bind(*args, **kwargs)
@@ -69,7 +69,12 @@ def compose_leniently(
             if not old or not (any_key or why_removed(start) or respelt(start)):
                 raise
         refused += [each for each in old if each in overrides]
-        given = list(filter(None, (respelt(each) if each in old else each for each in given)))
+        kept = []
+        for each in given:
+            today = respelt(each) if each in old else each
+            if today:
+                kept.append(today)
+        given = kept
 
 
 def _look_up(table: dict[str, str], override: str) -> str | None:

@@ -5,12 +5,13 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 _here = os.path.dirname(os.path.abspath(__file__))
 
 
-def _load(name: str, folder: str) -> Any:
+def _load(name: str, folder: str) -> ModuleType:
     """By its file, and under no name by which the script could import it."""
     spec = importlib.util.spec_from_file_location(f"_sglang_fast_{name}", os.path.join(folder, f"{name}.py"))
     assert spec is not None and spec.loader is not None
@@ -24,7 +25,7 @@ def _wrap_hydra(hydra: Any) -> None:
     hydras_compose = hydra.Hydra.compose_config
 
     @functools.wraps(hydras_compose)
-    def compose_config(*args: Any, **kwargs: Any) -> Any:
+    def compose_config(*args: object, **kwargs: object) -> object:
         return _job.compose_config(_overrides.compose_call_leniently, hydras_compose, *args, **kwargs)
 
     hydra.Hydra.compose_config = compose_config

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import string
 from pathlib import Path
-from typing import Any
 
 RESPONSE_TOKENS = 8
 
 
-def compute_score(data_source: str, solution_str: str, ground_truth: str, **_: Any) -> float:
+def compute_score(data_source: str, solution_str: str, ground_truth: str, **_: object) -> float:
     """The share of the answer's tokens that are such letters: about 1 in 20 for a random model."""
     return sum(character in string.ascii_lowercase for character in solution_str) / RESPONSE_TOKENS
 

@@ -33,7 +33,9 @@ def check_cluster(address: str, py_executable: str | None = None) -> dict[str, l
         nodes = {f"{node['NodeManagerAddress']} ({node['NodeID'][:8]})": node["NodeID"] for node in alive}
         found = _failures_to_start(nodes, py_executable) if py_executable else {}
         found.update(_check_workers({name: nodes[name] for name in nodes if name not in found}, py_executable))
-        failed = {each.check for some in found.values() for each in some if each.status == "failed"}
+        failed = set()
+        for findings in found.values():
+            failed |= {each.check for each in findings if each.status == "failed"}
         if len(nodes) > 1 and not failed & {"Python", "Ray", "package"}:
             places = [
                 Node(name, nodes[name], node["NodeManagerAddress"]) for name, node in zip(nodes, alive, strict=True)
@@ -46,12 +48,18 @@ def check_cluster(address: str, py_executable: str | None = None) -> dict[str, l
 
 
 def with_odd_versions(nodes: dict[str, list[Finding]]) -> dict[str, list[Finding]]:
-    stacks = {name: found.detail for name, findings in nodes.items() for found in findings if found.check == VERSIONS}
-    usual = next(iter(Counter(stacks.values()).most_common(1)), ("",))[0]
+    stacks = {}
+    for name, findings in nodes.items():
+        for found in findings:
+            if found.check == VERSIONS:
+                stacks[name] = found.detail
+    commonest = Counter(stacks.values()).most_common(1)
+    usual = commonest[0][0] if commonest else ""
     odd = Finding("same versions", "failed", f"most nodes have {usual}", "Use one image on all nodes.")
-    return {
-        name: findings if stacks.get(name, usual) == usual else [*findings, odd] for name, findings in nodes.items()
-    }
+    marked = {}
+    for name, findings in nodes.items():
+        marked[name] = findings if stacks.get(name, usual) == usual else [*findings, odd]
+    return marked
 
 
 def _failures_to_start(nodes: dict[str, str], py_executable: str) -> dict[str, list[Finding]]:

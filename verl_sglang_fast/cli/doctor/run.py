@@ -25,7 +25,10 @@ def run_doctor(address: str | None, as_json: bool, py_executable: str | None = N
     if with_seams:
         nodes.setdefault("this machine", []).extend(seams())
     if as_json:
-        print(json.dumps({name: [found._asdict() for found in findings] for name, findings in nodes.items()}, indent=2))
+        plain = {}
+        for name, findings in nodes.items():
+            plain[name] = [found._asdict() for found in findings]
+        print(json.dumps(plain, indent=2))
     else:
         print(report(nodes))
     return not any(found.status == "failed" for findings in nodes.values() for found in findings)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import compress
 from math import lcm, prod
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 from unittest import mock
 
 import torch
@@ -71,7 +71,7 @@ class StackBuilder:
         report_progress("Building the trainer")
         given = Layout(**shape)
 
-        def first_stage(overrides: dict[str, Any]) -> tuple[Layout, ParameterCounts]:
+        def first_stage(overrides: dict[str, object]) -> tuple[Layout, ParameterCounts]:
             layout = replace(given, transformer=overrides)
             return layout, self._stage(layout, 0)
 

@@ -147,7 +147,10 @@ def _describe(rollout: RolloutSpec) -> str:
 
 def _some_of(layouts: list[Layout]) -> list[Layout]:
     """They come in rising order. The cheapest stays, and so does the best of those that sample as the job does."""
-    unquantized = [layout for layout in layouts if not any("quantization" in each for each in layout.overrides)]
+    unquantized = []
+    for layout in layouts:
+        if not any("quantization" in each for each in layout.overrides):
+            unquantized.append(layout)
     kept = [*layouts[:1], *unquantized[-1:]]
     others = [layout for layout in reversed(layouts) if layout not in kept]
     kept += others[: _MOST_LAYOUTS - len(kept)]

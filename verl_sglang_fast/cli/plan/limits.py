@@ -41,7 +41,7 @@ def beyond_limits(job: JobSpec, fields: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _sizes_in(section: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, int, int]]:
+def _sizes_in(section: Mapping[str, object], prefix: str) -> Iterator[tuple[str, int, int]]:
     for name, value in section.items():
         if isinstance(value, Mapping):
             yield from _sizes_in(value, f"{prefix}{name}.")

@@ -10,7 +10,8 @@ from verl_sglang_fast.glue.verl.spec import JobSpec
 from verl_sglang_fast.memory.budget import Budget
 from verl_sglang_fast.memory.phases import Usage
 
-QUESTION, ANSWER = "question.pickle", "answer.pickle"
+QUESTION = "question.pickle"
+ANSWER = "answer.pickle"
 """In a folder that only this user can open."""
 
 
@@ -81,7 +82,8 @@ class Budgeted(NamedTuple):
         """Each on its tightest GPU."""
         tightest = {}
         for name in self.budget.decisions[0].phases:
-            tightest[name] = min((each.phases[name] for each in self.budget.decisions), key=lambda usage: usage.spare)
+            usages = [each.phases[name] for each in self.budget.decisions]
+            tightest[name] = min(usages, key=lambda usage: usage.spare)
         return tightest
 
     @property

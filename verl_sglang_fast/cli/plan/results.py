@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from verl_sglang_fast.cli.plan.question import Budgeted, Capacity, Plan, Question
 from verl_sglang_fast.cli.text_table import text_table
@@ -62,7 +62,7 @@ def plan_of(question: Question, found: Findings) -> Plan:
     return Plan(_figures(question, found, warnings), _text(question, found, warnings))
 
 
-def _figures(question: Question, found: Findings, warnings: list[str]) -> dict[str, Any]:
+def _figures(question: Question, found: Findings, warnings: list[str]) -> dict[str, object]:
     """Where only the standalone side has engines, the keys that describe an engine are its own."""
     shared = found.shared
     standalone = found.standalone
@@ -153,11 +153,16 @@ def _text(question: Question, found: Findings, warnings: list[str]) -> str:
 
 def _table(side: Budgeted, shown: tuple[str, ...]) -> str:
     phases = {name: usage for name, usage in side.phases.items() if name in shown}
-    bases = {part.name: part.basis for usage in phases.values() for part in usage.parts if part.nbytes}
-    sizes = [{part.name: part.nbytes for part in usage.parts} for usage in phases.values()]
+    bases = {}
+    sizes = []
+    for usage in phases.values():
+        bases.update({part.name: part.basis for part in usage.parts if part.nbytes})
+        sizes.append({part.name: part.nbytes for part in usage.parts})
     rows = [["GiB on the tightest GPU", *phases]]
     for name in sorted(bases, key=bases.__getitem__):
-        cells = [f"{phase[name] / GIB:.1f}" if name in phase else "" for phase in sizes]
+        cells = []
+        for phase in sizes:
+            cells.append(f"{phase[name] / GIB:.1f}" if name in phase else "")
         rows.append([f"{name} {report.mark(bases[name])}", *cells])
     total = report.gib(side.budget.job.gpus[0].total)
     rows.append([f"to spare, of {total}", *(f"{usage.spare / GIB:.1f}" for usage in phases.values())])

@@ -71,17 +71,17 @@ class Trial(Struct):
         for run in self.runs:
             ours = run.rollout == ROLLOUT_NAME
             peaks = run.trainer_peak_gib, run.gpu_peak_gib, self.planned_gpu_peak_gib if ours else None
-            rows.append(
-                [
-                    run.rollout + (f" (failed: {run.failure})" if run.failure else ""),
-                    str(run.steps),
-                    *("-" if (time := getattr(run, name)) is None else seconds_text(time) for name in times),
-                    run.path or "-",
-                    f"{run.proved_syncs} of {run.syncs}" if ours else "-",
-                    "-" if run.lowest_agreement is None else f"{run.lowest_agreement:.3f}",
-                    *("-" if peak is None else f"{peak:.1f}" for peak in peaks),
-                ]
-            )
+            failure = f" (failed: {run.failure})" if run.failure else ""
+            row = [run.rollout + failure, str(run.steps)]
+            for name in times:
+                time = getattr(run, name)
+                row.append("-" if time is None else seconds_text(time))
+            row.append(run.path or "-")
+            row.append(f"{run.proved_syncs} of {run.syncs}" if ours else "-")
+            row.append("-" if run.lowest_agreement is None else f"{run.lowest_agreement:.3f}")
+            for peak in peaks:
+                row.append("-" if peak is None else f"{peak:.1f}")
+            rows.append(row)
         notes = [
             "Times are medians, without the first step and without the proofs. Stock verl times only wake+sync.",
             "agreement: the lowest correlation of the engine's and the trainer's probabilities, of any step.",
@@ -157,9 +157,9 @@ def summarise(rollout: str, failure: str | None, log: str) -> Run:
         times = [step[name] - with_proof * step.get(f"{ROLLOUT_NAME}/proof_s", 0) for step in steps if name in step]
         return median(times[1:] or times) if times else None
 
-    paths = [PATHS_BY_CODE[int(code)] for code in column(_PATH)] or ["stock"] * (
-        rollout != ROLLOUT_NAME and bool(steps)
-    )
+    paths = [PATHS_BY_CODE[int(code)] for code in column(_PATH)]
+    if not paths and rollout != ROLLOUT_NAME and steps:
+        paths = ["stock"]
     card = card_gib(log)
     least_free = min(column(f"{ROLLOUT_NAME}/least_free_gib"), default=None)
     reserved = column("actor/perf/max_memory_reserved_gb") + column("perf/max_memory_reserved_gb")

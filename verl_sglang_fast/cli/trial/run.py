@@ -154,16 +154,17 @@ def _sizes(job: UsersJob) -> dict[str, bool | int | str | None]:
     assert spec.trainer is not None
     actor = spec.trainer.actor
     rollout = spec.rollout
-    return {
+    facts = {
         "model_type": model_type,
         "strategy": actor.strategy,
         "nodes": spec.trainer.nodes,
         "gpus_per_node": spec.trainer.gpus_per_node,
-        **{
-            name: getattr(actor, name) for name in ("tp", "pp", "cp", "ep", "etp", "param_offload", "optimizer_offload")
-        },
-        **{f"rollout_{name}": getattr(rollout, name) for name in ("tp", "dp", "ep", "own_nodes", "quantization")},
     }
+    for name in ("tp", "pp", "cp", "ep", "etp", "param_offload", "optimizer_offload"):
+        facts[name] = getattr(actor, name)
+    for name in ("tp", "dp", "ep", "own_nodes", "quantization"):
+        facts[f"rollout_{name}"] = getattr(rollout, name)
+    return facts
 
 
 def _save(report: str) -> Path:
