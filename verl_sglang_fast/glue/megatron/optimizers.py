@@ -31,7 +31,7 @@ def loading_state(optimizer: MegatronOptimizer) -> Iterator[None]:
     """Put this around the load of both the model and the optimizer."""
     adams = [each.optimizer for each in chained(optimizer) if each.optimizer is not None]
     with ExitStack() as stack:
-        for hybrid in filter(_steps_on_cpu, adams):
+        for hybrid in filter(steps_on_cpu, adams):
             # Megatron makes the state by a step, which writes the masters of a fresh job over the model. It would
             # take that step after the model has been loaded.
             if not hybrid.state:
@@ -52,13 +52,13 @@ def reload_masters(optimizer: MegatronOptimizer) -> None:
             for master, weight in pairs:
                 if master is not None and weight is not None:
                     master.copy_(weight)
-        if _steps_on_cpu(each.optimizer):
+        if steps_on_cpu(each.optimizer):
             for weight, on_host in each.optimizer.gpu_params_map_cpu_copy.items():
                 on_host.copy_(weight)
     optimizer.reload_model_params()
 
 
-def _steps_on_cpu(adam: object) -> bool:
+def steps_on_cpu(adam: object) -> bool:
     return hasattr(adam, "cpu_optimizers")
 
 
@@ -79,5 +79,5 @@ def _restore_step_counts(adam: torch.optim.Optimizer) -> None:
                 state = adam.state.get(weight, {})
                 if "step" in state:
                     state["step"] = torch.full_like(state["step"], float(group["step"]))
-        if _steps_on_cpu(adam):  # before each step it would set the count of its GPU's optimizer back to this
+        if steps_on_cpu(adam):  # before each step it would set the count of its GPU's optimizer back to this
             group.pop("step", None)

@@ -1,1 +1,1 @@
-"""verl 0.5.0. Every patch of it is in `patches`."""
+"""verl 0.5.0. Every patch of it is in `hooks`."""
