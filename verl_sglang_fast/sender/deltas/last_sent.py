@@ -17,6 +17,9 @@ from verl_sglang_fast.sender.direct.copy_schedule import CopySchedule
 from verl_sglang_fast.sender.direct.rounds import Rounds
 from verl_sglang_fast.transport.async_copies import AsyncCopies
 
+_BUFFERS = 3
+"""One is arriving, one is compared and one is leaving. With two, both copies would wait for each comparison."""
+
 
 class Found(NamedTuple):
     """If the records did not fit, the figures are those of the rounds until then."""
@@ -79,34 +82,34 @@ class LastSent:
             first += len(stage.exchanged)
 
     def _pass_over(self, stage: Rounds, first: int, with_old: bool) -> Generator[_Fetched, None, None]:
-        """Two buffers take turns. A round's old bytes arrive in one, and its new bytes leave from the same."""
+        """The buffers take turns. A round's old bytes arrive in one, and its new bytes leave from the same."""
         assert self._memory is not None
         host = self._memory.tensor(torch.uint8).data_ptr()
         sizes = [step.fetched for step in stage.exchanged]
-        with stage.fetching(self._schedule.sources, [max(sizes)] * 2) as (fetches, inbox, buffers):
+        with stage.fetching(self._schedule.sources, [max(sizes)] * _BUFFERS) as (fetches, inbox, buffers):
 
             def bring(turn: int) -> torch.cuda.Event | None:
                 if not with_old or turn == len(sizes) or not sizes[turn]:
                     return None
                 source = host + self._offsets[first + turn]
-                return self._to_device.copy([(buffers[turn % 2].data_ptr(), source, sizes[turn])])
+                return self._to_device.copy([(buffers[turn % _BUFFERS].data_ptr(), source, sizes[turn])])
 
             try:
                 arriving = bring(0)
-                leaving = None
+                leaving: dict[int, torch.cuda.Event | None] = {}
                 for turn, nbytes in enumerate(sizes):
-                    self._to_host.wait_for(leaving)  # which frees the other buffer
+                    self._to_host.wait_for(leaving.pop(turn + 1 - _BUFFERS, None))  # which frees the next turn's buffer
                     arrived = arriving
                     arriving = bring(turn + 1)
                     new = inbox[:nbytes].zero_()  # the padding between regions must never change, nor count
                     next(fetches)
                     if not nbytes:
                         continue
-                    old = buffers[turn % 2][:nbytes]
+                    old = buffers[turn % _BUFFERS][:nbytes]
                     self._to_device.wait_for(arrived)
                     yield _Fetched(first + turn, new, old, stage.altered)
                     target = host + self._offsets[first + turn]
-                    leaving = self._to_host.copy([(target, old.copy_(new).data_ptr(), nbytes)])
+                    leaving[turn] = self._to_host.copy([(target, old.copy_(new).data_ptr(), nbytes)])
             finally:  # the buffers are about to be freed
                 self._to_device.synchronize()
                 self._to_host.synchronize()
