@@ -70,8 +70,10 @@ class Pair:
         self.trainer = trainer or Trainer([source], self.export)
         self.sender = self.connect(**options)
 
-    def connect(self, **options):
-        sender = Sender(self.trainer, self, 1, Options(**options), torch.device("cpu"), quantizer=self.quantizer)
+    def connect(self, export=None, **options):
+        sender = Sender(
+            self.trainer, self, 1, Options(**options), torch.device("cpu"), quantizer=self.quantizer, export=export
+        )
         sender.prepare()
         return sender
 

@@ -1,5 +1,7 @@
 """Tensors and modules that are rebound, swapped, replaced or untied, at either end, in a load or between syncs."""
 
+from unittest import mock
+
 import pytest
 import torch
 from harness.toy import Holder, Pair
@@ -7,7 +9,10 @@ from test_sync import BOTH_PATHS, matrices, oracle
 from torch import nn
 
 from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.sender.export import ExportTracer
+from verl_sglang_fast.trace.dry_runs import trace_export
 from verl_sglang_fast.transport.ipc import shared_memory
+from verl_sglang_fast.transport.rank_group import RankGroup
 from verl_sglang_fast.transport.ring import slots_of
 
 TABLES = {}
@@ -69,6 +74,20 @@ def test_a_change_between_syncs(path, side, syncs, change):
         pair.sync()
     CHANGES[change](getattr(pair, side))
     assert oracle(pair) == [path] * 3
+
+
+@pytest.mark.parametrize("change", [None, *CHANGES])
+def test_a_trace_made_ahead_is_used_unless_the_trainer_has_changed_since(change):
+    pair = Pair(build(), build(), export)
+    ahead = ExportTracer(pair.trainer, RankGroup(10), torch.device("cpu"))
+    ahead.trace_ahead()
+    if change:
+        CHANGES[change](pair.source)
+    with mock.patch("verl_sglang_fast.sender.export.trace_export", wraps=trace_export) as tracing:
+        pair.sender = pair.connect(ahead, path="direct")
+    if change not in ("new data", "swapped data"):  # after those, only addresses differ
+        assert tracing.called == bool(change)
+    assert oracle(pair) == ["direct"] * 3
 
 
 @pytest.mark.parametrize("change", ["new data", "new parameter", "new module", "untied"])

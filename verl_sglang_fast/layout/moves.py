@@ -113,7 +113,10 @@ def take(move: Move, start: int, stop: int) -> Iterator[Move]:
 
 
 def _extent(dims: Dims) -> int:
-    return 1 + sum((n - 1) * a for n, a, _ in dims)
+    extent = 1
+    for n, a, _ in dims:
+        extent += (n - 1) * a
+    return extent
 
 
 def _is_nested(move: Move) -> bool:
@@ -141,7 +144,14 @@ def _row(move: Move, index: int) -> Move:
 
 def _intersect(left: Move, right: Move) -> Iterator[Move]:
     """`join`, before the results are put in normal form."""
-    if left.end <= right.here or right.end <= left.here:
+    left_end = left.end
+    right_end = right.end
+    if left_end <= right.here or right_end <= left.here:
+        return
+    if len(right.dims) == 1 and right.dims[0][1] == 1 and right.here <= left.here and left_end <= right_end:
+        step = right.dims[0][2]  # `left` lies within one run, as in most of a trace's joins
+        there = right.there + (left.here - right.here) * step
+        yield Move(left.there, there, tuple((n, b, a * step) for n, a, b in left.dims))
         return
     period = left.dims[0][1] if left.dims else 0
     other = right.dims[0][1] if right.dims else 0

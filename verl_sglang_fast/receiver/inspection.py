@@ -72,10 +72,14 @@ def _among(held: dict[str, Tensor], flats: Collection[Tensor]) -> dict[str, Tens
 
 
 def _with_nan(flats: dict[str, Tensor]) -> list[str]:
-    found = {}
-    for name, flat in flats.items():
-        found[name] = [chunk.isnan().any() for chunk in flat.split(_CHUNK)]
-    return [name for name, chunks in found.items() if torch.stack(chunks).any()]
+    queued = {name: _has_nan(flat) for name, flat in flats.items()}
+    return [name for name, has_nan in queued.items() if has_nan]
+
+
+def _has_nan(flat: Tensor) -> Tensor:
+    if flat.is_floating_point() and flat.itemsize > 1:  # FP8 has no `amax`
+        return flat.amax().isnan()
+    return torch.stack([chunk.isnan().any() for chunk in flat.split(_CHUNK)]).any()
 
 
 def _shows_nan(graph: ObjectGraph, flat: Tensor) -> bool:

@@ -23,13 +23,13 @@ from verl_sglang_fast.schedule.topology import Topology
 from verl_sglang_fast.sender.connection import Engine, EngineConnector
 from verl_sglang_fast.sender.direct.copy_schedule import CopySchedule
 from verl_sglang_fast.sender.direct.sources import IpcExport
+from verl_sglang_fast.sender.export import ExportTracer
 from verl_sglang_fast.sender.fp8 import Quantizer
 from verl_sglang_fast.sender.paths import DirectPath, ProofFailed, load_by_stream, write_by_stream
 from verl_sglang_fast.sender.stream import send_stream
 from verl_sglang_fast.sender.stream_apart import StreamApart
 from verl_sglang_fast.sender.sync import LoaderTrace, Setup, Sync, SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
-from verl_sglang_fast.trace.dry_runs import ExportTrace, trace_export
 from verl_sglang_fast.transport import messages as say
 from verl_sglang_fast.transport.device import host_id, synchronize, synchronize_all_streams
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup, describe_speeds
@@ -50,11 +50,13 @@ class Sender:
         group: RankGroup | None = None,
         quantizer: Quantizer | None = None,
         exchange_room: int = USUAL_ROOM,
+        export: ExportTracer | None = None,
     ) -> None:
         """In place of a trainer that cannot be traced, pass the reason. An engine in FP8 needs a `quantizer`.
 
         A rank that only sends has no `engine`, and one that only receives has `NO_TRAINER`.
         `exchange_room` is the GPU memory that the budget has set aside for the channels to local peers.
+        `export` is this trainer's, if it has been traced ahead.
         """
         self._quantizer = quantizer
         self._trainer = trainer
@@ -62,6 +64,7 @@ class Sender:
         self._options = options
         self._device = device
         self._group = group = group or RankGroup(options.timeout_s)
+        self._export = export or ExportTracer(trainer, group, device)
         with group.raise_on_all_ranks() as post_processes:
             post_processes.value = engine is not None and engine.post_processes
             self._topology = Topology(group.all_gather(host_id()), group.world.trainer_ranks, group.world.rollout_ranks)
@@ -212,7 +215,7 @@ class Sender:
         """Trace both models, and choose the path."""
         self._direct = None
         try:
-            trainer, export = self._trace_export()
+            trainer, export = self._export.trace()
         except NotDirect as reason:
             if sync.loader.manifest:
                 sync.trace_loader(sync.loader.manifest)  # the engine may have changed too
@@ -246,13 +249,6 @@ class Sender:
             self._direct = DirectPath(schedule, trainer)
         except NotDirect as reason:
             self._fall_back(reason)
-
-    def _trace_export(self) -> tuple[Trainer, ExportTrace]:
-        trainer = self._trainer
-        with self._group.raise_on_all_ranks(), self._group.bounding_collectives(self._device) as progress:
-            if isinstance(trainer, NotDirect):
-                raise trainer
-            return trainer, trace_export(trainer.models, trainer.export, progress.of)
 
     def _fall_back(self, reason: NotDirect) -> None:
         self._direct = None

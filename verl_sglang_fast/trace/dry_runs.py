@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from verl_sglang_fast.errors import NotDirect, describe, name_some
 from verl_sglang_fast.layout.dtypes import dtype_name, dtype_named
@@ -210,7 +209,7 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
 
 @contextmanager
 def _untraced() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 

@@ -8,7 +8,6 @@ from functools import cache
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 
 @cache
@@ -26,7 +25,14 @@ def takes_only_a_shape(op: OpOverload) -> bool:
 
 
 def tensors_in(tree: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    """Of an operation's arguments or results. PyTorch's `tree_leaves` would take a tenth of a trace's time."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        return [tensor for branch in tree for tensor in tensors_in(branch)]
+    return []
 
 
 def written_arguments(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:

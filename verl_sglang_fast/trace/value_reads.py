@@ -9,7 +9,6 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from verl_sglang_fast.trace.state import is_plain
@@ -17,6 +16,7 @@ from verl_sglang_fast.trace.state import is_plain
 _SHARING = frozenset((Tensor.numpy, Tensor.__array__, Tensor.__dlpack__))
 """Their results are the tensor's own memory."""
 _UNDISPATCHED = _SHARING | {Tensor.tolist}
+_VIEWS = frozenset((Tensor.narrow, Tensor.__getitem__, vars(torch._C.TensorBase)["data"].__get__))
 _SCALAR_READS = frozenset(
     (Tensor.item, Tensor.__bool__, Tensor.__int__, Tensor.__index__, Tensor.__float__, Tensor.equal, torch.equal)
 )
@@ -38,8 +38,11 @@ class ValueReads(TorchFunctionMode):
     ) -> object:
         if function is Tensor.data_ptr and args[0].is_meta:
             raise RuntimeError("it asks for a weight's address, as for a kernel of its own")
+        if function in _VIEWS and not kwargs and is_plain(args[0]) and _are_basic_indices(args[1:]):
+            with torch._C._DisableTorchDispatch():  # the tracer would only pass it on, and these are most of its calls
+                return function(*args)
         if function in _UNDISPATCHED and is_plain(args[0]):
-            with _disable_current_modes():
+            with torch._C._DisableTorchDispatch():
                 if self._on_read(f"{function.__name__}()", args[0]) and function in _SHARING:
                     args = (args[0].detach().clone(), *args[1:])  # the code may write to the result
                 return function(*args, **(kwargs or {}))
@@ -73,6 +76,20 @@ class EagerValueReads(TorchFunctionMode):
 
 def depends_on_values(operation: object) -> str:
     return f"{operation} makes the code depend on the values of the weights"
+
+
+def _are_basic_indices(indices: Sequence[object]) -> bool:
+    """Any other kind, such as a tensor or a list, may make a copy or read values."""
+    for index in indices:
+        if type(index) is tuple:
+            is_basic = _are_basic_indices(index)
+        elif type(index) is slice:
+            is_basic = _are_basic_indices((index.start, index.stop, index.step))
+        else:
+            is_basic = type(index) is int or index is None or index is Ellipsis
+        if not is_basic:
+            return False
+    return True
 
 
 def _storages_of(tree: object) -> list[torch.UntypedStorage]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import torch
 from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqInput
 from sglang.srt.utils import MultiprocessingSerializer
 from sglang.srt.utils.patch_torch import monkey_patch_torch_reductions
@@ -21,6 +22,7 @@ from verl_sglang_fast.cli.bench.server import HOST, Server
 from verl_sglang_fast.glue.verl.path import choose_path
 from verl_sglang_fast.glue.verl.spec import JobSpec
 from verl_sglang_fast.glue.verl09.rollout.adapter import FastServerAdapter, ReplicaInfo
+from verl_sglang_fast.kernels.warm_up import compile_usual_kernels
 from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.sender.trainer import Trainer
 
@@ -38,6 +40,12 @@ def verl_adapter(kind: type, model: Path, server: Server, device: str, **rollout
 
 def our_adapter(path: str, model: Path, server: Server, device: str, **rollout: Any) -> Any:
     return verl_adapter(FastServerAdapter, model, server, device, custom={ROLLOUT_NAME: {"path": path}}, **rollout)
+
+
+def head_start(adapter: FastServerAdapter, trainer: Trainer, device: torch.device) -> None:
+    """What a job's workers do while SGLang starts."""
+    adapter.trace_ahead(trainer)
+    compile_usual_kernels(device)
 
 
 def connect(adapter: FastServerAdapter, trainer: Trainer, server: Server) -> None:

@@ -84,7 +84,10 @@ class Bench:
             report_progress(f"Timing {contender}")
             ours = self._contenders.our_adapter(path, self._model, server, device.type, **self._rollout)
             connect = partial(self._contenders.connect, ours, source, server)
-            self._record(contender, arena.measure(ours, connect, **options), DEFAULT_BUCKET_MB)
+            head_start_s = timed(partial(self._contenders.head_start, ours, source, device), device)
+            found = arena.measure(ours, connect, **options)
+            found.head_start_s = head_start_s
+            self._record(contender, found, DEFAULT_BUCKET_MB)
 
         def time_halves() -> None:
             self.exports.append(timed(lambda: deque(trainer.export(), maxlen=0), device))

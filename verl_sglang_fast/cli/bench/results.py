@@ -23,6 +23,8 @@ class Contender(Struct):
     bucket_mb: float | None = None
     switch_s: float | None = None
     first_sync_s: float | None = None
+    head_start_s: float | None = None
+    """The part of the first sync that a job runs while SGLang starts. `first_sync_s` leaves it out."""
     extra_gpu_bytes: int | None = None
     gpu_bytes_left: int | None = None
     extra_host_bytes: int | None = None
@@ -98,12 +100,14 @@ def _ratios(contenders: dict[str, Contender]) -> list[list[str]]:
 
 
 def _contenders_text(model: str, results: SyncResults | StockResults) -> str:
-    rows = [["", "sync", "whole switch", "first sync", "extra GPU", "left on GPU", "extra host", "result"]]
+    rows = [
+        ["", "sync", "whole switch", "first sync", "head start", "extra GPU", "left on GPU", "extra host", "result"]
+    ]
     for name, found in results.contenders.items():
         rows.append(
             [
                 name + (" (scaled)" if found.scaled else ""),
-                *map(seconds_text, (found.sync_s, found.switch_s, found.first_sync_s)),
+                *map(seconds_text, (found.sync_s, found.switch_s, found.first_sync_s, found.head_start_s)),
                 *map(size_text, (found.extra_gpu_bytes, found.gpu_bytes_left, found.extra_host_bytes)),
                 _verdict(found.exact),
             ]

@@ -29,6 +29,7 @@ from verl_sglang_fast.memory.job import SYNC_BUCKETS, OffloadPlan
 from verl_sglang_fast.offload.offloader import Offloader, OffloadTimes
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.processes import ProcessId
+from verl_sglang_fast.sender.export import ExportTracer
 from verl_sglang_fast.sender.sender import Sender
 from verl_sglang_fast.sender.sync import SyncReport
 from verl_sglang_fast.sender.trainer import Trainer
@@ -94,6 +95,7 @@ class FastServerAdapter(ServerAdapter):
         fields.update(before)
         self.spec = parse_rollout(self.config, self.model_config)
         self._connection: _Connection | None = None
+        self._export: ExportTracer | None = None
         self._checkpoint_engine: FastCheckpointEngine | None = None
         self._server: ActorHandle | None = None
         self._offloader: Offloader | None = None
@@ -111,6 +113,11 @@ class FastServerAdapter(ServerAdapter):
         self.loss: EngineLost | None = None
         """The same on all ranks. verl's update then runs to its end with no more requests, and is made again."""
 
+    def trace_ahead(self, trainer: Trainer | NotDirect) -> None:
+        """A collective over all trainer ranks, before `connect`. It needs no engine."""
+        self._export = ExportTracer(trainer, RankGroup(self.spec.options.timeout_s), torch.device(get_device_id()))
+        self._export.trace_ahead()
+
     def connect(
         self, trainer: Trainer | NotDirect, replica: ReplicaInfo, offloader: Offloader | None = None
     ) -> dict[str, str]:
@@ -120,11 +127,15 @@ class FastServerAdapter(ServerAdapter):
             self.sleep_level = 1
         if not replica.choice.traces_export:
             trainer = NotDirect(replica.choice.reason)
-        group = RankGroup(options.timeout_s)
+        export = self._export
+        self._export = None
+        group = export.group if export else RankGroup(options.timeout_s)
         client = self._client_of(replica)
         device = torch.device(get_device_id())
         quantizer = quantizer_for(self.spec, self.model_config.local_path)
-        sender = Sender(trainer, client, len(replica.ranks), options, device, group, quantizer, replica.exchange_room)
+        sender = Sender(
+            trainer, client, len(replica.ranks), options, device, group, quantizer, replica.exchange_room, export
+        )
         summary = sender.prepare()
         self._connection = _Connection(replica, group, client, sender)
         self._server = replica.server

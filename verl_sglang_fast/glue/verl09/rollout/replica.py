@@ -9,7 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+import torch
 from omegaconf import DictConfig
+from verl.utils.device import get_device_id
 from verl.workers.rollout.replica import RolloutMode
 
 from verl_sglang_fast.errors import ConfigError, NotDirect
@@ -30,6 +32,7 @@ from verl_sglang_fast.glue.verl09.rollout.tuning import Tuning, tune
 from verl_sglang_fast.glue.verl09.rollout.update import take_over_updates
 from verl_sglang_fast.glue.verl09.rollout.workers import free_bytes, rollout_worker, trainers_by_role
 from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine, meter, stores_of, trainer_of
+from verl_sglang_fast.kernels.warm_up import compile_usual_kernels
 from verl_sglang_fast.log import log_block
 from verl_sglang_fast.memory.job import GIB
 from verl_sglang_fast.offload.offloader import Offloader
@@ -87,7 +90,8 @@ class FastReplica(LastingReplica):
                 await tuning.warn()
 
         try:
-            await asyncio.gather(hear_the_budget(), super().launch_servers())
+            # In this order, or verl's first call to the workers would wait for their head start.
+            await asyncio.gather(hear_the_budget(), super().launch_servers(), self._take_head_start(spec))
             healths = await asyncio.gather(*(server.health.remote() for server in self.servers))
             self.first_servers = list(map(Server, self.servers, healths))
             engines = self.engines(spec.rollout)
@@ -173,6 +177,12 @@ class FastReplica(LastingReplica):
     def _gets_syncs(self) -> bool:
         return not (self.is_reward_model or self.is_teacher_model)
 
+    async def _take_head_start(self, spec: JobSpec) -> None:
+        """The workers do the part of the first sync that needs no engine, while the servers import SGLang."""
+        if spec.gets_syncs:
+            traces = self.rollout_mode == RolloutMode.HYBRID and choose_path(spec).traces_export
+            await asyncio.gather(*(run_in_worker(worker, _head_start, traces) for worker in self.workers))
+
     async def _describe(
         self, spec: JobSpec, tuning: Tuning, server: ActorHandle, ranks: range, block: dict[str, str]
     ) -> ReplicaInfo:
@@ -220,6 +230,13 @@ class FastReplica(LastingReplica):
         if self._trainer not in _tunings:
             _tunings[self._trainer] = asyncio.ensure_future(tune(spec, self._trainer.workers))
         return await _tunings[self._trainer]
+
+
+def _head_start(actor: object, traces: bool) -> None:
+    if traces:
+        worker = rollout_worker(actor)
+        worker.rollout.trace_ahead(trainer_of(worker.actor.engine))
+    compile_usual_kernels(torch.device(get_device_id()))
 
 
 def _connect_trainer(actor: object, info: ReplicaInfo) -> dict[str, str]:

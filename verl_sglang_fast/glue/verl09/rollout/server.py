@@ -73,6 +73,7 @@ class FastHttpServer(SGLangHttpServer):
             # It refuses ranks whose free memory differs. See https://github.com/verl-project/verl/pull/1105
             os.environ.setdefault("SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK", "0")
         # If workers see all GPUs, verl counts the engine's from the replica's number, and may hit other workers'.
+        # The call also waits for their head start, which must not run while SGLang measures the GPUs' memory.
         os.environ[get_visible_devices_keyword()] = await gpus_of(self.workers)
         self.base_gpu_id = 0
         die_with_the_schedulers()
