@@ -35,7 +35,9 @@ MLA_CONFIG = SEAMS.add(CORE, f"{_CONVERTER}:MLATransformerConfig")
 
 SEAMS.add_all(CORE, "verl.utils.device", "get_device_id get_torch_device")
 SEAMS.add_all(
-    CORE, "verl.utils.megatron_utils", "load_megatron_model_to_gpu offload_megatron_model_to_cpu per_tensor_generator"
+    CORE,
+    "verl.utils.megatron_utils",
+    "load_megatron_copy_params load_megatron_model_to_gpu offload_megatron_model_to_cpu per_tensor_generator",
 )
 
 SEAMS.add(METRICS, "verl.single_controller.base.worker:Worker.execute_with_func_generator")

@@ -124,7 +124,7 @@ RELOAD_PARAMETERS = SEAMS.add(MEGATRON, f"{_MEGATRON}:load_megatron_model_to_gpu
 SEAMS.add_all(
     MEGATRON,
     "verl.utils.megatron_utils",
-    "load_megatron_model_to_gpu load_megatron_optimizer offload_megatron_optimizer",
+    "load_megatron_copy_params load_megatron_model_to_gpu load_megatron_optimizer offload_megatron_optimizer",
 )
 SEAMS.add_all(
     OFFLOAD,
