@@ -26,6 +26,7 @@ def register_hooks() -> None:
         seams.AFTER_WAKING: scheduler.restore_after_waking,
         seams.FILL_ADAPTER: scheduler.fill_adapter,
         seams.WAIT_FOR_UNLOAD: lora.skip_wait_for_unload,
+        seams.WRAP_EXPERTS: lora.show_runner_config,
         seams.END_UPDATE: scheduler.watch_end_of_update,
     }
     for seam, hook in hooks.items():

@@ -18,6 +18,7 @@ from verl_sglang_fast.glue.seam import Function
 from verl_sglang_fast.glue.sglang import seams
 
 if TYPE_CHECKING:
+    from sglang.srt.lora.layers import FusedMoEWithLoRA
     from sglang.srt.lora.lora_manager import LoRAManager
 
 RECEIVED = base64.b64encode(pickle.dumps(None)).decode()
@@ -55,6 +56,15 @@ def check_is_served(manager: LoRAManager, lora_id: str, names: Iterable[str]) ->
                 unserved.append(name)
     if unserved:
         raise SyncError(f"it has no layer for {name_some(unserved)}")
+
+
+def show_runner_config(wrap: Function, experts: FusedMoEWithLoRA, *args: object, **kwargs: object) -> None:
+    """DeepSeek's models read it from their experts in each pass, and SGLang 0.5.12's wrapper hides it.
+
+    See https://github.com/sgl-project/sglang/pull/26710
+    """
+    wrap(experts, *args, **kwargs)
+    experts.moe_runner_config = experts.base_layer.moe_runner_config
 
 
 async def skip_wait_for_unload(wait: Function, registry: object, lora_id: str) -> None:

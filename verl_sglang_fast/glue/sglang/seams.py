@@ -116,6 +116,7 @@ SEAMS.add_all(LORA, f"{_SRT}.lora.lora_manager:LoRAManager", "loras lora_modules
 SEAMS.add_all(LORA, f"{_SRT}.lora.lora:LoRAAdapter", "layers embedding_layers added_tokens_embeddings")
 LAYER_OF = SEAMS.add(LORA, f"{_SRT}.lora.lora:get_layer_id")
 WAIT_FOR_UNLOAD = SEAMS.add(LORA, f"{_SRT}.lora.lora_registry:LoRARegistry.wait_for_unload")
+WRAP_EXPERTS = SEAMS.add(VARIANT, f"{_SRT}.lora.layers:FusedMoEWithLoRA.__init__")
 LOAD_MODEL = SEAMS.add(DRAFT, f"{_RUNNER}.load_model")
 SEAMS.add_all(DRAFT, _RUNNER, "model is_draft_worker")
 
