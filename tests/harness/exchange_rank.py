@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from verl_sglang_fast.transport import communicator, exchange_group
+from verl_sglang_fast.transport import communicator, exchange_group, through_hosts
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup, Splits, Traffic
 from verl_sglang_fast.transport.rank_group import RankGroup
 
@@ -40,15 +40,30 @@ class ExchangeRank:
             self.peers.connect(self._traffic(matrix), 1 << 20)
         return self.peers.speeds
 
-    def exchange(self, matrix):
+    def connect_hosts(self, slow_gb_per_s=1e9, most_slower=1e9):
+        """Gives the kinds of link that go through the hosts. Their pieces are small, so that there are several."""
+        limits = {"_SLOW_GB_PER_S": {self.device.type: slow_gb_per_s}, "_MOST_SLOWER": most_slower}
+        pieces = {"_BYTES_AT_ONCE": 280_000, "_LEAST_PIECE": 1}
+        with mock.patch.multiple(exchange_group, **limits), mock.patch.multiple(through_hosts, **pieces):
+            self.peers.connect_hosts()
+        return set(self.peers.host_speeds)
+
+    def kinds_of_communicator(self):
+        """That the last exchange used."""
+        return {type(one).__name__ for one in self.last_used}
+
+    def exchange(self, matrix, beside_passes=False):
         """Whether each rank's bytes arrived, in order of rank."""
         traffic = self._traffic(matrix)
         outgoing = torch.cat([self._bytes(self.rank, other, matrix) for other in range(self.size)])
         expected = torch.cat([self._bytes(other, self.rank, matrix) for other in range(self.size)])
         incoming = torch.zeros_like(expected)
         backwards = (Splits.of(dict(reversed(by_rank.items()))) for by_rank in traffic)
-        with self.peers.carrying(outgoing, next(backwards), incoming, next(backwards)):
-            pass
+        with (
+            mock.patch.object(exchange_group, "transfer", wraps=exchange_group.transfer) as transfer,
+            self.peers.carrying(outgoing, next(backwards), incoming, next(backwards), beside_passes),
+        ):
+            self.last_used = transfer.call_args.args[0]
         return torch.equal(incoming, expected)
 
     def connections(self):

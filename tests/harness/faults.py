@@ -11,10 +11,10 @@ import torch
 def signal_at_second_call(kind, method, number):
     real, calls = getattr(kind, method), itertools.count(1)
 
-    def signalling(*args):
+    def signalling(*args, **kwargs):
         if next(calls) == 2:
             os.kill(os.getpid(), number)
-        return real(*args)
+        return real(*args, **kwargs)
 
     setattr(kind, method, signalling)
 

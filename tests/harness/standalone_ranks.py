@@ -18,6 +18,7 @@ from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import Replica
 from verl_sglang_fast.glue.verl09.rollout.fp8 import VerlsQuantizer
 from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
+from verl_sglang_fast.transport import exchange_group
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 
 
@@ -58,6 +59,12 @@ class Worker:
 
     def report(self):
         return self.checkpoint_engine.report
+
+    def count_links_as_slow(self):
+        mock.patch.multiple(exchange_group, _SLOW_GB_PER_S={"cpu": 1e9, "cuda": 1e9}, _MOST_SLOWER=1e9).start()
+
+    def sends_through_hosts(self):
+        return bool(self.checkpoint_engine._joined.sender._peers.host_speeds)
 
     def forget_the_interface(self):
         """Gloo then takes what the host's name resolves to, which here is at best loopback."""

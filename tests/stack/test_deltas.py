@@ -49,9 +49,13 @@ def step_and_update(job, folder, **how):
 def test_after_each_delta_an_engine_is_as_after_a_fresh_load(checkpoints, tmp_path, layout, syncs, device):
     (architecture, changes), *sides, _ = LAYOUTS[layout]
     with standalone(checkpoints(architecture, **changes), *sides, device) as job:
+        through_hosts = "offloaded" in layout
+        if through_hosts:
+            call_all(job.trainers + job.all_workers, "count_links_as_slow")
         job.connect(path="direct", bucket_mb=1 / 4)
         whole = job.update()
         assert whole.proved and whole.changed is None
+        assert job.trainers[0].call("sends_through_hosts") or not through_hosts
         reports = [step_and_update(job, tmp_path) for _ in range(syncs)]
         print([(round(report.changed, 4), round(report.nbytes / whole.nbytes, 4)) for report in reports])
         assert all(0 < report.changed < 0.2 and report.nbytes < 0.4 * whole.nbytes for report in reports)

@@ -52,6 +52,26 @@ def test_any_traffic_arrives_over_just_the_connections_that_it_needs(ranks, seed
         assert found == (len({hosts[other] == hosts[rank] for other in peers}), len(peers))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_beside_an_engines_passes_any_traffic_arrives_through_the_hosts(ranks, seed):
+    draw = random.Random(seed)
+    matrix = [[draw.choice([0, 1, 70_000, 300_001]) for _ in range(4)] for _ in range(4)]
+    speeds, *_ = call_all(ranks, "connect", matrix, draw.choices("ab", k=4))
+    assert call_all(ranks, "connect_hosts") == [set(speeds)] * 4
+    for beside_passes in (True, False):
+        assert call_all(ranks, "exchange", matrix, beside_passes) == [True] * 4
+        used = set().union(*call_all(ranks, "kinds_of_communicator"))
+        assert used == {"HostCommunicator"} if beside_passes else "HostCommunicator" not in used
+
+
+@pytest.mark.parametrize("limits", [(0, 1e9), (1e9, 0)], ids=["quick links", "slow hosts"])
+def test_the_hosts_are_passed_over_where_they_would_cost_the_trainer_more_than_they_save(ranks, limits):
+    call_all(ranks, "connect", ALL_PAIRS, TWO_HOSTS)
+    assert call_all(ranks, "connect_hosts", *limits) == [set()] * 4
+    assert call_all(ranks, "exchange", ALL_PAIRS, True) == [True] * 4
+    assert "HostCommunicator" not in ranks[0].call("kinds_of_communicator")
+
+
 def test_local_peers_get_the_channels_that_fit_however_many_hosts_there_are(ranks):
     for hosts, channels in ((ONE_HOST, 4), (TWO_HOSTS, 16)):
         speeds, *others = call_all(ranks, "connect", ALL_PAIRS, hosts, 20 * CHANNEL_BYTES)

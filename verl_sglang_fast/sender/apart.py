@@ -118,4 +118,6 @@ class SenderApart(Sender):
         summary = super()._summary(seconds)
         if self._direct is not None:
             summary["later syncs"] = "send what has changed" if self._deltas else f"are whole ({self._why_whole})"
+        for kind, gb_per_s in self._peers.host_speeds.items():
+            summary[f"{kind} deltas"] = f"go through the hosts, at {gb_per_s:,.1f} GB/s a rank"
         return summary

@@ -17,6 +17,7 @@ from verl_sglang_fast.transport.deadline import finish_by
 from verl_sglang_fast.transport.gloo import GlooCommunicator, gloo_group
 from verl_sglang_fast.transport.nccl import NcclCommunicator, Run, unique_id
 from verl_sglang_fast.transport.rank_group import RankGroup
+from verl_sglang_fast.transport.through_hosts import HostCommunicator
 
 
 class Communicator(Protocol):
@@ -42,13 +43,14 @@ def open_communicator(
     first_use: Callable[[Communicator], None],
     channels: int,
     to_each_remote_peer: int = 1,
+    through_hosts: bool = False,
 ) -> Communicator | None:
     """A collective over the whole group, in which each rank joins its own `members`, if it is one of them.
 
     `first_use` must start a transfer over each connection. NCCL makes them only then, and takes their memory.
     """
     joins = group.rank in members
-    make = _maker(group, members if joins else [], device, channels, to_each_remote_peer)
+    make = _maker(group, members if joins else [], device, channels, to_each_remote_peer, through_hosts)
     deadline = time.monotonic() + group.timeout.total_seconds()
 
     def connect() -> Communicator:
@@ -82,14 +84,20 @@ def transfer(communicators: Sequence[Communicator], timeout_s: float) -> Iterato
 
 
 def _maker(
-    group: RankGroup, members: Sequence[int], device: torch.device, channels: int, to_each_remote_peer: int
+    group: RankGroup,
+    members: Sequence[int],
+    device: torch.device,
+    channels: int,
+    to_each_remote_peer: int,
+    through_hosts: bool,
 ) -> Callable[[], Communicator]:
     """A collective. A rank with no members must not call what it returns."""
     first = members[0] if members else 0
     rank = members.index(group.rank) if members else -1
-    if device.type != "cuda":
+    if through_hosts or device.type != "cuda":
+        kind = HostCommunicator if through_hosts else GlooCommunicator
         store = dist.PrefixStore(str(first), group.world.store())
-        return lambda: GlooCommunicator(gloo_group(store, rank, len(members), group.timeout, group.world.address))
+        return lambda: kind(gloo_group(store, rank, len(members), group.timeout, group.world.address))
     with group.raise_on_all_ranks():
         name = unique_id(device) if rank == 0 else b""
     name = group.all_gather(name)[first]

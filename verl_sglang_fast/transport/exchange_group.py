@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,10 @@ LOCAL = "local"
 REMOTE = "remote"
 _TIMED_ROUNDS = 4
 _MOST_TIMED_BYTES = {"cuda": 256 << 20, "cpu": 8 << 20}
+_TIMED_THROUGH_HOSTS = 32 << 20
+_SLOW_GB_PER_S = {"cuda": 8, "cpu": 0}
+"""Above this, a delta's transfer is too short to matter to an engine."""
+_MOST_SLOWER = 2
 
 
 class Splits(NamedTuple):
@@ -97,6 +102,15 @@ class Speed(NamedTuple):
         return f"{self.gb_per_s:,.1f} GB/s a rank (peers: {self.peers}, channels: {self.channels})"
 
 
+class _Links(NamedTuple):
+    """The local or the remote ones."""
+
+    traffic: Traffic
+    members: list[int]
+    channels: int
+    to_each_remote_peer: int = 1
+
+
 class _Route(NamedTuple):
     communicator: Communicator
     peers: NDArray[np.int64]
@@ -114,10 +128,15 @@ class ExchangeGroup:
         self._group = group
         self._device = device
         self._room = room
-        self._routes: list[_Route] = []
+        self._links: dict[str, _Links] = {}
+        self._routes: dict[str, list[_Route]] = {}
+        """For LOCAL and REMOTE, one or none."""
+        self._host_routes: dict[str, list[_Route]] = {}
         self._itself = _numbered(group.size, [group.rank], {group.rank})
         self.speeds: dict[str, Speed] = {}
         """For LOCAL and REMOTE, if any rank has such peers."""
+        self.host_speeds: dict[str, float] = {}
+        """In GB/s, for those of them that go through the hosts while the engines generate."""
 
     def connect(self, traffic: Traffic, round_bytes: int) -> None:
         """A collective. It replaces all connections by those that this traffic needs, and times them."""
@@ -134,32 +153,61 @@ class ExchangeGroup:
 
         if any(local_peers):
             members = [rank for rank in sorted(nearby) if local_peers[rank]]
-            self._add_route(local, members, min(affordable[rank] for rank in nearby))
-            self.speeds[LOCAL] = Speed(self._time(local, timed_bytes), max(local_peers), min(affordable))
+            links = _Links(local, members, min(affordable[rank] for rank in nearby))
+            self.speeds[LOCAL] = Speed(self._add(LOCAL, links, timed_bytes), max(local_peers), min(affordable))
         if any(remote_peers):
             members = [rank for rank in range(group.size) if remote_peers[rank]]
-            self._add_route(remote, members, REMOTE_CHANNELS, channels_to_each(max(remote_peers)))
-            self.speeds[REMOTE] = Speed(self._time(remote, timed_bytes), max(remote_peers), REMOTE_CHANNELS)
+            links = _Links(remote, members, REMOTE_CHANNELS, channels_to_each(max(remote_peers)))
+            self.speeds[REMOTE] = Speed(self._add(REMOTE, links, timed_bytes), max(remote_peers), REMOTE_CHANNELS)
+
+    def connect_hosts(self) -> None:
+        """A collective, after `connect`. It finds the slow links whose bytes can go `through_hosts` nearly as fast."""
+        for kind, speed in self.speeds.items():
+            if speed.gb_per_s < _SLOW_GB_PER_S[self._device.type]:
+                routes = self._open(self._links[kind], through_hosts=True)
+                gb_per_s = self._time(routes, self._links[kind].traffic, _TIMED_THROUGH_HOSTS)
+                if _MOST_SLOWER * gb_per_s >= speed.gb_per_s:
+                    self._host_routes[kind] = routes
+                    self.host_speeds[kind] = gb_per_s
 
     def close(self) -> None:
         """Not a collective."""
+        routes = list(chain(*self._routes.values(), *self._host_routes.values()))
         self.speeds = {}
-        while self._routes:
-            self._routes.pop().communicator.close()
+        self.host_speeds = {}
+        self._routes = {}
+        self._host_routes = {}
+        for route in reversed(routes):
+            route.communicator.close()
+
+    def carrying(
+        self, outgoing: Tensor, sent: Splits, incoming: Tensor, received: Splits, beside_passes: bool = False
+    ) -> AbstractContextManager[None]:
+        """One round travels during the block, after the work queued so far. Work queued later sees what arrived."""
+        routes = self._routes | self._host_routes if beside_passes else self._routes
+        return self._carrying(list(chain(*routes.values())), outgoing, sent, incoming, received)
 
     @contextmanager
-    def carrying(self, outgoing: Tensor, sent: Splits, incoming: Tensor, received: Splits) -> Iterator[None]:
-        """One round travels during the block, after the work queued so far. Work queued later sees what arrived."""
-        with transfer([route.communicator for route in self._routes], self._group.timeout.total_seconds()):
+    def _carrying(
+        self, routes: list[_Route], outgoing: Tensor, sent: Splits, incoming: Tensor, received: Splits
+    ) -> Iterator[None]:
+        with transfer([route.communicator for route in routes], self._group.timeout.total_seconds()):
             # Every rank starts its communicators in one order, or each could wait for the other's second kernel.
-            for communicator, peers in self._routes:
+            for communicator, peers in routes:
                 communicator.start(outgoing, sent.runs(peers), incoming, received.runs(peers))
             to_itself = zip(sent.runs(self._itself), received.runs(self._itself), strict=True)
             for (_, source, nbytes), (_, target, _) in to_itself:
                 incoming[target : target + nbytes].copy_(outgoing[source : source + nbytes])
             yield
 
-    def _add_route(self, traffic: Traffic, members: list[int], channels: int, to_each_remote_peer: int = 1) -> None:
+    def _add(self, kind: str, links: _Links, timed_bytes: int) -> float:
+        """Returns their speed."""
+        self._links[kind] = links
+        self._routes[kind] = self._open(links)
+        return self._time(self._routes[kind], links.traffic, timed_bytes)
+
+    def _open(self, links: _Links, through_hosts: bool = False) -> list[_Route]:
+        traffic, members, channels, to_each_remote_peer = links
         peers = _numbered(self._group.size, members, {*traffic.sent, *traffic.received})
         sent, received = map(Splits.of, traffic.scaled(0, 1))
         outgoing = self._buffer(sent)
@@ -168,26 +216,27 @@ class ExchangeGroup:
         def greet(communicator: Communicator) -> None:
             communicator.start(outgoing, sent.runs(peers), incoming, received.runs(peers))
 
-        communicator = open_communicator(self._group, members, self._device, greet, channels, to_each_remote_peer)
-        if communicator is not None:
-            self._routes.append(_Route(communicator, peers))
+        communicator = open_communicator(
+            self._group, members, self._device, greet, channels, to_each_remote_peer, through_hosts
+        )
+        return [] if communicator is None else [_Route(communicator, peers)]
 
-    def _time(self, traffic: Traffic, round_bytes: int) -> float:
+    def _time(self, routes: list[_Route], traffic: Traffic, round_bytes: int) -> float:
         """In GB/s, from rounds in the proportions of the traffic. Each byte must arrive as its sender marked it."""
         group = self._group
         traffic = traffic.scaled(round_bytes, group.all_reduce_max(traffic.nbytes))
         with group.raise_on_all_ranks() as nanoseconds:
-            nanoseconds.value = self._time_rounds(traffic)
+            nanoseconds.value = self._time_rounds(routes, traffic)
         release_cached_memory(self._device)
         return _TIMED_ROUNDS * group.all_reduce_max(traffic.nbytes) / nanoseconds.value
 
-    def _time_rounds(self, traffic: Traffic) -> int:
+    def _time_rounds(self, routes: list[_Route], traffic: Traffic) -> int:
         sent, received = map(Splits.of, traffic)
         outgoing = self._buffer(sent).fill_(_mark(self._group.rank))
         incoming = self._buffer(received)
         ends = []
         for _ in range(1 + _TIMED_ROUNDS):  # the first brings the ranks into step
-            with self.carrying(outgoing, sent, incoming, received):
+            with self._carrying(routes, outgoing, sent, incoming, received):
                 pass
             synchronize(self._device)
             ends.append(time.perf_counter_ns())

@@ -34,6 +34,8 @@ _SHARE = 0.02
 _SMALLER_SHARES = 0.006, 0.01
 _RUNS = 3
 _SETTLING_TOKENS = 10
+_PREFILL_TOKENS = 16384
+"""SGLang's most for one pass, so that it cuts no prompt. Triton's kernel for MLA is ten times slower on a cut one."""
 _BESIDE_THE_WEIGHTS = 40 * GIB
 """Moonlight's KV cache for these requests, three CUDA contexts, the graphs and the sync's buffers."""
 
@@ -108,6 +110,7 @@ async def measure(name: str, model_bytes: int, device: torch.device) -> AsyncRes
         max_total_tokens=requests * (tokens + new_tokens + 16),
         max_running_requests=requests,
         cuda_graph_max_bs=requests,
+        chunked_prefill_size=_PREFILL_TOKENS,
     )
     whole: SyncReport = await job.rollout.report.remote()
     reports = [await job.update()]  # it compiles the kernels

@@ -64,6 +64,7 @@ class DeltaPath:
                 self._install(link, memory)
         with group.raise_on_all_ranks():
             self._last_sent = LastSent(schedule, self._routes.sent.by_round, setup.device)
+        peers.connect_hosts()
         self._in_step = False
         """The senders' copy is what the engines hold."""
         self._rest = self._last_rest = 0

@@ -83,15 +83,15 @@ class Routes:
     def carry(self, outbox: Outbox, incoming: Tensor, cuts: Integers) -> None:
         """`cuts` are the offsets in `incoming` of the strips `self.cuts`."""
         shares, senders = np.split(cuts, [len(self._sharers) + 1])
-        with self._peers.carrying(*outbox, incoming, Splits(self._senders, np.diff(senders), senders[:-1])):
+        from_trainer = Splits(self._senders, np.diff(senders), senders[:-1])
+        with self._peers.carrying(*outbox, incoming, from_trainer, beside_passes=True):
             pass
         sizes = np.diff(shares)
         own = np.full(len(self._forwards_to), self._own)
         others = np.delete(np.arange(len(self._sharers)), self._own)
         passed_on = Splits(self._forwards_to, sizes[own], shares[own])
-        with self._peers.carrying(
-            incoming, passed_on, incoming, Splits(self._sharers[others], sizes[others], shares[others])
-        ):
+        from_peers = Splits(self._sharers[others], sizes[others], shares[others])
+        with self._peers.carrying(incoming, passed_on, incoming, from_peers, beside_passes=True):
             pass
 
 
