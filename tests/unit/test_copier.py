@@ -109,3 +109,7 @@ def test_checksums_see_one_bit_a_swap_and_a_change_of_sign(count, data):
     digests = checksums({"a": tensor, "same": tensor.clone(), "b": flipped, "c": swapped, "d": tensor | -32768})
     assert digests["a"] == digests["same"]
     assert len(set(digests.values())) == 4
+
+
+def test_checksums_are_those_of_the_last_release():
+    assert checksums({"a": torch.arange(1000, dtype=torch.int32)})["a"].hex() == "7923cf5bde367452a45b83125b4f3bd2"

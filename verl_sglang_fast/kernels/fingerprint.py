@@ -15,12 +15,7 @@ def fingerprint(storage: torch.UntypedStorage) -> Tensor:
 
     The mixing can be undone, so one changed word always changes the sum. More can cancel only by chance.
     """
-    return fingerprint_of_bytes(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
-
-
-def fingerprint_of_bytes(raw: Tensor) -> Tensor:
-    if raw.data_ptr() % 8:
-        raw = raw.clone()
+    raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     whole = len(raw) // 8 * 8
     total = torch.zeros((), dtype=torch.int64, device=raw.device)
     for words in (raw[:whole].view(torch.int64), raw[whole:].long()):

@@ -1,4 +1,4 @@
-"""Compile the kernels that most first syncs use. The node's other processes then find them in Triton's cache."""
+"""Compile the kernels that most syncs and offloads use. The node's other processes then find them in Triton's cache."""
 
 from __future__ import annotations
 

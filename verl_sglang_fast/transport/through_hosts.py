@@ -1,7 +1,7 @@
 """Carry a GPU's bytes over gloo, by way of host memory.
 
 NCCL's kernel runs for as long as a transfer lasts, and a GPU runs one process's kernels at a time. So an engine in
-another process would lose half of that time. Copies to and from the host take none of it.
+another process would lose a share of that time. Copies to and from the host take none of it.
 """
 
 from __future__ import annotations

@@ -72,7 +72,7 @@ class WatchedHttpServer(FastHttpServer):
         self._is_launched = True
 
     def _silent_s(self, now: float) -> float:
-        """SGLang reports on a request every 50 tokens, also if it is not streamed."""
+        """SGLang reports after each forward pass, also in a long prefill that gives no token yet."""
         if not (self._sees_progress and self._is_launched and self.node_rank == 0):
             return 0.0
         manager = self.tokenizer_manager
