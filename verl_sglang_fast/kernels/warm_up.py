@@ -21,13 +21,12 @@ _DTYPES = (
     ("float32", "bfloat16", "float32"),
 )
 """Of a copy: in the trainer, on the wire and in the engine."""
-_WORDS = 1, 2, 16
-"""Triton compiles a kernel apart for a count of 1, and for multiples of 16."""
+_WORDS = 16
+"""Triton compiles a kernel apart for multiples of 16, which Megatron's padded buffers are."""
 
 
 def compile_usual_kernels(device: torch.device) -> None:
     source, target = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
     table = make_table(Copy(0, 0, make_move(0, 0, []), dtypes) for dtypes in _DTYPES)
     Copier(table, device).run(PointerTable.of([source], device), PointerTable.of([target], device))
-    for words in _WORDS:
-        fingerprint(torch.zeros(words, dtype=torch.int64, device=device).untyped_storage())
+    fingerprint(torch.zeros(_WORDS, dtype=torch.int64, device=device).untyped_storage())

@@ -18,21 +18,21 @@ class ExportTracer:
 
     def __init__(self, trainer: Trainer | NotDirect, group: RankGroup, device: torch.device) -> None:
         """In place of a trainer that cannot be traced, pass the reason."""
-        self.trainer = trainer
+        self._trainer = trainer
         self.group = group
         self._device = device
         self._ahead: ExportTrace | None = None
 
     def trace_ahead(self) -> None:
         """For the next `trace`, which also meets any obstacle again, and reports it."""
-        if isinstance(self.trainer, Trainer):
-            with suppress(NotDirect), self.trainer.store.readable():
+        if isinstance(self._trainer, Trainer):
+            with suppress(NotDirect), self._trainer.store.readable():
                 _, self._ahead = self.trace()
             release_cached_memory(self._device)
 
     def trace(self) -> tuple[Trainer, ExportTrace]:
         """The trainer's parameters must be readable."""
-        trainer = self.trainer
+        trainer = self._trainer
         ahead = self._ahead
         self._ahead = None
         with self.group.raise_on_all_ranks() as is_stale:
