@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 from harness import other_trainer
 from harness.feature_models import rewrite
-from harness.jobs import ACTOR, MEGATRON, OFFLOADED, OURS, ROLLOUT, fsdp2_with_an_adapter, separate
+from harness.jobs import ACTOR, MEGATRON, OFFLOADED, OURS, ROLLOUT, agent_loop, fsdp2_with_an_adapter, separate
 from harness.sabotaged_job import PROMPTS, Fault, SabotagedJob, drawn, overrides
 from harness.saboteur import SLOW_S
 from harness.several_ranks import use_gpus
@@ -80,6 +80,25 @@ def test_a_replica_across_two_nodes(run):
 def test_a_lone_replica_on_a_gpu_of_its_own(run):
     faults = drawn(4, "generating", "staging", "entering", "confirming", "generating")
     run(faults, *APART, *job.own_ray(2), MANY).check_it_survived()
+
+
+@two_gpus
+@pytest.mark.long
+def test_weights_between_two_versions_give_their_samples_both(run, tmp_path):
+    """The second fault comes before the trainer's next step, so its engine gets the same weights."""
+    (tmp_path / "late_half").mkdir()
+    halves = (
+        *agent_loop(tmp_path / "late_half", "witnesses.HalfAreLate"),
+        *("trainer.v1.separate_async.parameter_sync_step=2", "trainer.v1.separate_async.num_warmup_batches=0"),
+        *(f"{ACTOR}.ppo_mini_batch_size={PROMPTS // 2}", "data.shuffle=False"),
+    )
+    faults = [Fault("late", "scheduler", "SIGKILL"), Fault("generating", "scheduler", "SIGKILL")]
+    done = run(faults, *APART, *job.own_ray(2), *halves)
+    done.check_it_survived()
+    for back in done.returns:
+        oldest, newest = next(turn["span"] for turn in done.turns if turn["done"] > back)
+        assert newest == oldest + 1
+    assert done.turns[-1]["version"]
 
 
 @two_gpus

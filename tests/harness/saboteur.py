@@ -113,6 +113,10 @@ def _in_the_server(module):
         if slow.exists():
             slow.unlink()
             time.sleep(SLOW_S)
+        late = Path(os.environ[FOLDER], "late")
+        if late.exists():
+            late.unlink()
+            _pass("late", self._processes.server)
 
         def hang():
             self.tokenizer_manager.send_to_scheduler.send_pyobj = lambda request: None

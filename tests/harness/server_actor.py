@@ -8,13 +8,13 @@ import sglang
 from sglang.srt.managers.io_struct import GenerateReqInput
 from verl.workers.rollout.replica import RolloutMode
 
-from verl_sglang_fast.glue.verl09.rollout.server import FastHttpServer
+from verl_sglang_fast.glue.verl09.recovery.server import WatchedHttpServer
 from verl_sglang_fast.portable.environment import sglang_arguments
 
 PROMPT = list(range(10, 40))
 
 
-class Actor(FastHttpServer):
+class Actor(WatchedHttpServer):
     node_rank, rollout_mode, lora_as_adapter = 0, RolloutMode.HYBRID, False
     config = SimpleNamespace(free_cache_engine=True)
 
@@ -25,6 +25,7 @@ class Actor(FastHttpServer):
             skip_tokenizer_init=True,
             disable_cuda_graph=True,
             max_total_tokens=8192,
+            chunked_prefill_size=32,
             log_level="error",
         )
         self.tokenizer_manager = self.engine.tokenizer_manager
@@ -48,6 +49,21 @@ class Actor(FastHttpServer):
             self.tokenizer_manager.abort_request(abort_all=True)
             last = (await rest)[-1]
         return last["meta_info"]["finish_reason"]["type"]
+
+    def longest_silence(self, prompt_tokens):
+        """What a probe would hear of one prefill, as a share of the time that it takes."""
+        return self.engine.loop.run_until_complete(self._longest_silence(prompt_tokens))
+
+    async def _longest_silence(self, prompt_tokens):
+        self._sees_progress = self._is_launched = True
+        self._progress = (0.0, started := time.monotonic())
+        request = GenerateReqInput(input_ids=[7] * prompt_tokens, sampling_params={"max_new_tokens": 1})
+        answer = asyncio.ensure_future(_all_of(self.tokenizer_manager.generate_request(request, None)))
+        longest = 0.0
+        while not (await asyncio.wait([answer], timeout=0.01))[0]:
+            longest = max(longest, self._silent_s(time.monotonic()))
+        answer.result()
+        return longest / (time.monotonic() - started)
 
     def seconds(self):
         return self._seconds

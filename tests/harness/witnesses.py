@@ -5,6 +5,7 @@ import json
 import os
 import time
 import uuid
+from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
@@ -61,11 +62,22 @@ class WitnessedConversation(Conversation):
             answer = await client.generate(request_id, prompt_ids=prompt_ids, sampling_params=sampling_params)
             first, last = (answer.extra_fields[f"{end}_global_steps"] for end in ("min", "max"))
             made = {"prompt": prompt_ids, "tokens": answer.token_ids, "logprobs": answer.log_probs}
-            _write_down(sample=name, version=first if first == last else None, sent=sent, done=time.time(), **made)
+            versions = {"version": first if first == last else None, "span": [first, last]}
+            _write_down(sample=name, sent=sent, done=time.time(), **versions, **made)
             return answer
 
         self.server_manager = SimpleNamespace(generate=generate)
         return await super().run({**sampling_params, "ignore_eos": True}, **sample)
+
+
+class HalfAreLate(WitnessedConversation):
+    """A trainer whose mini-batch is half a batch steps on the others first."""
+
+    async def run(self, sampling_params, **sample):
+        if sample["index"] % 2:
+            await asyncio.sleep(8)
+            Path(os.environ["WITNESSED"]).with_name("late").touch()
+        return await super().run(sampling_params, **sample)
 
 
 class WitnessedRoutes(SingleTurnAgentLoop):

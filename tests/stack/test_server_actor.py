@@ -44,3 +44,7 @@ def test_a_pause_does_not_wait_for_sglangs_next_look(actor):
         actor.call("go_on")
     print(seconds)
     assert min(seconds) < 0.9
+
+
+def test_a_long_prefill_counts_as_progress_before_its_first_token(actor):
+    assert 0 < actor.call("longest_silence", 6000) < 0.5

@@ -40,6 +40,8 @@ def _install() -> None:
     seams.INIT_MODEL.wrap(_prepare_the_worker)
     seams.RUN_JOB.wrap(command_line.hand_over_generation)
     seams.GENERATE.wrap(video.send_processed_video)
+    seams.GENERATE.wrap(oldest_version.note_attempt)
+    seams.GENERATE_IN_PARTS.wrap(oldest_version.keep_oldest)
     seams.ACQUIRE_SERVER.wrap(acquire_lasting_server)
     seams.CHECK_ROLLOUT.wrap(disaggregation.allow_under_our_name)
 
@@ -54,9 +56,6 @@ def _install() -> None:
         _install_for_our_engines()
     if variables.trainers_are_ours():
         _install_for_our_trainers()
-    if variables.REQUESTS_CONTINUE in os.environ:
-        seams.GENERATE.wrap(oldest_version.note_attempt)
-        seams.GENERATE_IN_PARTS.wrap(oldest_version.keep_oldest)
     if variables.TRUSTS_CODE in os.environ:
         tokenizer.use_the_models_own_tokenizer()
 

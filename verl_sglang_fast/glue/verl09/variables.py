@@ -11,10 +11,9 @@ SECTION = "ray_kwargs.ray_init.runtime_env.env_vars"
 JOB = "VERL_SGLANG_FAST_JOB"
 """Some engine of this job is ours, and the driver has checked it."""
 TRUSTS_CODE = "VERL_SGLANG_FAST_TRUSTS_CODE"
-REQUESTS_CONTINUE = "VERL_SGLANG_FAST_REQUESTS_CONTINUE"
 ENGINE_VENDOR = "VERL_ENGINE_VENDOR"
 """verl's own. It is ours if the policy's rollout is."""
-ALL = (JOB, TRUSTS_CODE, REQUESTS_CONTINUE, ENGINE_VENDOR)
+ALL = (JOB, TRUSTS_CODE, ENGINE_VENDOR)
 
 _VENDOR = f"{ROLLOUT_NAME}, offload="
 

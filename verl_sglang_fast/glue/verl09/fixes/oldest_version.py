@@ -1,6 +1,7 @@
 """verl's client for partial rollouts takes the version with which a request ended for the one with which it began.
 
-Under `in_flight=continue` the two differ. See https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/rollout/llm_server.py
+They differ under `in_flight=continue`, and for weights between two versions.
+See https://github.com/verl-project/verl/blob/v0.9.1/verl/workers/rollout/llm_server.py
 """
 
 from __future__ import annotations

@@ -24,8 +24,6 @@ def prepare(config: DictConfig) -> None:
         choose_backend(config)
         job = parse_job(config)
         for_workers[variables.ENGINE_VENDOR] = variables.vendor_for(trainers_mode(job))
-        if job.rollout.options.in_flight == "continue":
-            for_workers[variables.REQUESTS_CONTINUE] = "1"
         if config.actor_rollout_ref.model.trust_remote_code:
             for_workers[variables.TRUSTS_CODE] = "1"
     fall_back_where_needed(config)

@@ -78,6 +78,8 @@ class Group:
         self._sync: SyncOnce | None = None
         self._version: int | None = None
         self._calls_at_sync = 0
+        self._is_ahead = False
+        """The engines have weights that the trainer may have stepped since `_version`."""
         directory()  # it starts during the first sync
         follow_trainer_calls()
         repeat("workers", self._manager, WorkerWatch(self.workers_by_name).look)
@@ -93,7 +95,9 @@ class Group:
             self.keepers = self.keepers | {replica: Keeper(replica, self._manager) for replica in new}
             self._members = [self.keepers[replica] for replica in manager.replicas]
             self._sync = sync
-            self._version = self._version if version is None else version
+            if version not in (None, self._version):
+                self._version = version
+                self._is_ahead = False
             result, synced = await self._sync_survivors(manager, sync)
             self._calls_at_sync = trainer_calls.count
             await asyncio.gather(*(self._open(keeper, start) for keeper, start in synced.items() if not start.is_open))
@@ -120,7 +124,7 @@ class Group:
         if keeper.has_crashed:
             switch = await run_in_worker(keeper.replica.workers[0], last_switch)
             limits.refuse_nan_weights(keeper.name, switch.report.nan_weights if switch.report else ())
-        await keeper.open(start, self._version)
+        await keeper.open(start, self._version, self._is_ahead)
 
     def _up(self) -> dict[Keeper, Start]:
         starts = {keeper: keeper.start for keeper in self._members}
@@ -259,9 +263,10 @@ class Apart(Group):
 
     async def _sync_at_once(self, sync: SyncOnce) -> None:
         if trainer_calls.count != self._calls_at_sync:
-            logger.warning(
+            self._is_ahead = True
+            logger.info(
                 "sglang_fast: no replica is left, and the trainer has worked since version %s. Until the next sync, "
-                "samples have that version and come from the trainer's present weights, which may be newer.",
+                "samples come from its present weights, and span that version and the next.",
                 self._version,
             )
         paused = [keeper for keeper in self._members if keeper.is_paused]

@@ -114,7 +114,7 @@ class Keeper:
             self.fail(start, fault or describe(error))
         return None
 
-    async def open(self, start: Start, version: int | None) -> None:
+    async def open(self, start: Start, version: int | None, is_ahead: bool) -> None:
         """After a sync to that start."""
 
         async def let_requests_in() -> None:
@@ -122,7 +122,7 @@ class Keeper:
                 await self.replica.server_handle.abort_all_requests.remote()
             pids = [server.health.processes.server.pid for server in start.servers]
             await asyncio.gather(
-                *(s.handle.open.remote(pid, version) for s, pid in zip(start.servers, pids, strict=True))
+                *(s.handle.open.remote(pid, version, is_ahead) for s, pid in zip(start.servers, pids, strict=True))
             )
             name = start.servers[0].health.name
             await directory().note_open.remote(self._id, start.number, name, self.replica.is_standalone)

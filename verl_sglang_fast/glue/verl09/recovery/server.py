@@ -12,6 +12,7 @@ from verl.workers.rollout.replica import TokenOutput
 from verl_sglang_fast.errors import EngineLost
 from verl_sglang_fast.glue.sglang import seams as sglang
 from verl_sglang_fast.glue.verl.stack import is_available
+from verl_sglang_fast.glue.verl09.fixes.oldest_version import OLDEST
 from verl_sglang_fast.glue.verl09.recovery.probes import Health
 from verl_sglang_fast.glue.verl09.rollout.server import FastHttpServer
 from verl_sglang_fast.processes import EngineProcesses
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 _PROBES = "probes"
 """A thread of their own, so that they wait neither for a launch nor behind requests."""
 _REFRESH_S = 60.0
+_NEWEST = "global_steps"
+"""In a response's `extra_fields`."""
 
 
 class WatchedHttpServer(FastHttpServer):
@@ -33,6 +36,7 @@ class WatchedHttpServer(FastHttpServer):
         self._progress = (0.0, time.monotonic())
         """SGLang's time of its last output, and ours of when it last had no reason to produce more."""
         self._is_launched = self._is_open = False
+        self._ahead_of: int | None = None
 
     async def launch_server(self, master_address: str | None = None, master_port: int | None = None) -> None:
         await self._launch(master_address, master_port, {})
@@ -42,18 +46,22 @@ class WatchedHttpServer(FastHttpServer):
         """It generates only after `open`."""
         await self._launch(master_address, master_port, sizes)
 
-    async def open(self, pid: int, version: int | None) -> None:
-        """After a sync to the server that had this `pid`."""
+    async def open(self, pid: int, version: int | None, is_ahead: bool) -> None:
+        """After a sync to the server that had this `pid`. Weights that are ahead lie between `version` and the next."""
         if pid != self._processes.server.pid:
             raise EngineLost("the engine has died since its sync")
         if version is not None:
             self.global_steps = version
+        self._ahead_of = version if is_ahead else None
         self._is_open = True
 
     async def generate(self, *args: object, **kwargs: object) -> TokenOutput:
         if not self._is_open:
             raise EngineLost("this engine has been restarted, and has no weights yet")
-        return await super().generate(*args, **kwargs)
+        output = await super().generate(*args, **kwargs)
+        if self._ahead_of is not None and output.extra_fields.get(_NEWEST) == self._ahead_of:
+            output.extra_fields |= {OLDEST: self._ahead_of, _NEWEST: self._ahead_of + 1}
+        return output
 
     @ray.method(concurrency_group=_PROBES)
     async def health(self) -> Health:
