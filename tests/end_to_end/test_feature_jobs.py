@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from harness import feature_models
-from harness.jobs import ACTOR, MEGATRON, OURS, ROLLOUT, agent_loop, fsdp2_with_an_adapter, separate
+from harness.jobs import ACTOR, MEGATRON, OFFLOADED, OURS, ROLLOUT, agent_loop, fsdp2_with_an_adapter, separate
 from harness.second_opinion import logprob_error, read_lines
 
 from verl_sglang_fast import PATHS_BY_CODE
@@ -88,6 +88,19 @@ def test_an_adapter_from_megatron(checkpoints, tmp_path):
         *(f"+{ROLLOUT}.engine_kwargs.sglang.lora_backend={backend}", f"{ROLLOUT}.load_format=dummy"),
         *(f"{ACTOR}.use_kl_loss=True", "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32"),
         path="stock",
+    )
+    check_the_engine_has_it(steps)
+
+
+@pytest.mark.parametrize("offload", [OFFLOADED, [f"{OURS}.offload=auto"], []], ids=["offloaded", "auto", "resident"])
+def test_lora_merged_from_megatron(checkpoints, tmp_path, offload):
+    steps = run(
+        checkpoints("qwen3", num_hidden_layers=2)[0],
+        tmp_path / "log",
+        *(f"{MODEL}.lora.rank=16", f"{MODEL}.lora.alpha=64", f"{MODEL}.lora.merge=True", *offload),
+        *(f"{MODEL}.lora.target_modules=[linear_proj,linear_fc2]", f"{OURS}.sleep=drop", f"{OURS}.verify_every=2"),
+        *(f"{ACTOR}.use_kl_loss=True", "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32"),
+        path="direct",
     )
     check_the_engine_has_it(steps)
 

@@ -8,6 +8,7 @@ from sglang.srt.configs.model_config import ModelConfig
 
 from harness.engine_rank import EngineRank
 from harness.oracle import bits, tensors_of
+from harness.stepping_ranks import save_weights
 from harness.trainer_rank import FsdpRank, MegatronRank
 from verl_sglang_fast.glue.sglang import scheduler
 
@@ -51,29 +52,15 @@ class DraftingEngineRank(EngineRank):
         return super().wrong(folder) + stale
 
 
-class _Lora:
-    def train_adapters(self, folder):
-        """Writes the export, which is then what a fresh engine should load. Returns the tensors that have changed."""
-        from safetensors.torch import load_file, save_file
+class FsdpLoraRank(FsdpRank):
+    def step(self, mini_batches):
+        for parameter in self.engine.module.parameters():
+            if parameter.requires_grad:
+                torch.nn.init.normal_(parameter.data, std=0.1)
 
-        modules = self.engine.module if isinstance(self.engine.module, list) else [self.engine.module]
-        for parameter in (p for module in modules for p in module.parameters() if p.requires_grad):
-            torch.nn.init.normal_(parameter.data, std=0.1)
-        merged = {
-            name: tensor.bfloat16().clone() for name, tensor in self.engine.get_per_tensor_param(base_sync_done=True)[0]
-        }
-        base = load_file(f"{self.engine.model_config.path}/model.safetensors")
-        if torch.distributed.get_rank() == 0:
-            save_file(merged, folder / "model.safetensors")
-        return sorted(name for name in base if not torch.equal(base[name], merged[name].cpu()))
-
-
-class MegatronLoraRank(_Lora, MegatronRank):
-    pass
-
-
-class FsdpLoraRank(_Lora, FsdpRank):
-    pass
+    def save_next_forwards_weights(self, folder):
+        weights = self.engine.get_per_tensor_param(base_sync_done=True)[0]
+        save_weights(((name, tensor.bfloat16()) for name, tensor in weights), folder)
 
 
 class FrozenTowerRank(MegatronRank):

@@ -1,6 +1,6 @@
 """Trainer ranks whose layers are Transformer Engine's own."""
 
-from harness import adam_rank, family_ranks, offload_rank, te_adam
+from harness import adam_rank, family_ranks, offload_rank, stepping_ranks, te_adam
 
 
 class MegatronRank(family_ranks.MegatronRank):
@@ -16,6 +16,12 @@ class MegatronRank(family_ranks.MegatronRank):
 
     def parameter_classes(self):
         return {type(parameter).__name__ for _, parameter in self.named("parameters")}
+
+
+class SteppingMegatronRank(MegatronRank, stepping_ranks.MegatronRank):
+    def __init__(self, *args):
+        te_adam.install()
+        super().__init__(*args)
 
 
 class OffloadRank(offload_rank.OffloadRank):

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from harness import trainer_rank
 
 
-def _save(weights, folder):
+def save_weights(weights, folder):
     weights = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in weights}
     if dist.get_rank() == 0:
         save_file(weights, folder / "model.safetensors")
@@ -65,7 +65,7 @@ class MegatronRank(trainer_rank.MegatronRank):
     def save_next_forwards_weights(self, folder):
         with self.engine.eval_mode():
             self._begin_forward()
-            _save(self.engine.bridge.export_hf_weights(self.engine.module), folder)
+            save_weights(self.engine.bridge.export_hf_weights(self.engine.module), folder)
 
 
 class FsdpRank(trainer_rank.FsdpRank):
@@ -98,4 +98,4 @@ class FsdpRank(trainer_rank.FsdpRank):
         for hook in hooks:
             hook.remove()
         assert not any(isinstance(tensor, DTensor) for tensor in used.values())
-        _save(used.items(), folder)
+        save_weights(used.items(), folder)

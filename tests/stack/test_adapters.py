@@ -4,6 +4,7 @@ import pytest
 from harness.processes import RemoteError, started
 
 from verl_sglang_fast.portable.environment import default_device
+from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS
 
 pytestmark = pytest.mark.stack
 
@@ -24,6 +25,24 @@ def test_each_adapter_computes_as_after_sglangs_own_request(server):
         server.call("give", how, seed, SERVED)
         found.append(server.call("logprobs"))
     assert found[0] == found[2] == found[4] != found[1] == found[3]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shapes"),
+    [
+        pytest.param("qwen3", {"num_hidden_layers": 2}, marks=pytest.mark.long),
+        pytest.param("moonlight", {**REAL_MLA_HEADS, "moe_intermediate_size": 128}, marks=pytest.mark.gpu),
+    ],
+    ids=["dense", "experts"],
+)
+def test_an_engine_generates_as_transformers_does_with_the_adapter_merged(checkpoints, tmp_path, architecture, shapes):
+    device, folder = default_device(), checkpoints(architecture, **shapes)[0]
+    arguments = tmp_path, {"disable_shared_experts_fusion": True}
+    with started(device, "harness.adapter_server.AdapterServer", device, folder, *arguments) as server:
+        server.call("give", "send", 0)
+        with_it, without = (server.call("error_against_transformers", merges) for merges in (True, False))
+    print(with_it, without)
+    assert with_it < 0.1 and 5 * with_it < without
 
 
 def test_a_request_that_was_aborted_in_the_queue_does_not_hold_up_the_next_adapter(server):

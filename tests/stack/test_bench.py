@@ -9,7 +9,7 @@ import pytest
 
 from verl_sglang_fast.cli.bench.async_results import AsyncResults
 from verl_sglang_fast.cli.bench.grpo_results import GrpoResults
-from verl_sglang_fast.cli.bench.results import Fp8Results
+from verl_sglang_fast.cli.bench.results import Fp8Results, MergedResults
 
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
@@ -35,6 +35,14 @@ def test_bench_times_and_checks_syncs_into_an_fp8_engine():
     results = msgspec.json.decode(bench.stdout, type=Fp8Results)
     print(results.as_text())
     assert len(results.contenders) == 7 and all(found.exact for found in results.contenders.values())
+
+
+def test_bench_times_and_checks_merged_lora():
+    bench = subprocess.run([*COMMAND, "bench", "--part", "merged", "--json"], capture_output=True, text=True)
+    assert bench.returncode == 0, bench.stderr
+    results = msgspec.json.decode(bench.stdout, type=MergedResults)
+    print(results.as_text())
+    assert len(results.contenders) == 4 and all(found.exact for found in results.contenders.values())
 
 
 def test_bench_times_what_a_sync_costs_running_requests():

@@ -84,6 +84,17 @@ def test_a_choice_that_a_feature_rules_out_is_refused(override, refused, reason)
         check_config(verl_config(override, f"{OURS}.{refused}"))
 
 
+@pytest.mark.parametrize(
+    ("override", "reason"),
+    [("rollout.quantization=fp8", "both merge LoRA and quantize"), ("actor.strategy=fsdp2", "only for Megatron")],
+)
+def test_direct_merges_lora_from_megatron_into_bf16(override, reason):
+    merged = "model.lora.rank=8", "model.lora.merge=true", f"{OURS}.path=direct"
+    check_config(verl_config(*merged))
+    with pytest.raises(ConfigError, match=f"path=direct .*{reason}"):
+        check_config(verl_config(*merged, override))
+
+
 def test_a_bad_fraction_does_not_hide_a_choice_that_is_ruled_out():
     job = verl_config("rollout.gpu_memory_utilization=most", "model.lora.rank=8", f"{OURS}.path=direct")
     with pytest.raises(ConfigError, match=r"(?s)Use a fraction.*path=direct cannot be used"):

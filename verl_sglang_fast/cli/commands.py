@@ -124,9 +124,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument(
         "--part",
-        choices=["sync", "stock", "fp8", "async", "lora", "grpo", "optimizer", "kernel", "fetch", "scale"],
+        choices=["sync", "stock", "fp8", "merged", "async", "lora", "grpo", "optimizer", "kernel", "fetch", "scale"],
         default="sync",
         help="sync (the default): as above; stock: stock verl alone; fp8: into an FP8 engine; "
+        "merged: with LoRA merged into the weights; "
         "async: what a sync costs running requests, under verl and by deltas; "
         "lora: a new LoRA adapter, by SGLang's handles and by our transport; "
         "grpo: whole steps of main_ppo, under stock and the plugin; "

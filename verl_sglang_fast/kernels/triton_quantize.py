@@ -13,6 +13,7 @@ from torch import Tensor
 from verl_sglang_fast.kernels import quantize_table as wide
 from verl_sglang_fast.kernels import table as plain
 from verl_sglang_fast.kernels.table import DTYPE_CODES, Table
+from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words
 from verl_sglang_fast.layout.blocks import BLOCK
 from verl_sglang_fast.layout.dtypes import dtype_name
 
@@ -69,13 +70,13 @@ def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
     launches = []
     for kind in np.unique(kinds, axis=0):
         rows = table[(kinds == kind).all(axis=1)]
-        (*codes, mode, in_words) = kind.tolist()
+        (*codes, mode, is_in_words) = kind.tolist()
         blocks = np.multiply(*wide.blocks_of(rows))
         rows[:, plain.DTYPES] = np.cumsum(blocks) - blocks
         row_of_block = np.repeat(np.arange(len(rows), dtype=np.int32), blocks)
         on_device = (torch.from_numpy(array).to(device) for array in (rows, row_of_block))
         dtypes = tuple(DTYPE_CODES[code] for code in codes)
-        launches.append(Launch(next(on_device), next(on_device), dtypes, mode, bool(in_words)))
+        launches.append(Launch(next(on_device), next(on_device), dtypes, mode, bool(is_in_words)))
     return launches
 
 
@@ -85,8 +86,8 @@ def _in_words(table: Table) -> Table:
     along = (table[:, plain.SOURCE_STRIDES + 2] == itemsizes) & (table[:, plain.TARGET_STRIDES + 2] == 1)
     starts = plain.SOURCE_OFFSET, plain.TARGET_OFFSET, plain.SOURCE_STRIDES + 1, plain.TARGET_STRIDES + 1
     ends = plain.COUNTS + 2, wide.FIRST_COLUMN, wide.COLUMNS
-    in_words: Table = along & (table[:, [*starts, *ends]] % 16 == 0).all(axis=1)
-    return in_words
+    found: Table = along & (table[:, [*starts, *ends]] % 16 == 0).all(axis=1)
+    return found
 
 
 @triton.jit
@@ -116,8 +117,8 @@ def _quantize_kernel(
     note = tl.load(row + _FIRST_SCALE) + block // across * tl.load(row + _SCALES_IN_A_ROW) + block % across
 
     source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
-    reads = _addresses(source, row + _SOURCE_STRIDES, i, j, SOURCE_TYPE, IN_WORDS)
-    values = tl.load(reads, _below(i, height, False)[:, None] & _below(j, width, IN_WORDS)[None, :], other=0.0)
+    reads = addresses_of(source, row + _SOURCE_STRIDES, i, j, SOURCE_TYPE, IN_WORDS)
+    values = tl.load(reads, (i < height)[:, None] & (j < in_words(width, IN_WORDS))[None, :], other=0.0)
     values = values.to(tl.float32)
     if CASTS:
         values = values.to(WIRE_TYPE).to(tl.float32).to(LAST_TYPE).to(tl.float32)
@@ -138,27 +139,8 @@ def _quantize_kernel(
         bottom = top + tl.load(row + _ROWS).to(tl.int32)
         right = left + tl.load(row + _COLUMNS).to(tl.int32)
         in_rows = (i >= top) & (i < bottom)
-        in_columns = _below(j, right, IN_WORDS) & ~_below(j, left, IN_WORDS)
+        in_columns = (j < in_words(right, IN_WORDS)) & ~(j < in_words(left, IN_WORDS))
         target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
         target -= top * tl.load(row + _TARGET_STRIDES + 1) + left * tl.load(row + _TARGET_STRIDES + 2)
-        writes = _addresses(target, row + _TARGET_STRIDES, i, j, tl.float8e4nv, IN_WORDS)
+        writes = addresses_of(target, row + _TARGET_STRIDES, i, j, tl.float8e4nv, IN_WORDS)
         tl.store(writes, codes, in_rows[:, None] & in_columns[None, :])
-
-
-@triton.jit
-def _addresses(
-    start: tl.tensor, strides: tl.tensor, i: tl.tensor, j: tl.tensor, TYPE: tl.constexpr, IN_WORDS: tl.constexpr
-) -> tl.tensor:
-    lines = start + i.to(tl.int64) * tl.load(strides + 1)
-    if IN_WORDS:
-        addresses = tl.multiple_of(lines.to(tl.pointer_type(TYPE)), 16)[:, None] + j[None, :]
-    else:
-        addresses = (lines[:, None] + j.to(tl.int64)[None, :] * tl.load(strides + 2)).to(tl.pointer_type(TYPE))
-    return addresses
-
-
-@triton.jit
-def _below(index: tl.tensor, limit: tl.tensor, IN_WORDS: tl.constexpr) -> tl.tensor:
-    if IN_WORDS:
-        limit = limit // 16 * 16  # it is a multiple already, which the compiler must see to use whole words
-    return index < limit

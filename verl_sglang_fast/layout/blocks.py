@@ -31,6 +31,16 @@ class Rectangle(NamedTuple):
     row_stride: int
     column_stride: int
 
+    @property
+    def ranges(self) -> tuple[range, range]:
+        return range(self.row, self.row + self.rows), range(self.column, self.column + self.columns)
+
+    def within(self, other: Rectangle) -> Rectangle | None:
+        """The part of it that the other has too, if any."""
+        rows = range(max(self.row, other.row), min(self.row + self.rows, other.row + other.rows))
+        columns = range(max(self.column, other.column), min(self.column + self.columns, other.column + other.columns))
+        return self.part(rows, columns) if rows and columns else None
+
     def part(self, rows: range, columns: range) -> Rectangle:
         there = self.there + (rows.start - self.row) * self.row_stride
         there += (columns.start - self.column) * self.column_stride

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.kernels.pointers import set_data
+from verl_sglang_fast.offload.allocation import allocate
 from verl_sglang_fast.offload.mirror import Mirror
 from verl_sglang_fast.offload.pinned import PinnedMemory
 from verl_sglang_fast.schedule.rounds import aligned
 from verl_sglang_fast.transport.async_copies import AsyncCopies
+from verl_sglang_fast.transport.device import release_cached_memory
 
 _ALIGNMENT = 512
 """That of PyTorch's allocator. Some kernels choose their order of summation by alignment."""
@@ -37,7 +39,7 @@ class _Pack:
         self, tensors: list[Tensor], reserved: PinnedMemory | None, device: torch.device, copies: AsyncCopies
     ) -> None:
         self.forms = list(map(_Form.of, tensors))
-        *self._offsets, nbytes = accumulate((aligned(tensor.nbytes, _ALIGNMENT) for tensor in tensors), initial=0)
+        *self._offsets, nbytes = _bounds(tensors)
         self.mirror = Mirror(torch.empty(0, device=device).untyped_storage(), nbytes, copies)
         memory = reserved if reserved and reserved.nbytes == nbytes else PinnedMemory(nbytes, device)
         self.mirror.host = memory.tensor(torch.uint8)
@@ -50,10 +52,7 @@ class _Pack:
     def start_fetch(self) -> None:
         self.mirror.start_fetch()
         if not self.on_device:  # only now has the storage its size
-            storage = self.mirror.storage
-            for (dtype, shape, strides), offset in zip(self.forms, self._offsets, strict=True):
-                view = torch.empty(0, dtype=dtype, device=storage.device)
-                self.on_device.append(view.set_(storage, offset // dtype.itemsize, shape, strides))
+            self.on_device = _views(self.mirror.storage, self.forms, self._offsets)
 
     def can_take(self, tensors: list[Tensor]) -> bool:
         """Not if a tensor lies in the place of another, which would overwrite it."""
@@ -146,6 +145,27 @@ class PackedTensors:
                 place.copy_(tensor.detach())
         set_data(tensors, self._pack.on_host)
         self._pack.mirror.storage.resize_(0)
+
+
+def pack_on_device(tensors: list[Tensor], device: torch.device) -> None:
+    """For a moment they take twice their memory."""
+    *offsets, nbytes = _bounds(tensors)
+    storage = torch.empty(0, device=device).untyped_storage()
+    allocate(storage, nbytes)
+    places = _views(storage, list(map(_Form.of, tensors)), offsets)
+    set_data(tensors, [place.copy_(tensor.detach()) for tensor, place in zip(tensors, places, strict=True)])
+    release_cached_memory(device)
+
+
+def _bounds(tensors: list[Tensor]) -> Iterable[int]:
+    return accumulate((aligned(tensor.nbytes, _ALIGNMENT) for tensor in tensors), initial=0)
+
+
+def _views(storage: torch.UntypedStorage, forms: list[_Form], offsets: list[int]) -> list[Tensor]:
+    return [
+        torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset // dtype.itemsize, shape, strides)
+        for (dtype, shape, strides), offset in zip(forms, offsets, strict=True)
+    ]
 
 
 def _lie_at(tensors: list[Tensor], places: list[Tensor]) -> bool:

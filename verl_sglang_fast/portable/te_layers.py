@@ -101,6 +101,9 @@ class TELinear(nn.Module):
         if parallel_mode != "duplicated":
             raise NotImplementedError(f"there is no stand-in for a {parallel_mode} TELinear")
         self.parallel_mode = parallel_mode
+        self.config = config
+        self.in_features = input_size
+        self.out_features = output_size
         marks = {"sequence_parallel": config.sequence_parallel, "tensor_model_parallel": False, "allreduce": True}
         self.weight = _parameter(config, [output_size, input_size], init_method, partition_dim=0, **marks)
 
@@ -128,6 +131,9 @@ class _GroupedLinear(nn.Module):
         self._biased = bias
         shape = [outputs, inputs]
         shape[self.sharded_axis] //= config.expert_tensor_parallel_size
+        self.config = config
+        self.num_gemms = experts
+        self.out_features, self.in_features = shape
         allreduce = config.expert_model_parallel_size == 1
         marks = {"allreduce": allreduce, "tensor_model_parallel": self.marks_weights_as_sharded}
         if self.marks_weights_as_sharded or config.expert_model_parallel_size * config.expert_tensor_parallel_size > 1:

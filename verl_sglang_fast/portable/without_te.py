@@ -47,9 +47,10 @@ def _use_the_te_spec(module: Any) -> None:
 
 
 @after_import("megatron.bridge.peft.utils")
-def _adapters_for_megatrons_own_layers(module: Any) -> None:
-    """It would take the stand-ins, and Megatron's placeholders, for Transformer Engine's classes."""
-    module.HAVE_TE = False
+def _adapters_for_the_stand_ins(module: Any) -> None:
+    """Those that are subclasses of Megatron's own layers must not count as Transformer Engine's."""
+    module.TECL = (module.TEColumnParallelGroupedLinear,)
+    module.TERL = (module.TERowParallelGroupedLinear,)
 
 
 class _Placeholder(ModuleType):

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.kernels import quantize_table
+from verl_sglang_fast.kernels import merge_table, quantize_table
 from verl_sglang_fast.kernels.copier import Copier
+from verl_sglang_fast.kernels.merger import Merger
 from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
 from verl_sglang_fast.kernels.quantizer import BlockNotes, QuantizingCopier
 from verl_sglang_fast.kernels.table import load_table
@@ -26,6 +27,7 @@ class CopyTables:
         self._device = device
         self._in_place = Copier(load_table(tables.in_place), device)
         self._quantizing = _Quantizing(tables, device) if tables.quantizing else None
+        self._merger = Merger(merge_table.load_table(tables.merging), device) if tables.merging else None
         self._rounds = [Copier(load_table(data), device) for data in tables.rounds]
         self._packs = [Copier(load_table(data), device) for data in tables.packs]
         self._fills = Copier(load_table(tables.fills), device)
@@ -43,6 +45,12 @@ class CopyTables:
         if self._quantizing is not None:
             self._quantizing.run(self._shared[2], self._targets)
         self._in_place.run(self._shared[2], self._targets)
+
+    def merge_in_place(self, factors: Block) -> None:
+        if self._merger is not None and self._shared is not None:
+            values = bytes_at(factors.address, factors.nbytes, self._device).view(torch.float32)
+            self._merger.run(self._shared[2], self._targets, values)
+            synchronize(self._device)
 
     def scatter(self, number: int, slot: PointerTable) -> None:
         self._rounds[number].run(slot, self._targets)

@@ -172,6 +172,12 @@ class Receiver:
                 pass  # the trainer's early start, which would write memory that may now hold something else
             case say.CopyInPlace(blocks) if self._tables:
                 self._tables.copy_in_place(command, self._map_only(blocks))
+            case say.MergeInPlace(handle, nbytes) if self._tables:
+                factors = self._memory.open(handle, nbytes)
+                try:
+                    self._tables.merge_in_place(factors)
+                finally:
+                    self._memory.close(factors)
             case say.Unmap():
                 self._map_only([])
             case say.OpenRing(handle, slots, slot_bytes):

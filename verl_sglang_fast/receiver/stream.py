@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -35,14 +36,18 @@ def load_stream(load: Load, channel: Channel, slots: list[Tensor], device: torch
 
 
 def read_to_host(channel: Channel, slots: list[Tensor]) -> dict[str, Tensor]:
-    """As `load_stream`, with one copy for each bucket. SGLang would make one for each tensor."""
-    return dict(_Reader(channel, slots, torch.device("cpu")).tensors())
+    """As `load_stream`, with one copy for each bucket. SGLang would make one for each tensor.
+
+    PyTorch keeps pinned memory that has been freed, so later calls wait for no new pages.
+    """
+    return dict(_Reader(channel, slots, torch.device("cpu"), pins=slots[0].is_cuda).tensors())
 
 
 class _Reader:
     """Loaders keep tensors past their bucket, so they are only ever given copies, never ring memory."""
 
-    def __init__(self, channel: Channel, slots: list[Tensor], device: torch.device) -> None:
+    def __init__(self, channel: Channel, slots: list[Tensor], device: torch.device, pins: bool = False) -> None:
+        self._empty = partial(torch.empty, device=device, pin_memory=pins)
         self._channel = channel
         self._slots = slots
         self._device = device
@@ -67,8 +72,8 @@ class _Reader:
         *runs, last = bucket.runs
         slot = self._slots[bucket.slot]
         split = (last.offset + (last.count - 1) * last.pitch) * dtype_named(last.dtype).itemsize
-        tensors = _views(slot[:split].to(self._device, copy=True), [*runs, replace(last, count=last.count - 1)])
-        tensors += _views(slot[split : bucket.nbytes].to(self._device, copy=True), [replace(last, offset=0, count=1)])
+        tensors = _views(self._copy_of(slot[:split]), [*runs, replace(last, count=last.count - 1)])
+        tensors += _views(self._copy_of(slot[split : bucket.nbytes]), [replace(last, offset=0, count=1)])
         copied = mark(self._device)
         rest = zip(bucket.names, tensors, strict=True)
         # Load rather than wait: the copy cannot run until the trainer's time slice on the GPU ends.
@@ -78,8 +83,11 @@ class _Reader:
         self._channel.send(Done())
         yield from rest
 
+    def _copy_of(self, part: Tensor) -> Tensor:
+        return self._empty(len(part), dtype=torch.uint8).copy_(part)
+
     def _assemble(self, first: Chunk) -> Tensor:
-        tensor = torch.empty(first.spec.shape, dtype=dtype_named(first.spec.dtype), device=self._device)
+        tensor = self._empty(first.spec.shape, dtype=dtype_named(first.spec.dtype))
         rest = tensor.view(-1).view(torch.uint8)
         chunk = first
         while True:

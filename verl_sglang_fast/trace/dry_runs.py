@@ -15,8 +15,10 @@ from torch.distributed.tensor import DTensor
 from verl_sglang_fast.errors import NotDirect, describe, name_some
 from verl_sglang_fast.layout.dtypes import dtype_name, dtype_named
 from verl_sglang_fast.layout.manifest import Spec, Weights
+from verl_sglang_fast.layout.merges import Merge, operands_of
 from verl_sglang_fast.layout.provenance import Piece, Ref
 from verl_sglang_fast.layout.shard_index import Held, source_names
+from verl_sglang_fast.trace.merges import MergeTracer
 from verl_sglang_fast.trace.object_graph import ObjectGraph
 from verl_sglang_fast.trace.outside import OutsideInputs
 from verl_sglang_fast.trace.rebinding import Bindings, bindings_of
@@ -34,10 +36,12 @@ class ExportTrace:
     state: ModelState
     """All the trainer's tensors."""
     sources: ModelState
-    """Those that `held` refers to, in the order of `source_names`."""
+    """Those that `held` and `merges` refer to. Without merges, they are in the order of `source_names`."""
     watch: TrainerWatch
     obstacle: str | None
     """Something that the export does and that no copy can replay."""
+    merges: dict[str, Merge]
+    """By the names under which `held` refers to them."""
 
     @property
     def unexported(self) -> list[str]:
@@ -89,7 +93,7 @@ def trace_export(
     models: Sequence[nn.Module], export: Callable[[], Weights], follow: Callable[[Weights], Weights] = iter
 ) -> ExportTrace:
     """Dry-run the export, and pass its tensors through `follow`. Call it on all trainer ranks together."""
-    tracer = Tracer(gaps_are_remote=True)
+    tracer = MergeTracer()
     manifest: list[Spec] = []
     held: Held = {}
     with _following("the trainer's export"):
@@ -112,8 +116,9 @@ def trace_export(
         raise NotDirect(f"in the trainer's export, {blind_spot}")
     changed += [name for name, tensor in zip(state.names, state.tensors(), strict=True) if tracer.track(tensor).written]
     obstacle = f"the trainer's export changes its own {name_some(changed)}" if changed else None
-    sources = state.pick(source_names(held))
-    return ExportTrace(manifest, held, state, sources, TrainerWatch(graph, sources, tracer.outside.inputs()), obstacle)
+    sources = state.pick(source_names(operands_of(held, tracer.merges)))
+    watch = TrainerWatch(graph, sources, tracer.outside.inputs())
+    return ExportTrace(manifest, held, state, sources, watch, obstacle, tracer.merges)
 
 
 def trace_load(model: Any, manifest: list[Spec], load: Callable[[Weights], object] | None = None) -> LoadTrace:

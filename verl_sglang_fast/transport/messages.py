@@ -116,6 +116,8 @@ class Install(_Message):
     """Copies of the scales that those rows find."""
     packs: list[bytes] = []
     """For each round of forwarding, the copies from the engine's tensors into a slot."""
+    merging: bytes = b""
+    """Rows that go with `in_place`, and merge LoRA."""
 
 
 class InstallDeltas(_Message):
@@ -145,6 +147,13 @@ class CopyInPlace(_Message):
     """(handle, size)"""
     block_of_source: bytes
     offset_of_source: bytes
+
+
+class MergeInPlace(_Message):
+    """Run the `merging` rows on the memory of the last `CopyInPlace`. `Done` frees this block, of the factors."""
+
+    handle: bytes
+    nbytes: int
 
 
 class Unmap(_Message):
@@ -277,6 +286,7 @@ Message = (
     | DeltasInstalled
     | BesideRequests
     | CopyInPlace
+    | MergeInPlace
     | Unmap
     | OpenRing
     | Scatter

@@ -17,7 +17,7 @@ class AdapterResults(Struct):
     by_handles_s: float
     ours_s: float
     exact: bool
-    """The engine gave the same probabilities after both, and others with the adapter before."""
+    """The engine's pool held the same bits after both, and others with the adapter before."""
 
     def wrong(self) -> list[str]:
         return [] if self.exact else ["our adapter"]

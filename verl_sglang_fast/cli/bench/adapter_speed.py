@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from verl_sglang_fast.cli.bench.adapter_results import AdapterResults
 from verl_sglang_fast.cli.bench.arena import timed
 from verl_sglang_fast.cli.bench.meter import card_name
-from verl_sglang_fast.cli.bench.random_weights import random_weight
+from verl_sglang_fast.cli.bench.random_weights import LORA_RANK, random_weight
 from verl_sglang_fast.cli.bench.server import HOST, Server
 from verl_sglang_fast.cli.log_follower import report_progress
 from verl_sglang_fast.errors import NotDirect
@@ -32,7 +33,7 @@ from verl_sglang_fast.options import DEFAULT_TIMEOUT_S, Options
 from verl_sglang_fast.sender.sender import Sender
 
 NAME = "adapter"
-RANK = 32
+_IN_THE_POOL = re.compile(r"\.[AB]_buffer|_lora_[ab]_weights")
 _RUNS = 4
 """The first is not timed."""
 
@@ -41,10 +42,20 @@ class AdapterServer:
     """A server on dummy weights, and both ways to give it an adapter."""
 
     def __init__(self, model: Path, device: torch.device, **arguments: Any) -> None:
-        lora = {"enable_lora": True, "max_lora_rank": RANK, "max_loras_per_batch": 1, "lora_target_modules": ["all"]}
+        lora = {
+            "enable_lora": True,
+            "max_lora_rank": LORA_RANK,
+            "max_loras_per_batch": 1,
+            "lora_target_modules": ["all"],
+        }
         backend = "triton" if device.type == "cuda" else "torch_native"
         self.server = Server(model, device.type, False, lora_backend=backend, **(lora | arguments))
-        self._config = {"peft_type": "LORA", "r": RANK, "lora_alpha": 16 * RANK, "target_modules": "all-linear"}
+        self._config = {
+            "peft_type": "LORA",
+            "r": LORA_RANK,
+            "lora_alpha": 16 * LORA_RANK,
+            "target_modules": "all-linear",
+        }
         self._device = device
 
     def connect(self, options: Options) -> None:
@@ -74,6 +85,12 @@ class AdapterServer:
         self.post(f"flush_cache?timeout={DEFAULT_TIMEOUT_S}")  # it waits until the engine is idle
         return [pair[:2] for pair in answer.json()["meta_info"]["output_token_logprobs"]]
 
+    def pool(self) -> dict[str, bytes]:
+        """Digests of the adapter on the GPU, where a request takes it. Its kernels for experts add up in any order."""
+        self.logprobs()
+        digests = self.server.probe("checksum").digests
+        return {name: digest for name, digest in digests.items() if _IN_THE_POOL.search(name)}
+
     def post(self, endpoint: str, **body: Any) -> requests.Response:
         answer = requests.post(f"http://{HOST}:{self.server.port}/{endpoint}", json=body, timeout=DEFAULT_TIMEOUT_S)
         answer.raise_for_status()
@@ -83,8 +100,8 @@ class AdapterServer:
 def random_adapter(model: Path, seed: int, device: torch.device) -> dict[str, Tensor]:
     specs = []
     for name, outputs, inputs in _linear_layers(model):
-        specs.append(Spec(f"base_model.model.{name}.lora_A.weight", (RANK, inputs), "bfloat16"))
-        specs.append(Spec(f"base_model.model.{name}.lora_B.weight", (outputs, RANK), "bfloat16"))
+        specs.append(Spec(f"base_model.model.{name}.lora_A.weight", (LORA_RANK, inputs), "bfloat16"))
+        specs.append(Spec(f"base_model.model.{name}.lora_B.weight", (outputs, LORA_RANK), "bfloat16"))
     return {spec.name: random_weight(spec, seed, False, device) for spec in specs}
 
 
@@ -113,18 +130,21 @@ def main(model_name: str, device: torch.device) -> AdapterResults:
     try:
         tensors = random_adapter(model, 0, device)
         engine.connect(Options())
-        engine.send(random_adapter(model, 1, device))
-        before = engine.logprobs()
+        other = random_adapter(model, 1, device)
+        engine.send(other)
+        before = engine.pool()
         report_progress("Timing both ways")
         ours_s = median([timed(lambda: engine.send(tensors), device) for _ in range(_RUNS)][1:])
-        ours = engine.logprobs()
+        ours = engine.pool()
+        engine.send(other)
+        back = engine.pool()
         by_handles_s = median([timed(lambda: engine.send_by_handles(tensors), device) for _ in range(_RUNS)][1:])
-        exact = before != ours == engine.logprobs()
+        exact = back == before != ours == engine.pool()
     finally:
         engine.server.stop()
     where = card_name(device)
     nbytes = sum(tensor.nbytes for tensor in tensors.values())
-    return AdapterResults(where, model_name, RANK, len(tensors), nbytes, by_handles_s, ours_s, exact)
+    return AdapterResults(where, model_name, LORA_RANK, len(tensors), nbytes, by_handles_s, ours_s, exact)
 
 
 if __name__ == "__main__":

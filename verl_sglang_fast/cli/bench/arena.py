@@ -15,6 +15,7 @@ import torch
 from verl_sglang_fast.cli.bench.meter import gpu_bytes_in_use, peak
 from verl_sglang_fast.cli.bench.results import Contender
 from verl_sglang_fast.cli.bench.server import Server, resident_bytes
+from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.kernels.checksum import differing
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 
@@ -34,6 +35,15 @@ class Arena:
         other = self._load(trainer.manifest, seed=1)
         self._expected = self._load(trainer.manifest, seed=0)
         self._loaded = differing(other, self._expected)
+
+    def expect_as_after(self, adapter: Any) -> None:
+        """For an export whose values do not follow from their names."""
+        self._server.probe("poison", names=self._loaded)
+        self._loop.run_until_complete(adapter.update_weights(self._trainer.export()))
+        unmerged = self._expected
+        self._expected = self._server.probe("checksum").digests
+        if self._expected == unmerged:
+            raise SyncError("the export merges nothing into this model's weights")
 
     def measure(
         self,

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from verl_sglang_fast.cli.bench.arena import SYNCS, Arena, timed
 from verl_sglang_fast.cli.bench.meter import card_name
-from verl_sglang_fast.cli.bench.results import Contender, Fp8Results, StockResults, SyncResults
+from verl_sglang_fast.cli.bench.results import Contender, Fp8Results, MergedResults, StockResults, SyncResults
 from verl_sglang_fast.cli.bench.server import Server
 from verl_sglang_fast.cli.log_follower import report_progress
 from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
@@ -44,7 +44,8 @@ _ORDER = (
 
 
 class Bench:
-    def __init__(self, device: torch.device, with_ours: bool, fp8: bool) -> None:
+    def __init__(self, device: torch.device, part: str) -> None:
+        fp8 = part == "fp8"
         self._rollout = {"quantization": "fp8"} if fp8 else {}
         self.found: dict[str, Contender] = {}
         self.exports: list[float] = []
@@ -54,7 +55,7 @@ class Bench:
         report_progress("Starting SGLang")
         stocks, ours = (_in_fp8(_UNKNOWN_TO_VERL), _in_fp8([])) if fp8 else ({}, {})
         self._backed_up = Server(self._model, device.type, host_backup=True, **stocks)
-        self._plain = Server(self._model, device.type, host_backup=False, **ours) if with_ours else None
+        self._plain = Server(self._model, device.type, host_backup=False, **ours) if part != "stock" else None
         # Imported while the servers start.
         from verl_sglang_fast.cli.bench import contenders
         from verl_sglang_fast.cli.bench.trainer import MegatronModel
@@ -70,7 +71,22 @@ class Bench:
         # The card holds two copies of the model, not three. This is also stock's first sleep, which is never timed.
         self._backed_up.client.release(_SLEEPERS)
         report_progress("Building the Megatron model")
-        self.trainer = MegatronModel(self._model, device)
+        self.trainer = MegatronModel(self._model, device, merges_lora=part == "merged")
+
+    def time_merged(self) -> None:
+        """LoRA on all linear layers. The reference is the bridge's own merge, through SGLang's own loader."""
+        server = self._plain
+        assert server is not None
+        arena = self._merged_arena(server)
+        source = Trainer(self.trainer.models, self.trainer.export)
+        self._time_path(arena, "direct", "direct", source, runs=21)
+        self._time_path(arena, "stream", "stream", source, runs=3)
+        self._time_device_copy()
+        report_progress("Timing stock verl")
+        self._backed_up.client.resume(_SLEEPERS)
+        stock = self._adapter(self._contenders.ServerAdapter, self._backed_up)
+        self._record("stock", self._merged_arena(self._backed_up).measure(stock, runs=3, stock=True))
+        self._backed_up.stop()
 
     def time_ours(self) -> None:
         """And slime's method, which also needs no host backup."""
@@ -79,15 +95,7 @@ class Bench:
         device = self._device
         assert server is not None
         arena = Arena(server, trainer, device)
-
-        def time_path(contender: str, path: str, source: Trainer, **options: Any) -> None:
-            report_progress(f"Timing {contender}")
-            ours = self._contenders.our_adapter(path, self._model, server, device.type, **self._rollout)
-            connect = partial(self._contenders.connect, ours, source, server)
-            head_start_s = timed(partial(self._contenders.head_start, ours, source, device), device)
-            found = arena.measure(ours, connect, **options)
-            found.head_start_s = head_start_s
-            self._record(contender, found, DEFAULT_BUCKET_MB)
+        time_path = partial(self._time_path, arena)
 
         def time_halves() -> None:
             self.exports.append(timed(lambda: deque(trainer.export(), maxlen=0), device))
@@ -110,10 +118,7 @@ class Bench:
             flattened = self._adapter(self._contenders.FlattenedBucket, server)
             flattened.bucket_bytes = bucket_mb << 20
             self._record("flattened_bucket", arena.measure(flattened, runs=5), bucket_mb)
-        server.stop()
-        report_progress("Timing a device copy")
-        self._record("device_copy", _plain_copy(torch.zeros_like(trainer.flat), trainer.flat))
-        release_cached_memory(device)
+        self._time_device_copy()
 
     @torch.no_grad()  # verl's quantizer for the CPU raises otherwise
     def time_stock(self, per_tensor: bool) -> None:
@@ -137,6 +142,33 @@ class Bench:
             self._record("per_tensor", arena.measure_sample(self._adapter(self._contenders.PerTensor, server)))
         server.stop()
 
+    def _time_path(self, arena: Arena, contender: str, path: str, source: Trainer, **options: Any) -> None:
+        report_progress(f"Timing {contender}")
+        server = self._plain
+        device = self._device
+        assert server is not None
+        ours = self._contenders.our_adapter(path, self._model, server, device.type, **self._rollout)
+        connect = partial(self._contenders.connect, ours, source, server)
+        head_start_s = timed(partial(self._contenders.head_start, ours, source, device), device)
+        found = arena.measure(ours, connect, **options)
+        found.head_start_s = head_start_s
+        self._record(contender, found, DEFAULT_BUCKET_MB)
+
+    def _time_device_copy(self) -> None:
+        """Into the memory of our server, which ends."""
+        assert self._plain is not None
+        self._plain.stop()
+        report_progress("Timing a device copy")
+        self._record("device_copy", _plain_copy(torch.zeros_like(self.trainer.flat), self.trainer.flat))
+        release_cached_memory(self._device)
+
+    def _merged_arena(self, server: Server) -> Arena:
+        arena = Arena(server, self.trainer, self._device)
+        reference = self._adapter(self._contenders.FlattenedBucket, server)
+        reference.bucket_bytes = DEFAULT_BUCKET_MB << 20
+        arena.expect_as_after(reference)
+        return arena
+
     def _adapter(self, kind: type, server: Server) -> Any:
         return self._contenders.verl_adapter(kind, self._model, server, self._device.type, **self._rollout)
 
@@ -147,17 +179,23 @@ class Bench:
             self.found[contender] = result
 
 
-def main(part: str, name: str, device: torch.device) -> SyncResults | StockResults | Fp8Results:
+def main(part: str, name: str, device: torch.device) -> SyncResults | StockResults:
     everything = part == "sync"
-    bench = Bench(device, with_ours=part != "stock", fp8=part == "fp8")
-    if part != "stock":
-        bench.time_ours()
-    bench.time_stock(per_tensor=everything)
+    bench = Bench(device, part)
+    if part == "merged":
+        bench.time_merged()
+    else:
+        if part != "stock":
+            bench.time_ours()
+        bench.time_stock(per_tensor=everything)
 
     card = card_name(device)
     versions = {package: imported_version(package) or "unknown" for package in _PACKAGES}
+    found = {key: bench.found[key] for key in _ORDER if key in bench.found}
     if part == "fp8":
-        return Fp8Results(name, card, versions, {key: bench.found[key] for key in _ORDER if key in bench.found})
+        return Fp8Results(name, card, versions, found)
+    if part == "merged":
+        return MergedResults(name, card, versions, found)
     if not everything:
         return StockResults(name, card, versions, bench.found)
     sizes = [spec.nbytes for spec in bench.trainer.manifest]
@@ -170,7 +208,7 @@ def main(part: str, name: str, device: torch.device) -> SyncResults | StockResul
         largest_tensor_bytes=max(sizes),
         export_alone_s=median(bench.exports),
         load_weights_alone_s=median(bench.loads),
-        contenders={key: bench.found[key] for key in _ORDER},
+        contenders=found,
     )
 
 

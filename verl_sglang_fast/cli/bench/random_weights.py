@@ -10,6 +10,8 @@ from torch import Tensor
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.manifest import Spec
 
+LORA_RANK = 32
+
 
 def random_weight(spec: Spec, seed: int, tied: bool, device: torch.device) -> Tensor:
     """The values are exact in bf16, so no cast on the way changes them."""

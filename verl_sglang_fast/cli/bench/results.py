@@ -80,6 +80,15 @@ class Fp8Results(StockResults):
         return "\n\n".join([_contenders_text(model, self), text_table(_ratios(self.contenders))])
 
 
+class MergedResults(StockResults):
+    def wrong(self) -> list[str]:
+        return _ours_that_are_wrong(self.contenders)
+
+    def as_text(self) -> str:
+        model = f"{self.model} with LoRA merged into all linear layers"
+        return "\n\n".join([_contenders_text(model, self), text_table(_ratios(self.contenders))])
+
+
 def _ours_that_are_wrong(contenders: dict[str, Contender]) -> list[str]:
     """Stock verl's errors are shown, but do not fail the run."""
     return [name for name, found in contenders.items() if name.startswith(("stream", "direct")) and not found.exact]
@@ -90,12 +99,15 @@ def _ratios(contenders: dict[str, Contender]) -> list[list[str]]:
     switch = {name: found.switch_s for name, found in contenders.items() if found.switch_s}
     ratios = {
         "direct / device copy": sync["direct"] / sync["device_copy"],
-        "offloaded direct / host-to-device copy": sync["direct_offloaded"] / sync["host_to_device_copy"],
-        "offloaded stock / direct, sync": sync["stock_offloaded"] / sync["direct_offloaded"],
-        "offloaded stock / direct, whole switch": switch["stock_offloaded"] / switch["direct_offloaded"],
         "stock / direct, sync": sync["stock"] / sync["direct"],
         "stock / direct, whole switch": switch["stock"] / switch["direct"],
     }
+    if "direct_offloaded" in contenders:
+        ratios |= {
+            "offloaded direct / host-to-device copy": sync["direct_offloaded"] / sync["host_to_device_copy"],
+            "offloaded stock / direct, sync": sync["stock_offloaded"] / sync["direct_offloaded"],
+            "offloaded stock / direct, whole switch": switch["stock_offloaded"] / switch["direct_offloaded"],
+        }
     return [[name, f"{ratio:,.2f}x"] for name, ratio in ratios.items()]
 
 

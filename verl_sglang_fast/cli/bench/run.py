@@ -22,6 +22,7 @@ from verl_sglang_fast.cli.bench.results import (
     FetchResults,
     Fp8Results,
     KernelResults,
+    MergedResults,
     ScaleResults,
     StockResults,
     SyncResults,
@@ -48,27 +49,29 @@ class _Results(Protocol):
     def as_text(self) -> str: ...
 
 
+_WITH_A_SERVER: dict[str, type[_Results]] = {
+    "sync": SyncResults,
+    "stock": StockResults,
+    "fp8": Fp8Results,
+    "merged": MergedResults,
+    "async": AsyncResults,
+    "lora": AdapterResults,
+}
+
+
 def run_bench(part: str, model: Path | None, contenders: list[str] | None, as_json: bool) -> None:
     device = default_device()
     if contenders is not None and part != "grpo":
         raise ConfigError("only --part grpo takes --contenders. Add that, or leave them out.")
     chosen = choose_contenders(contenders)
-    if model is not None and part not in ("sync", "stock", "async", "lora"):
+    if model is not None and part not in ("sync", "stock", "merged", "async", "lora"):
         raise ConfigError(f"--part {part} has its own model. Leave out --model.")
     if part in ("kernel", "fetch", "optimizer") and device != "cuda":
         raise ConfigError(f"--part {part} needs a GPU, and PyTorch finds none.")
     with _workspace() as (folder, log):
         results: _Results
-        if part == "sync":
-            results = _sync(SyncResults, part, model, device, folder, log)
-        elif part == "stock":
-            results = _sync(StockResults, part, model, device, folder, log)
-        elif part == "fp8":
-            results = _sync(Fp8Results, part, model, device, folder, log)
-        elif part == "async":
-            results = _sync(AsyncResults, part, model, device, folder, log)
-        elif part == "lora":
-            results = _sync(AdapterResults, part, model, device, folder, log)
+        if part in _WITH_A_SERVER:
+            results = _sync(_WITH_A_SERVER[part], part, model, device, folder, log)
         elif part == "fetch":
             _run_module(["fetch_rounds"], "cpu", folder, log)
             results = _results_of(FetchResults, ["fetch_speed"], device, folder, log)

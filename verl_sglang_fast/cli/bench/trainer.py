@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from megatron.bridge import AutoBridge
+from megatron.bridge.peft.lora import LoRA
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel
 from transformers import AutoConfig
 from verl.utils.megatron_utils import load_megatron_model_to_gpu, offload_megatron_model_to_cpu
 
-from verl_sglang_fast.cli.bench.random_weights import random_weight
+from verl_sglang_fast.cli.bench.random_weights import LORA_RANK, random_weight
 from verl_sglang_fast.glue.megatron.offload import tensors_of
 from verl_sglang_fast.glue.megatron.parameter_store import HostCopyStore
 from verl_sglang_fast.glue.megatron.query_norm import leave_out_query_norm
@@ -26,9 +27,12 @@ from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport.device import release_cached_memory
 
+_LINEAR_LAYERS = ["*.linear_qkv", "*.linear_*proj", "*.linear_fc1", "*.linear_fc2"]
+
 
 class MegatronModel:
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, merges_lora: bool = False) -> None:
+        self._merges_lora = merges_lora
         parallel_state.initialize_model_parallel()
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         leave_out_query_norm()
@@ -40,6 +44,8 @@ class MegatronModel:
             dtype=torch.bfloat16, overrides={**MEGATRON_WITHOUT_FUSIONS, "perform_initialization": False}
         )
         self.models = provider.provide_distributed_model(wrap_with_ddp=False)
+        if merges_lora:
+            self.models = LoRA(_LINEAR_LAYERS, dim=LORA_RANK, alpha=2 * LORA_RANK)(self.models)
         self.flat = _flatten(list(self.models[0].parameters()), device)
         self._chunks = [_as_ddp(self.models[0], self.flat)]
         self._store = ModelStore(tensors_of(self._chunks, None, device), device)
@@ -51,8 +57,9 @@ class MegatronModel:
 
     def export(self, as_stock: bool = False) -> Weights:
         """Stock verl looks for LoRA adapters at each export. We do not when there are none."""
+        merges = as_stock or self._merges_lora
         weights: Weights = self._bridge.export_hf_weights(
-            self.models, conversion_tasks=self._tasks, show_progress=False, merge_adapter_weights=as_stock
+            self.models, conversion_tasks=self._tasks, show_progress=False, merge_adapter_weights=merges
         )
         return weights
 
@@ -85,6 +92,9 @@ class MegatronModel:
 
         for task in self._tasks:
             task.param_weight.copy_(task.mapping.hf_to_megatron(make(task.mapping.hf_param), task.megatron_module))
+        for name, parameter in self.models[0].named_parameters():
+            if ".adapter." in name:
+                parameter.copy_(random_weight(Spec.of(name, parameter), 0, False, device))
 
 
 def _flatten(parameters: list[torch.nn.Parameter], device: torch.device) -> torch.Tensor:

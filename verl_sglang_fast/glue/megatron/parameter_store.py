@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from verl_sglang_fast.kernels.pointers import bytes_at, set_data
+from verl_sglang_fast.log import logger
+from verl_sglang_fast.offload.packed import pack_on_device
 
 
 class DdpBuffer(Protocol):
@@ -69,6 +71,13 @@ class HostCopyStore:
     @property
     def offloads(self) -> bool:
         return self._offloads()
+
+    def pack_frozen(self) -> None:
+        """If they stay on the GPU. An engine reads in place only from a few allocations, and LoRA freezes all."""
+        try:
+            pack_on_device(self._frozen, self._device)
+        except torch.OutOfMemoryError:
+            logger.info("sglang_fast: there is no room to pack the frozen weights, so syncs take them in buckets")
 
     @contextmanager
     def readable(self) -> Iterator[None]:

@@ -104,13 +104,15 @@ def sleep_ruled_out(job: JobSpec) -> Iterator[str]:
 
 
 def _why_stream(job: JobSpec) -> str | None:
-    if job.rollout.lora:
-        return "merging LoRA into the weights is arithmetic"
+    if job.rollout.lora and job.rollout.quantization:
+        return "a copy cannot both merge LoRA and quantize"
     if job.mode != "hybrid" and job.rollout.checkpoint_backend != ROLLOUT_NAME:
         return f"this engine gets its weights from the checkpoint engine {job.rollout.checkpoint_backend}"
     if job.trainer is None:
         return None
     actor = job.trainer.actor
+    if job.rollout.lora and not actor.is_megatron:
+        return "direct merges LoRA only for Megatron"
     if actor.quantized_by:
         return f"with {actor.quantized_by}, the trainer's parameters are quantized"
     if actor.megatron_fsdp:

@@ -41,7 +41,7 @@ def fetched_bytes(schedule: CopySchedule) -> list[int]:
 
 
 class LastSent:
-    """Each pass replaces the copy by the trainer's present values. The schedule must have had `before_rounds`."""
+    """Each pass replaces the copy by the trainer's present values. The schedule must be `ready_to_fetch`."""
 
     def __init__(self, schedule: CopySchedule, strips: list[Integers], device: torch.device) -> None:
         """`strips` are by round."""

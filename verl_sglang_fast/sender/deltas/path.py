@@ -80,8 +80,7 @@ class DeltaPath:
         if self._rest:
             self._rest -= 1
             return
-        self._schedule.before_rounds()
-        with self._group.raise_on_all_ranks():
+        with self._schedule.ready_to_fetch(), self._group.raise_on_all_ranks():
             self._last_sent.renew()
         self._in_step = True
 
@@ -127,8 +126,7 @@ class DeltaPath:
         group = self._group
         routes = self._routes
         staging = self._staging
-        self._schedule.before_rounds()
-        with group.raise_on_all_ranks():
+        with self._schedule.ready_to_fetch(), group.raise_on_all_ranks():
             if staging is not None:
                 staging.set_state(State.EMPTY)
             packed = self._pack()

@@ -13,7 +13,7 @@ import msgspec
 from verl_sglang_fast.layout.provenance import Piece
 from verl_sglang_fast.layout.shard_index import Held, Shard, ShardIndex, shards_of
 from verl_sglang_fast.schedule.forwarding import Outline, forwarded_copies, forwarding_groups, share_out
-from verl_sglang_fast.schedule.planner import Copy, Planner, Pulls
+from verl_sglang_fast.schedule.planner import Copy, Need, Planner, Pulls
 from verl_sglang_fast.schedule.rounds import batches_for
 from verl_sglang_fast.schedule.topology import Topology
 from verl_sglang_fast.sender.direct.round_tables import (
@@ -46,17 +46,31 @@ def plan_pulls(
     shares = dict(zip(peers, share_out(planner.needs, len(peers), quantized), strict=True))
     own = shares.pop(group.rank)
     planner.pulls.forwarded = {peer: forwarded_copies(share) for peer, share in shares.items() if share}
+    _pull(group, topology, held, [each.held for each in outlines], planner, own)
+    return planner.pulls
 
+
+def plan_gather(group: RankGroup, topology: Topology, held: Held, wanted: dict[str, list[Piece]]) -> Pulls:
+    """Where this rank gets what it wants for itself. Nothing is forwarded."""
+    with group.raise_on_all_ranks():
+        planner = Planner(wanted)
+    _pull(group, topology, held, group.all_gather(_digest(held)), planner, planner.needs)
+    return planner.pulls
+
+
+def _pull(
+    group: RankGroup, topology: Topology, held: Held, digests: list[bytes], planner: Planner, needs: list[Need]
+) -> None:
+    """`digests` are those of each rank's `held`."""
     alike = defaultdict(list)
     for rank in topology.trainer_ranks:
-        alike[outlines[rank].held].append(rank)
+        alike[digests[rank]].append(rank)
     holders = list(alike.values())
     # Of the trainer ranks that hold the same, only the first says what.
     told = (shards_of(number, held) for number, ranks in enumerate(holders) if ranks[0] == group.rank)
-    shards = _look_up(group, next(told, ()), dict.fromkeys(need.exported.tensor for need in own))
+    shards = _look_up(group, next(told, ()), dict.fromkeys(need.exported.tensor for need in needs))
     with group.raise_on_all_ranks():
-        planner.pull(group.rank, own, ShardIndex(shards, holders, topology.hosts))
-    return planner.pulls
+        planner.pull(group.rank, needs, ShardIndex(shards, holders, topology.hosts))
 
 
 def outline(held: Held, wanted: dict[str, list[Piece]], planner: Planner, round_bytes: int) -> Outline:

@@ -5,13 +5,16 @@ Its tables hold offsets, since offloading changes addresses.
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from verl_sglang_fast.errors import NotDirect
-from verl_sglang_fast.kernels import quantize_table
+from verl_sglang_fast.kernels import merge_table, quantize_table
 from verl_sglang_fast.kernels.table import make_table
+from verl_sglang_fast.layout.merges import operands_of
 from verl_sglang_fast.layout.provenance import Piece
 from verl_sglang_fast.schedule.planner import Copy, apart_from_altered
 from verl_sglang_fast.schedule.rounds import ALIGNMENT
@@ -20,6 +23,7 @@ from verl_sglang_fast.schedule.topology import Topology
 from verl_sglang_fast.sender.direct.collectives import plan_pulls
 from verl_sglang_fast.sender.direct.exchange import round_bytes
 from verl_sglang_fast.sender.direct.forwarding import Forwarding
+from verl_sglang_fast.sender.direct.merging import Factors, MergeReader
 from verl_sglang_fast.sender.direct.noise import Noise
 from verl_sglang_fast.sender.direct.quantizing import CodeReader, ScaleReader, SplitBlocks
 from verl_sglang_fast.sender.direct.round_tables import ExchangeRound
@@ -27,8 +31,9 @@ from verl_sglang_fast.sender.direct.rounds import PlainReader, Reader, Rounds
 from verl_sglang_fast.sender.direct.sources import IpcExport, Location, Sources
 from verl_sglang_fast.trace.dry_runs import ExportTrace
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup, Traffic, traffic_of
+from verl_sglang_fast.transport.ipc import Block
 from verl_sglang_fast.transport.link import Link
-from verl_sglang_fast.transport.messages import Complete, Install, Unmap
+from verl_sglang_fast.transport.messages import Complete, Install, MergeInPlace, Unmap
 from verl_sglang_fast.transport.rank_group import RankGroup
 from verl_sglang_fast.transport.ring import SLOTS, open_ring
 
@@ -63,8 +68,14 @@ class CopySchedule:
         self._last_tables = fills, pulls.constants, local_copies, pulls.post_ops
 
         self._split_blocks: SplitBlocks | None = None
+        self._factors: Factors | None = None
         stages: list[tuple[dict[int, list[Copy]], Reader]] = [(pulls.copies, PlainReader())]
-        if tiles:
+        if group.all_reduce_max(bool(trace.merges)):
+            if tiles:
+                raise NotDirect("a copy cannot both merge LoRA and quantize")
+            self._factors = Factors(group, topology, trace, most, device)
+            stages = [(pulls.copies, MergeReader(self._factors, trace))]
+        elif tiles:
             codes = CodeReader(tiles, trace.sources.names, device)
             self._split_blocks = SplitBlocks(group, codes, device)
             others, scales = apart_from_scales(pulls.copies, wanted, tiles.quantized)
@@ -79,11 +90,12 @@ class CopySchedule:
         self._forwarding = Forwarding(group, pulls.forwarded, most, device)
         self._sources = Sources(trace.sources, self.stages[0].shareable, device)
         self._watch = trace.watch
-        self.noise = Noise(trace.sources, trace.held)
+        self.noise = Noise(trace.sources, operands_of(trace.held, trace.merges))
         self._shared: NDArray[np.bool_] | None = None
         with group.raise_on_all_ranks():
             self._sources.refresh()
         rounds = [step for stage in self.stages for step in stage.exchanged] + self._forwarding.rounds
+        rounds += self._factors.rounds if self._factors else []
         peers.connect(_traffic_of(rounds), most)
         self.speeds = peers.speeds
         self.forwards_to = sorted(rank for rank, nbytes in _traffic_of(self._forwarding.rounds).sent.items() if nbytes)
@@ -138,26 +150,36 @@ class CopySchedule:
             self._run_rounds(link, sources)
             link.wait(link.post(Unmap()))
 
-    def before_rounds(self, sources: Location | None = None) -> None:
-        """A collective, without which the rounds would fetch wrong FP8 codes."""
+    def ready_to_fetch(self, sources: Location | None = None) -> AbstractContextManager[Block | None]:
+        """A collective, without which the rounds would fetch wrong FP8 codes. It gives the memory of LoRA's factors."""
+        sources = sources or self.sources
         if self._split_blocks is not None:
-            self._split_blocks.find_maxima((sources or self.sources).pointers)
+            self._split_blocks.find_maxima(sources.pointers)
+        return self._factors.gathered(self._peers, sources) if self._factors else nullcontext()
 
     def _run_rounds(self, link: Link, sources: Location) -> None:
-        self.before_rounds(sources)
-        if self._forwarding.rounds or any(stage.scatters for stage in self.stages):
-            with open_ring(link, self._slot_bytes, self._device) as ring:
-                number = 0
-                for stage in self.stages:
-                    number = stage.run(self._peers, sources, ring, number)
-                self._forwarding.run(self._peers, link, ring, number)
-        link.post(Complete())
+        with self.ready_to_fetch(sources) as factors:
+            merging = 0
+            if factors and sources.ipc_export.blocks:
+                merging = link.post(MergeInPlace(factors.handle or b"", factors.nbytes))
+            if self._forwarding.rounds or any(stage.scatters for stage in self.stages):
+                with open_ring(link, self._slot_bytes, self._device) as ring:
+                    number = 0
+                    for stage in self.stages:
+                        number = stage.run(self._peers, sources, ring, number)
+                    self._forwarding.run(self._peers, link, ring, number)
+            link.post(Complete())
+            link.wait(merging)
 
     def _install(self, link: Link, shared: NDArray[np.bool_]) -> None:
         """Which local bytes the engine reads in place is this rank's own affair, and may change between syncs."""
         shares = [stage.share(shared) for stage in self.stages]  # engines apart have more stages, and share nothing
         in_place = shares[0]
         for_fp8 = b"", b""
+        merging = b""
+        if self._factors is not None:
+            in_place, merges = merge_table.split(in_place)
+            merging = merges.tobytes()
         if self._split_blocks is not None:
             in_place, quantizing = quantize_table.split(in_place)
             for_fp8 = quantizing.tobytes(), shares[-1].tobytes()
@@ -165,7 +187,7 @@ class CopySchedule:
         rounds += (step.scatter.tobytes() for step in self._forwarding.rounds)
         packs = [step.fetch.tobytes() for step in self._forwarding.rounds]
         self._shared = shared
-        link.post(Install(in_place.tobytes(), rounds, *self._last_tables, *for_fp8, packs))
+        link.post(Install(in_place.tobytes(), rounds, *self._last_tables, *for_fp8, packs, merging))
 
 
 def _traffic_of(rounds: list[ExchangeRound]) -> Traffic:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 from verl_sglang_fast.transport.host_fetch import STAGING_BUFFERS, HostFetch
 from verl_sglang_fast.transport.messages import Scatter
-from verl_sglang_fast.transport.ring import SLOTS, Ring
+from verl_sglang_fast.transport.ring import SLOTS
 
 _BUCKETS = 4
 """What a sync may hold: the ring's two slots, the inbox and the outbox."""
@@ -32,6 +32,16 @@ def round_bytes(bucket_bytes: int, offloads: bool, quantizes: bool = False) -> i
     if not offloads:
         return bucket_bytes
     return int(bucket_bytes * (_OFFLOADED_FP8_SHARE if quantizes else _OFFLOADED_SHARE))
+
+
+class Scattering(Protocol):
+    """A `Ring`, or what stands for one."""
+
+    slots: list[Tensor]
+
+    def acquire(self) -> int: ...
+
+    def submit(self, slot: int, command: Scatter) -> None: ...
 
 
 class Fetching(NamedTuple):
@@ -64,7 +74,7 @@ class Exchange:
         self._fetches = [] if offloads else [copier(step.fetch, device) for step in rounds]
         self._host_fetch: HostFetch | None = None
 
-    def run(self, peers: ExchangeGroup, sources: Location, ring: Ring, first: int = 0) -> None:
+    def run(self, peers: ExchangeGroup, sources: Location, ring: Scattering, first: int = 0) -> None:
         """While one round is on the network, the next is fetched and the engine scatters the last.
 
         `first` is the number under which the engine knows the first of these rounds.

@@ -193,7 +193,7 @@ def _sync_buffers(spec: JobSpec, footprint: EngineFootprint) -> SyncBuffers | No
 def _deltas(spec: JobSpec, ranks: int, footprint: EngineFootprint) -> Deltas:
     rollout = spec.rollout
     options = rollout.options
-    if not spec.gets_syncs or rollout.checkpoint_backend != ROLLOUT_NAME or rollout.lora:
+    if not spec.gets_syncs or rollout.checkpoint_backend != ROLLOUT_NAME or rollout.lora == "adapter":
         return Deltas()
     if spec.mode == "standalone":
         staging = None if options.staging_mb == "auto" else options.staging_bytes

@@ -60,6 +60,12 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
                 skip_adapter_search(self.bridge)
             else:
                 keep_adapter_on_device(self.bridge)
+        if (
+            self.peft_cls is not None
+            and isinstance(self._parameter_store, HostCopyStore)
+            and not self._is_offload_param
+        ):
+            self._parameter_store.pack_frozen()
 
     @contextmanager
     def train_mode(self, **kwargs: object) -> Iterator[object]:
@@ -136,8 +142,8 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
         return weights, peft_config
 
     def for_syncs(self) -> Trainer | NotDirect:
-        if self.peft_cls is not None:
-            return NotDirect("direct needs a trainer without LoRA")
+        if self._serves_adapter:
+            return NotDirect("LoRA is served as an adapter")
         if self._parameter_store is None:
             return NotDirect("direct needs Megatron's DDP, and this trainer uses Megatron-FSDP")
         reason = why_not_plain(self.module)
@@ -145,10 +151,14 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
             return NotDirect(reason)
         return Trainer(self.module, self.export, self._parameter_store)
 
+    @property
+    def _serves_adapter(self) -> bool:
+        return self.peft_cls is not None and not self.model_config.lora.get("merge", False)
+
     @functools.cached_property
     def _parameter_store(self) -> ParameterStore | None:
         """None if only verl's own way can read the parameters."""
-        if self.peft_cls is not None or not all(isinstance(chunk, DistributedDataParallel) for chunk in self.module):
+        if self._serves_adapter or not all(isinstance(chunk, DistributedDataParallel) for chunk in self.module):
             return None
         if why_not_plain(self.module):
             reload = functools.partial(load_megatron_model_to_gpu, self.module, load_grad=False)

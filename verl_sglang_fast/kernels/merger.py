@@ -1,0 +1,67 @@
+"""Run a table that merges LoRA: with the Triton kernel on a GPU, and with its plain-PyTorch twin on the CPU.
+
+Both add up a product's terms in order, in float32, as cuBLAS does for so short a sum. The proof shows whether it did.
+"""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from verl_sglang_fast.errors import SyncError
+from verl_sglang_fast.kernels.copier import Reach, box_at
+from verl_sglang_fast.kernels.merge_table import RANK, factors_needed
+from verl_sglang_fast.kernels.pointers import PointerTable
+from verl_sglang_fast.kernels.table import COUNTS, DTYPE_CODES, SOURCE, TARGET, Table
+
+
+class Merger:
+    """Like a `Copier`, for rows that all merge."""
+
+    def __init__(self, table: Table, device: torch.device) -> None:
+        self._table = table
+        self._source_reach = Reach(table, SOURCE)
+        self._target_reach = Reach(table, TARGET)
+        self._factors_needed = factors_needed(table)
+        self._checked: tuple[PointerTable, PointerTable] | None = None
+        self._aligned = False
+        self._launches = None
+        if device.type == "cuda":
+            from verl_sglang_fast.kernels.triton_merge import prepare_launches
+
+            self._launches = prepare_launches(table, device)
+
+    def run(self, sources: PointerTable, targets: PointerTable, factors: Tensor) -> None:
+        if self._factors_needed > len(factors):
+            raise SyncError("a scheduled copy would read outside the buffer of LoRA's factors")
+        if self._checked != (sources, targets):
+            self._source_reach.check(sources)
+            self._target_reach.check(targets)
+            self._checked = sources, targets
+            starts = sources.addresses[self._table[:, SOURCE]], targets.addresses[self._table[:, TARGET]]
+            self._aligned = not (np.concatenate(starts) % 16).any()
+        if self._launches is None:
+            for row in self._table.tolist():
+                _merge_row(row, sources, targets, factors)
+        else:
+            for launch in self._launches:
+                launch.run(sources.on_device, targets.on_device, factors, self._aligned)
+
+
+def _merge_row(row: list[int], sources: PointerTable, targets: PointerTable, factors: Tensor) -> None:
+    source, source_offset, target, target_offset = row[:COUNTS]
+    (_, rows, columns), source_strides, target_strides, codes = (row[at : at + 3] for at in range(COUNTS, RANK, 3))
+    source_dtype, wire_dtype, target_dtype = (DTYPE_CODES[code] for code in codes)
+    rank, left_start, right_start, right_stride, scale_bits = row[RANK:]
+    left = factors[left_start:].as_strided((rank, rows, 1), (1, rank, 1))
+    right = factors[right_start:].as_strided((rank, columns), (right_stride, 1))
+    product = factors.new_zeros(rows, columns)
+    for column, line in zip(left, right, strict=True):
+        product.addcmul_(column, line)
+    (scale,) = struct.unpack("f", struct.pack("I", scale_bits))
+    base = box_at(int(sources.addresses[source]) + source_offset, [rows, columns], source_strides[1:], source_dtype)
+    box = box_at(int(targets.addresses[target]) + target_offset, [rows, columns], target_strides[1:], target_dtype)
+    box.copy_(product.mul_(scale).add_(base).to(wire_dtype))

@@ -1,0 +1,132 @@
+"""The Triton kernel that merges LoRA as it copies. One program takes one block of a rectangle."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from verl_sglang_fast.kernels import merge_table as wide
+from verl_sglang_fast.kernels import table as plain
+from verl_sglang_fast.kernels.table import DTYPE_CODES, Table
+from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words
+from verl_sglang_fast.layout.dtypes import dtype_name
+
+_DOWN = 64
+_ACROSS = 128
+_TERMS = 16
+_WARPS = 4
+_STAGES = 1
+
+# A kernel can read only those globals that are constexpr.
+_SOURCE = tl.constexpr(plain.SOURCE)
+_TARGET = tl.constexpr(plain.TARGET)
+_COUNTS = tl.constexpr(plain.COUNTS)
+_SOURCE_STRIDES = tl.constexpr(plain.SOURCE_STRIDES)
+_TARGET_STRIDES = tl.constexpr(plain.TARGET_STRIDES)
+_FIRST_BLOCK = tl.constexpr(plain.DTYPES)  # a launch has one set of dtypes, which frees this column
+_LEFT = tl.constexpr(wide.LEFT)
+_RIGHT = tl.constexpr(wide.RIGHT)
+_RIGHT_STRIDE = tl.constexpr(wide.RIGHT_STRIDE)
+_SCALE = tl.constexpr(wide.SCALE)
+_WIDTH = tl.constexpr(wide.WIDTH)
+
+
+@dataclass
+class Launch:
+    """The rows of a table that share their dtypes and their rank, and whether they are made of 16-byte words."""
+
+    rows: Tensor
+    row_of_block: Tensor
+    dtypes: tuple[torch.dtype, ...]
+    rank: int
+    in_words: bool
+    """Then they are so if their tensors are aligned, which `run` is told."""
+
+    def run(self, sources: Tensor, targets: Tensor, factors: Tensor, aligned: bool) -> None:
+        source, wire, target = (getattr(tl, dtype_name(dtype)) for dtype in self.dtypes)
+        _merge_kernel[(len(self.row_of_block),)](
+            *(self.rows, self.row_of_block, sources, targets, factors),
+            SOURCE_TYPE=source,
+            WIRE_TYPE=wire,
+            TARGET_TYPE=target,
+            RANK=self.rank,
+            IN_WORDS=self.in_words and aligned,
+            DOWN=_DOWN,
+            ACROSS=_ACROSS,
+            TERMS=_TERMS,
+            num_warps=_WARPS,
+            num_stages=_STAGES,
+            enable_fp_fusion=False,  # the export rounds the scaled product before it adds the base
+        )
+
+
+def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
+    kinds = np.column_stack([table[:, plain.DTYPES : wide.RANK + 1], _in_words(table)])
+    launches = []
+    for kind in np.unique(kinds, axis=0):
+        rows = table[(kinds == kind).all(axis=1)]
+        (*codes, rank, is_in_words) = kind.tolist()
+        blocks = -(-rows[:, plain.COUNTS + 1] // _DOWN) * -(-rows[:, plain.COUNTS + 2] // _ACROSS)
+        rows[:, plain.DTYPES] = np.cumsum(blocks) - blocks
+        row_of_block = np.repeat(np.arange(len(rows), dtype=np.int32), blocks)
+        on_device = (torch.from_numpy(array).to(device) for array in (rows, row_of_block))
+        dtypes = tuple(DTYPE_CODES[code] for code in codes)
+        launches.append(Launch(next(on_device), next(on_device), dtypes, rank, bool(is_in_words)))
+    return launches
+
+
+def _in_words(table: Table) -> Table:
+    """Whether each row reads and writes along memory, in runs that start and end at multiples of 16."""
+    itemsizes = np.array([dtype.itemsize for dtype in DTYPE_CODES])[table[:, [plain.DTYPES, plain.DTYPES + 2]]]
+    along = (table[:, [plain.SOURCE_STRIDES + 2, plain.TARGET_STRIDES + 2]] == itemsizes).all(axis=1)
+    starts = plain.SOURCE_OFFSET, plain.TARGET_OFFSET, plain.SOURCE_STRIDES + 1, plain.TARGET_STRIDES + 1
+    found: Table = along & (table[:, [*starts, plain.COUNTS + 2, wide.RIGHT, wide.RIGHT_STRIDE]] % 16 == 0).all(axis=1)
+    return found
+
+
+@triton.jit
+def _merge_kernel(
+    rows: tl.tensor,
+    row_of_block: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    factors: tl.tensor,
+    SOURCE_TYPE: tl.constexpr,
+    WIRE_TYPE: tl.constexpr,
+    TARGET_TYPE: tl.constexpr,
+    RANK: tl.constexpr,
+    IN_WORDS: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+    TERMS: tl.constexpr,
+) -> None:
+    row = rows + tl.load(row_of_block + tl.program_id(0)).to(tl.int64) * _WIDTH
+    height = tl.load(row + _COUNTS + 1).to(tl.int32)
+    width = in_words(tl.load(row + _COUNTS + 2).to(tl.int32), IN_WORDS)
+    block = tl.program_id(0) - tl.load(row + _FIRST_BLOCK).to(tl.int32)
+    across = (width + ACROSS - 1) // ACROSS
+    i = block // across * DOWN + tl.arange(0, DOWN)
+    j = block % across * ACROSS + tl.arange(0, ACROSS)
+    inside = (i < height)[:, None] & (j < width)[None, :]
+
+    source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
+    base = tl.load(addresses_of(source, row + _SOURCE_STRIDES, i, j, SOURCE_TYPE, IN_WORDS), inside)
+    left = factors + in_words(tl.load(row + _LEFT), RANK % 16 == 0) + i.to(tl.int64)[:, None] * RANK
+    right = factors + in_words(tl.load(row + _RIGHT), IN_WORDS) + j[None, :]
+    right_stride = in_words(tl.load(row + _RIGHT_STRIDE), IN_WORDS)
+    product = tl.zeros((DOWN, ACROSS), tl.float32)
+    for first in range(0, RANK, TERMS):
+        k = first + tl.arange(0, TERMS)
+        lefts = tl.load(left + k[None, :], (i < height)[:, None] & (k < RANK)[None, :], other=0.0)
+        rights = tl.load(right + k[:, None] * right_stride, (k < RANK)[:, None] & (j < width)[None, :], other=0.0)
+        product = tl.dot(lefts, rights, product, input_precision="ieee")  # tensor cores add up in another order
+
+    scale = tl.load(row + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+    merged = (base.to(tl.float32) + scale * product).to(WIRE_TYPE).to(tl.float32).to(TARGET_TYPE)
+    target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
+    tl.store(addresses_of(target, row + _TARGET_STRIDES, i, j, TARGET_TYPE, IN_WORDS), merged, inside)
