@@ -12,6 +12,7 @@ from verl_sglang_fast.kernels.checksum import checksums
 from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.table import load_table, make_table
+from verl_sglang_fast.kernels.triton_checksum import weighted_sums
 from verl_sglang_fast.kernels.triton_copy import prepare_launches
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.moves import make_move
@@ -113,3 +114,19 @@ def test_checksums_see_one_bit_a_swap_and_a_change_of_sign(count, data):
 
 def test_checksums_are_those_of_the_last_release():
     assert checksums({"a": torch.arange(1000, dtype=torch.int32)})["a"].hex() == "7923cf5bde367452a45b83125b4f3bd2"
+
+
+@pytest.mark.parametrize("runner", RUNNERS[1:])
+@pytest.mark.parametrize("count", [1, 4096, 5000, 3 * 5000 + 7])
+def test_the_checksums_kernel_has_the_sums_of_its_twin(runner, count):
+    device, generator = device_of(runner), torch.Generator().manual_seed(count)
+    words = torch.randint(-(1 << 31), 1 << 31, (count + 1,), dtype=torch.int32, generator=generator).to(device)[1:]
+    weights = torch.randint(-(1 << 62), 1 << 62, (5000,), generator=generator).to(device)
+    expected = [int((chunk * weights[: len(chunk)]).sum()) for chunk in words.split(5000)]
+    assert weighted_sums(words, weights, 5000).tolist() == expected
+
+
+@pytest.mark.gpu
+def test_checksums_are_the_same_on_the_gpu():
+    tensors = {str(count): torch.randn(count).bfloat16() for count in (0, 2, 999, 1 << 23, (1 << 24) + 2)}
+    assert checksums({name: tensor.cuda() for name, tensor in tensors.items()}) == checksums(tensors)

@@ -139,6 +139,6 @@ def test_a_deltas_share_of_the_bytes(share, most):
 def test_the_kernels_compile_for_hopper():
     """The interpreter takes code that the compiler refuses."""
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, "-m", "harness.compile_deltas"], env=env, cwd="tests", capture_output=True)
+    done = subprocess.run([sys.executable, "-m", "harness.compile_kernels"], env=env, cwd="tests", capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert np.array(done.stdout.split(), dtype=int).min() > 0

@@ -25,22 +25,26 @@ def checksums(tensors: dict[str, Tensor], with_nan: Collection[str] = ()) -> dic
     longest = min(_CHUNK_WORDS, max((tensor.nbytes for tensor in tensors.values()), default=0))
     drawn = torch.randint(-(1 << 63), (1 << 63) - 1, (longest,), generator=generator) | 1
     weights = {device: drawn.to(device) for device in {tensor.device for tensor in tensors.values()}}
-    digests = {}
-    for name, tensor in tensors.items():
-        chunks = _chunks(tensor.view(-1), name in with_nan)
-        sums = [(chunk * weights[tensor.device][: len(chunk)]).sum() for chunk in chunks]
-        digests[name] = hashlib.blake2b(torch.stack(sums).cpu().numpy().tobytes(), digest_size=16).digest()
-    return digests
+    queued = {name: _sums(each.view(-1), weights[each.device], name in with_nan) for name, each in tensors.items()}
+    return {
+        name: hashlib.blake2b(sums.cpu().numpy().tobytes(), digest_size=16).digest() for name, sums in queued.items()
+    }
 
 
-def _chunks(flat: Tensor, with_nan: bool) -> Iterator[Tensor]:
-    if with_nan:
-        for chunk in flat.split(_CHUNK_WORDS // flat.itemsize):
-            yield chunk.view(torch.uint8).view(len(chunk), -1).masked_fill(chunk.isnan()[:, None], 0xFF).view(-1)
-        return
+def _sums(flat: Tensor, weights: Tensor, with_nan: bool) -> Tensor:
     raw = flat.view(torch.uint8)
     words = raw.view(torch.int32) if len(raw) % 4 == 0 and raw.storage_offset() % 4 == 0 else raw
-    yield from words.split(_CHUNK_WORDS)
+    if words.is_cuda and words.dtype == torch.int32 and len(words) and not with_nan:
+        from verl_sglang_fast.kernels.triton_checksum import weighted_sums
+
+        return weighted_sums(words, weights, _CHUNK_WORDS)
+    chunks = _with_equal_nans(flat) if with_nan else words.split(_CHUNK_WORDS)
+    return torch.stack([(chunk * weights[: len(chunk)]).sum() for chunk in chunks])
+
+
+def _with_equal_nans(flat: Tensor) -> Iterator[Tensor]:
+    for chunk in flat.split(_CHUNK_WORDS // flat.itemsize):
+        yield chunk.view(torch.uint8).view(len(chunk), -1).masked_fill(chunk.isnan()[:, None], 0xFF).view(-1)
 
 
 def differing(left: dict[str, bytes], right: dict[str, bytes]) -> list[str]:

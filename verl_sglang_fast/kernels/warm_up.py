@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from verl_sglang_fast.kernels.checksum import checksums
 from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.kernels.fingerprint import fingerprint
 from verl_sglang_fast.kernels.pointers import PointerTable
@@ -29,4 +30,5 @@ def compile_usual_kernels(device: torch.device) -> None:
     source, target = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
     table = make_table(Copy(0, 0, make_move(0, 0, []), dtypes) for dtypes in _DTYPES)
     Copier(table, device).run(PointerTable.of([source], device), PointerTable.of([target], device))
+    checksums({"": source})
     fingerprint(torch.zeros(_WORDS, dtype=torch.int64, device=device).untyped_storage())
