@@ -17,7 +17,7 @@ OUTSIDE_THE_EXPERTS = {**FSDP_LORA, "target_modules": ["o_proj"]}
 
 def megatron(kind="stepping_ranks.Megatron", lora=(), rate=0.02, **layout):
     targets = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2", *MLA]
-    lora = {"type": "lora", "rank": 8, "alpha": 20, "merge": True, "target_modules": targets, **dict(lora)}
+    lora = {"type": "lora", "rank": 32, "alpha": 20, "merge": True, "target_modules": targets, **dict(lora)}
     return Train(kind=kind, model={"lora": lora}, rate=rate, **layout)
 
 

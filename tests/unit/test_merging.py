@@ -10,14 +10,14 @@ from harness.toy import Holder, Pair
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.kernels import merge_table, triton_merge
-from verl_sglang_fast.kernels.merger import Merger
+from verl_sglang_fast.kernels.merger import Merger, pytorch_adds_in_order
 from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
 from verl_sglang_fast.kernels.table import DTYPE_CODES
 from verl_sglang_fast.layout.blocks import Rectangle
 from verl_sglang_fast.layout.dtypes import dtype_name
 from verl_sglang_fast.layout.merges import Product
 from verl_sglang_fast.schedule.patches import Patch
-from verl_sglang_fast.sender.direct.merging import Factors
+from verl_sglang_fast.sender.direct import merging
 from verl_sglang_fast.transport.ipc import shared_memory
 
 CPU = torch.device("cpu")
@@ -126,7 +126,10 @@ def interleaved(model):
 
 
 def transposed(model):
-    yield "w", torch.stack([merged(expert.T, model.a.T, model.b.T).T for expert in model.experts])
+    yield (
+        "w",
+        torch.stack([merged(expert.T, model.a.T.contiguous(), model.b.T.contiguous()).T for expert in model.experts]),
+    )
 
 
 def transposing_loader(model, weights):
@@ -193,13 +196,31 @@ def test_other_arithmetic_takes_stream_without_a_proof(export, caplog):
     assert "falling back" in caplog.text and "the proof" not in caplog.text
 
 
+def test_a_library_that_adds_up_in_another_order_takes_stream(monkeypatch, caplog):
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda left, right: left.double().mm(right.double()).float())
+    assert not pytorch_adds_in_order(144, 8, 100, CPU)
+    monkeypatch.undo()
+    monkeypatch.setattr(merging, "pytorch_adds_in_order", lambda *_: False)
+    assert synced(adapted(), whole) == ["stream"] * 3
+    assert "LoRA of rank 8 on a weight of 144 x 100" in caplog.text
+
+
+@pytest.mark.gpu
+def test_cublas_adds_up_in_order_for_all_but_small_weights_and_tf32(monkeypatch):
+    device = torch.device("cuda:0")
+    assert all(pytorch_adds_in_order(1408, rank, 2048, device) for rank in (8, 16, 32, 64, 128))
+    assert not pytorch_adds_in_order(128, 16, 896, device)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert not pytorch_adds_in_order(1408, 32, 2048, device)
+
+
 def test_the_proof_finds_a_wrong_factor_although_b_is_zero(monkeypatch, caplog):
-    plan = Factors.__init__
+    plan = merging.Factors.__init__
 
     def swapping(factors, *args):
         plan(factors, *args)
         factors._own._table[:, 3] = factors._own._table[::-1, 3] // 2
 
-    monkeypatch.setattr(Factors, "__init__", swapping)
+    monkeypatch.setattr(merging.Factors, "__init__", swapping)
     assert synced(adapted(), whole) == ["stream"] * 3
     assert "the proof found a difference in w" in caplog.text

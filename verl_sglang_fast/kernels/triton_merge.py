@@ -17,10 +17,9 @@ from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words
 from verl_sglang_fast.layout.dtypes import dtype_name
 
 _DOWN = 64
-_ACROSS = 128
-_TERMS = 16
-_WARPS = 4
-_STAGES = 1
+_ACROSS = 64
+_TERMS = 32
+"""A block's rows and columns, and the terms of its sums that it takes at once. Larger blocks run out of registers."""
 
 # A kernel can read only those globals that are constexpr.
 _SOURCE = tl.constexpr(plain.SOURCE)
@@ -59,8 +58,8 @@ class Launch:
             DOWN=_DOWN,
             ACROSS=_ACROSS,
             TERMS=_TERMS,
-            num_warps=_WARPS,
-            num_stages=_STAGES,
+            num_warps=4,
+            num_stages=1,
             enable_fp_fusion=False,  # the export rounds the scaled product before it adds the base
         )
 
@@ -114,8 +113,6 @@ def _merge_kernel(
     j = block % across * ACROSS + tl.arange(0, ACROSS)
     inside = (i < height)[:, None] & (j < width)[None, :]
 
-    source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
-    base = tl.load(addresses_of(source, row + _SOURCE_STRIDES, i, j, SOURCE_TYPE, IN_WORDS), inside)
     left = factors + in_words(tl.load(row + _LEFT), RANK % 16 == 0) + i.to(tl.int64)[:, None] * RANK
     right = factors + in_words(tl.load(row + _RIGHT), IN_WORDS) + j[None, :]
     right_stride = in_words(tl.load(row + _RIGHT_STRIDE), IN_WORDS)
@@ -126,6 +123,8 @@ def _merge_kernel(
         rights = tl.load(right + k[:, None] * right_stride, (k < RANK)[:, None] & (j < width)[None, :], other=0.0)
         product = tl.dot(lefts, rights, product, input_precision="ieee")  # tensor cores add up in another order
 
+    source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
+    base = tl.load(addresses_of(source, row + _SOURCE_STRIDES, i, j, SOURCE_TYPE, IN_WORDS), inside)
     scale = tl.load(row + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
     merged = (base.to(tl.float32) + scale * product).to(WIRE_TYPE).to(tl.float32).to(TARGET_TYPE)
     target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)

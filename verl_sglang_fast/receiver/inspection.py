@@ -42,10 +42,7 @@ def inspect(
     left = [name for name, flat in suspects.items() if has_poison(flat)]
     digests = {}
     if with_digests:
-        awake = _among(held, [*flat_storages(model).values(), *written])
-        tensors = {
-            name: flat for name, flat in held.items() if not flat.is_meta and (name in awake or _is_mapped(flat))
-        }
+        tensors = _awake(model, held, written)
         known = set(map(Tensor.data_ptr, tensors.values()))
         tensors |= {f"memory at {raw.data_ptr():#x}": raw for raw in unlisted if raw.data_ptr() not in known}
         digests = checksums(tensors, set(with_nan))
@@ -86,6 +83,15 @@ def _shows_nan(graph: ObjectGraph, flat: Tensor) -> bool:
     """In one of the tensors that lie in this storage. The padding between their rows may hold anything."""
     views = (binding.value for binding in graph.tensors if is_plain(binding.value))
     return any(view.isnan().any() for view in views if view.untyped_storage() is flat.untyped_storage())
+
+
+def _awake(model: nn.Module, held: dict[str, Tensor], written: list[Tensor]) -> dict[str, Tensor]:
+    known = _among(held, written)
+    real = {name: flat for name, flat in held.items() if not flat.is_meta}
+    unmapped = {name: flat for name, flat in real.items() if name not in known and not _is_mapped(flat)}
+    if unmapped:  # only then is the second walk worth its time
+        known |= _among(unmapped, flat_storages(model).values())
+    return {name: flat for name, flat in real.items() if name in known or name not in unmapped}
 
 
 def _is_mapped(flat: Tensor) -> bool:

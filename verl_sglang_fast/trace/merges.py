@@ -28,8 +28,8 @@ class MergeTracer(Tracer):
         super()._write(tensor, pieces)
 
     def _multiply(self, left: Tensor, right: Tensor) -> Tensor | NotImplementedType:
-        if not left.dtype == right.dtype == torch.float32:
-            return NotImplemented
+        if not all(factor.dtype == torch.float32 and factor.is_contiguous() for factor in (left, right)):
+            return NotImplemented  # cuBLAS picks its kernel, and so its order of summation, by the strides too
         return self._holding(Product(len(left), len(right), right.shape[1], self.read(left), self.read(right)))
 
     def _scale(self, tensor: object, scale: object) -> Tensor | NotImplementedType:

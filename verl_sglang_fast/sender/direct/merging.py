@@ -5,7 +5,7 @@ A rank merges its own share of each weight in the kernel that copies it. So only
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,11 +15,11 @@ from torch import Tensor
 from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.kernels import merge_table as wide
 from verl_sglang_fast.kernels.copier import Copier
-from verl_sglang_fast.kernels.merger import Merger
+from verl_sglang_fast.kernels.merger import Merger, pytorch_adds_in_order
 from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
 from verl_sglang_fast.kernels.table import COUNTS, DTYPES, SOURCE, Table, make_table
 from verl_sglang_fast.layout.blocks import rectangles
-from verl_sglang_fast.layout.merges import factors_of
+from verl_sglang_fast.layout.merges import Merge, factors_of
 from verl_sglang_fast.layout.moves import make_move
 from verl_sglang_fast.layout.shard_index import source_names
 from verl_sglang_fast.schedule.patches import Patches
@@ -31,7 +31,7 @@ from verl_sglang_fast.sender.direct.exchange import Exchange
 from verl_sglang_fast.sender.direct.round_tables import ExchangeRound
 from verl_sglang_fast.sender.direct.sources import Location
 from verl_sglang_fast.trace.dry_runs import ExportTrace
-from verl_sglang_fast.transport.device import synchronize
+from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 from verl_sglang_fast.transport.ipc import Block, shared_memory
 from verl_sglang_fast.transport.messages import Scatter
@@ -52,6 +52,7 @@ class Factors:
         held = factors_of(trace.merges)
         with group.raise_on_all_ranks():
             self.patches = Patches(trace.merges)
+            _check_order(trace.merges, device)
         pulls = plan_gather(group, topology, held, {"the merge of LoRA": self.patches.wanted})
         with group.raise_on_all_ranks():
             if pulls.fills or pulls.post_ops:
@@ -90,6 +91,17 @@ class Factors:
         finally:
             self.values = None
             memory.free(block)
+
+
+def _check_order(merges: Mapping[str, Merge], device: torch.device) -> None:
+    shapes = {(product.rows, product.rank, product.columns) for base, product in merges.values() if base}
+    for rows, rank, columns in sorted(shapes):
+        if not pytorch_adds_in_order(rows, rank, columns, device):
+            raise NotDirect(
+                f"a copy would round LoRA of rank {rank} on a weight of {rows} x {columns} otherwise than PyTorch "
+                "does, as with TF32, or with a small weight and another rank than 32"
+            )
+    release_cached_memory(device)
 
 
 class _OwnSlot:

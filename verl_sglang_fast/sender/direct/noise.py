@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -43,6 +43,8 @@ It is prime, so no shift by whole rows or shards gives the same values.
 _OUTLIER_PERIOD = 2039
 """Without a few larger values, all FP8 blocks would have one scale, and a scale in the wrong place would not show."""
 _ALIGNMENT = 16
+_LONGEST_VIEW = 16 << 20
+"""Bytes. A smaller tensor, as an expert is, gets a view of the noise, since a copy would take longer to launch."""
 
 
 class _Window(NamedTuple):
@@ -133,7 +135,7 @@ class _Substitution(TorchDispatchMode):
     def __init__(self, windows: dict[UntypedStorage, list[_Window]]) -> None:
         super().__init__()
         self._windows = dict(windows)
-        self._periods: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+        self._tiled: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -144,10 +146,11 @@ class _Substitution(TorchDispatchMode):
                 with self:
                     return op.decompose(*args, **kwargs)
             if not op.is_view:
-                args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs))
+                of = partial(self.of, is_only_read=not (op._schema.is_mutable or op.namespace == "c10d"))
+                args, kwargs = tree_map_only(Tensor, of, (args, kwargs))
         return op(*args, **kwargs)
 
-    def of(self, tensor: Tensor) -> Tensor:
+    def of(self, tensor: Tensor, is_only_read: bool = True) -> Tensor:
         windows = self._windows.get(tensor.untyped_storage()) if is_plain(tensor) else None
         if not windows or not (span := byte_span(tensor)):
             return tensor
@@ -155,19 +158,26 @@ class _Substitution(TorchDispatchMode):
         met = windows[first : bisect_right(windows, span.stop - 1, key=attrgetter("start"))]
         if not met:
             return tensor
+        is_inside = met[0].start <= span.start and span.stop <= met[0].stop
+        if is_only_read and is_inside and met[0].dtype == tensor.dtype and len(span) <= _LONGEST_VIEW:
+            offset = (met[0].phase + span.start - met[0].start) // tensor.itemsize % _PERIOD
+            return self._noise(tensor.dtype, tensor.device).as_strided(tensor.shape, tensor.stride(), offset)
         values = torch.empty(len(span), dtype=torch.uint8, device=tensor.device)
-        if met[0].start > span.start or met[0].stop < span.stop:
+        if not is_inside:
             values.copy_(values.new_empty(0).set_(tensor.untyped_storage())[span.start : span.stop])
         for window in met:
             start = max(window.start, span.start)
             stop = min(window.stop, span.stop)
-            key = window.dtype, tensor.device
-            if key not in self._periods:
-                self._periods[key] = _one_period(window.dtype).to(tensor.device)
-            _tile(
-                values[start - span.start : stop - span.start], self._periods[key], window.phase + start - window.start
-            )
+            period = self._noise(window.dtype, tensor.device)[:_PERIOD].view(torch.uint8)
+            _tile(values[start - span.start : stop - span.start], period, window.phase + start - window.start)
         return values.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
+
+    def _noise(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Enough periods for a view that starts anywhere in the first."""
+        if (dtype, device) not in self._tiled:
+            period = _one_period(dtype).to(device)
+            self._tiled[dtype, device] = period.repeat(2 + _LONGEST_VIEW // len(period)).view(dtype)
+        return self._tiled[dtype, device]
 
 
 @cache
