@@ -33,7 +33,7 @@ if __name__ == "__main__":
     merging = TYPES | {"row_of_block": "*i32", "sources": "*i64", "factors": "*fp32"}
     for rank, in_words in ((32, True), (4, False)):
         types = dict.fromkeys(("SOURCE_TYPE", "WIRE_TYPE", "TARGET_TYPE"), tl.bfloat16)
-        shape = {"DOWN": 64, "ACROSS": 64, "TERMS": 16}
+        shape = {"DOWN": 64, "ACROSS": 64, "TERMS": 16, "STEPS": 8}
         compile_for_hopper(triton_merge._merge_kernel, merging, **types, **shape, RANK=rank, IN_WORDS=in_words)
     summing = {"words": "*i32", "weights": "*i64", "sums": "*i64", "in_last_chunk": "i32"}
     compile_for_hopper(triton_checksum._sum_kernel, summing, CHUNK=1 << 22, BLOCK=4096)

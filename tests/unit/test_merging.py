@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from verl_sglang_fast.kernels.table import DTYPE_CODES
 from verl_sglang_fast.layout.blocks import Rectangle
 from verl_sglang_fast.layout.dtypes import dtype_name
 from verl_sglang_fast.layout.merges import Product
+from verl_sglang_fast.receiver import direct
 from verl_sglang_fast.schedule.patches import Patch
 from verl_sglang_fast.sender.direct import merging
 from verl_sglang_fast.transport.ipc import shared_memory
@@ -44,7 +46,7 @@ def test_any_part_of_a_merge_has_the_bits_of_the_whole(runner):
     for seed in range({"twin": 100, "interpreted": 12, "kernel": 12}[runner]):
         draw = random.Random(seed)
         torch.manual_seed(seed)
-        height, rank, width = draw.choice([48, 130]), draw.choice([4, 32, 40]), draw.choice([100, 144, 256])
+        height, rank, width = draw.choice([48, 130, 1100]), draw.choice([4, 32, 40]), draw.choice([100, 144, 256])
         base = torch.randn(height, width, device=device).to(narrow)
         left, right = (torch.randn(shape, device=device).to(narrow) for shape in ((height, rank), (rank, width)))
         if runner == "interpreted":  # it adds up in NumPy's order, so the sums must be exact
@@ -90,7 +92,7 @@ def test_an_engine_refuses_a_table_with_a_value_out_of_range(column, value):
         merge_table.load_table(table.tobytes())
 
 
-def adapted(shared=False, dtype=torch.bfloat16):
+def adapted(shared=(), dtype=torch.bfloat16):
     """Two experts that share an adapter, whose B is zero as at the start of training."""
     tensors = {
         "experts": torch.randn(2, 144, 100),
@@ -99,9 +101,10 @@ def adapted(shared=False, dtype=torch.bfloat16):
         "norm": torch.ones(9),
     }
     tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
-    if shared:
-        block = shared_memory(CPU).allocate(tensors["experts"].nbytes)
-        tensors["experts"] = bytes_at(block.address, block.nbytes, CPU).view(dtype).view(2, 144, 100).normal_()
+    for name in shared:
+        block = shared_memory(CPU).allocate(tensors[name].nbytes)
+        place = bytes_at(block.address, block.nbytes, CPU).view(dtype)
+        tensors[name] = place.view_as(tensors[name]).copy_(tensors[name])
     return Holder(tensors)
 
 
@@ -153,7 +156,9 @@ def synced(source, export, loader=None, dtype=torch.bfloat16, **options):
     return paths
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["staged", "in place"])
+@pytest.mark.parametrize(
+    "shared", [(), ("experts",), ("experts", "a", "b")], ids=["staged", "in place", "by the engine alone"]
+)
 @pytest.mark.parametrize("export", [whole, in_halves, interleaved, transposed])
 def test_direct_merges_whatever_the_export_and_the_loader_move(export, shared):
     for seed in range(4):
@@ -162,6 +167,29 @@ def test_direct_merges_whatever_the_export_and_the_loader_move(export, shared):
         source = adapted(shared, draw.choice([torch.bfloat16, torch.float16]))
         loader, dtype = draw.choice([None, transposing_loader]), draw.choice([torch.bfloat16, torch.float32])
         assert synced(source, export, loader, dtype, bucket_mb=draw.choice([1 / 64, 1])) == ["direct"] * 3
+
+
+def test_an_engine_that_can_read_the_adapter_needs_no_memory_from_the_trainer():
+    source = adapted(("experts", "a", "b"))
+    engine = Holder({"w": torch.zeros_like(source.experts)})
+    pair = Pair(source, engine, in_halves, path="direct")
+    pair.sync()
+    with mock.patch.object(shared_memory(CPU), "allocate", side_effect=AssertionError):
+        pair.sync()
+    source.b.data = torch.ones_like(source.b)  # the engine's early start reads the old one
+    pair.sync()
+    assert engine.w.equal(dict(in_halves(source))["w"])
+
+
+@pytest.mark.parametrize(("most", "releases"), [(1 << 20, 0), (1 << 10, 1)])
+def test_an_engine_gives_back_the_memory_of_large_factors(monkeypatch, most, releases):
+    source = adapted(("experts", "a", "b"))
+    pair = Pair(source, Holder({"w": torch.zeros_like(source.experts)}), in_halves, path="direct")
+    pair.sync()
+    monkeypatch.setattr(direct, "_MOST_LEFT_CACHED", most)
+    with mock.patch.object(direct, "release_cached_memory") as release:
+        pair.sync()
+    assert release.call_count == releases
 
 
 def in_bf16(model):

@@ -1,4 +1,4 @@
-"""The Triton kernel that merges LoRA as it copies. One program takes one block of a rectangle."""
+"""The Triton kernel that merges LoRA as it copies. One program goes down a block of a rectangle, in steps."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from torch import Tensor
 from verl_sglang_fast.kernels import merge_table as wide
 from verl_sglang_fast.kernels import table as plain
 from verl_sglang_fast.kernels.table import DTYPE_CODES, Table
-from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words
+from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words, strides_at
 from verl_sglang_fast.layout.dtypes import dtype_name
 
-_DOWN = 64
-_ACROSS = 64
+_DOWN = 16
+_ACROSS = 256
+_STEPS = 32
+"""A program takes that many rows and columns at each of its steps. On an H100, larger steps run out of registers."""
 _TERMS = 32
-"""A block's rows and columns, and the terms of its sums that it takes at once. Larger blocks run out of registers."""
+"""Of each sum, at once."""
 
 # A kernel can read only those globals that are constexpr.
 _SOURCE = tl.constexpr(plain.SOURCE)
@@ -57,9 +59,10 @@ class Launch:
             IN_WORDS=self.in_words and aligned,
             DOWN=_DOWN,
             ACROSS=_ACROSS,
-            TERMS=_TERMS,
+            TERMS=_TERMS if self.rank > _TERMS // 2 else _TERMS // 2,
+            STEPS=_STEPS,
             num_warps=4,
-            num_stages=1,
+            num_stages=3,
             enable_fp_fusion=False,  # the export rounds the scaled product before it adds the base
         )
 
@@ -70,7 +73,7 @@ def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
     for kind in np.unique(kinds, axis=0):
         rows = table[(kinds == kind).all(axis=1)]
         (*codes, rank, is_in_words) = kind.tolist()
-        blocks = -(-rows[:, plain.COUNTS + 1] // _DOWN) * -(-rows[:, plain.COUNTS + 2] // _ACROSS)
+        blocks = -(-rows[:, plain.COUNTS + 1] // (_STEPS * _DOWN)) * -(-rows[:, plain.COUNTS + 2] // _ACROSS)
         rows[:, plain.DTYPES] = np.cumsum(blocks) - blocks
         row_of_block = np.repeat(np.arange(len(rows), dtype=np.int32), blocks)
         on_device = (torch.from_numpy(array).to(device) for array in (rows, row_of_block))
@@ -103,29 +106,41 @@ def _merge_kernel(
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
     TERMS: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:
     row = rows + tl.load(row_of_block + tl.program_id(0)).to(tl.int64) * _WIDTH
     height = tl.load(row + _COUNTS + 1).to(tl.int32)
     width = in_words(tl.load(row + _COUNTS + 2).to(tl.int32), IN_WORDS)
     block = tl.program_id(0) - tl.load(row + _FIRST_BLOCK).to(tl.int32)
     across = (width + ACROSS - 1) // ACROSS
-    i = block // across * DOWN + tl.arange(0, DOWN)
+    top = block // across * (STEPS * DOWN)
     j = block % across * ACROSS + tl.arange(0, ACROSS)
-    inside = (i < height)[:, None] & (j < width)[None, :]
-
-    left = factors + in_words(tl.load(row + _LEFT), RANK % 16 == 0) + i.to(tl.int64)[:, None] * RANK
-    right = factors + in_words(tl.load(row + _RIGHT), IN_WORDS) + j[None, :]
-    right_stride = in_words(tl.load(row + _RIGHT_STRIDE), IN_WORDS)
-    product = tl.zeros((DOWN, ACROSS), tl.float32)
-    for first in range(0, RANK, TERMS):
-        k = first + tl.arange(0, TERMS)
-        lefts = tl.load(left + k[None, :], (i < height)[:, None] & (k < RANK)[None, :], other=0.0)
-        rights = tl.load(right + k[:, None] * right_stride, (k < RANK)[:, None] & (j < width)[None, :], other=0.0)
-        product = tl.dot(lefts, rights, product, input_precision="ieee")  # tensor cores add up in another order
+    in_width = (j < width)[None, :]
 
     source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
-    base = tl.load(addresses_of(source, row + _SOURCE_STRIDES, i, j, SOURCE_TYPE, IN_WORDS), inside)
-    scale = tl.load(row + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
-    merged = (base.to(tl.float32) + scale * product).to(WIRE_TYPE).to(tl.float32).to(TARGET_TYPE)
     target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
-    tl.store(addresses_of(target, row + _TARGET_STRIDES, i, j, TARGET_TYPE, IN_WORDS), merged, inside)
+    scale = tl.load(row + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+    left = factors + in_words(tl.load(row + _LEFT), RANK % 16 == 0)
+    right = factors + in_words(tl.load(row + _RIGHT), IN_WORDS) + j[None, :]
+    right_stride = in_words(tl.load(row + _RIGHT_STRIDE), IN_WORDS)
+    source_down, source_across = strides_at(row + _SOURCE_STRIDES)
+    target_down, target_across = strides_at(row + _TARGET_STRIDES)
+    k = tl.arange(0, TERMS)
+    first_rights = tl.load(right + k[:, None] * right_stride, (k < RANK)[:, None] & in_width, other=0.0)
+
+    for start in range(top, tl.minimum(height, top + STEPS * DOWN), DOWN):
+        i = start + tl.arange(0, DOWN)
+        in_height = (i < height)[:, None]
+        lines = left + i.to(tl.int64)[:, None] * RANK
+        lefts = tl.load(lines + k, in_height & (k < RANK), other=0.0)
+        product = tl.dot(lefts, first_rights, input_precision="ieee")  # tensor cores add up in another order
+        if RANK > TERMS:
+            for first in range(TERMS, RANK, TERMS):
+                terms = first + k
+                lefts = tl.load(lines + terms, in_height & (terms < RANK), other=0.0)
+                rights = tl.load(right + terms[:, None] * right_stride, (terms < RANK)[:, None] & in_width, other=0.0)
+                product = tl.dot(lefts, rights, product, input_precision="ieee")
+        inside = in_height & in_width
+        base = tl.load(addresses_of(source, source_down, source_across, i, j, SOURCE_TYPE, IN_WORDS), inside)
+        merged = (base.to(tl.float32) + scale * product).to(WIRE_TYPE).to(tl.float32).to(TARGET_TYPE)
+        tl.store(addresses_of(target, target_down, target_across, i, j, TARGET_TYPE, IN_WORDS), merged, inside)

@@ -13,7 +13,7 @@ from torch import Tensor
 from verl_sglang_fast.kernels import quantize_table as wide
 from verl_sglang_fast.kernels import table as plain
 from verl_sglang_fast.kernels.table import DTYPE_CODES, Table
-from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words
+from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words, strides_at
 from verl_sglang_fast.layout.blocks import BLOCK
 from verl_sglang_fast.layout.dtypes import dtype_name
 
@@ -117,7 +117,8 @@ def _quantize_kernel(
     note = tl.load(row + _FIRST_SCALE) + block // across * tl.load(row + _SCALES_IN_A_ROW) + block % across
 
     source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
-    reads = addresses_of(source, row + _SOURCE_STRIDES, i, j, SOURCE_TYPE, IN_WORDS)
+    source_down, source_across = strides_at(row + _SOURCE_STRIDES)
+    reads = addresses_of(source, source_down, source_across, i, j, SOURCE_TYPE, IN_WORDS)
     values = tl.load(reads, (i < height)[:, None] & (j < in_words(width, IN_WORDS))[None, :], other=0.0)
     values = values.to(tl.float32)
     if CASTS:
@@ -141,6 +142,7 @@ def _quantize_kernel(
         in_rows = (i >= top) & (i < bottom)
         in_columns = (j < in_words(right, IN_WORDS)) & ~(j < in_words(left, IN_WORDS))
         target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
-        target -= top * tl.load(row + _TARGET_STRIDES + 1) + left * tl.load(row + _TARGET_STRIDES + 2)
-        writes = addresses_of(target, row + _TARGET_STRIDES, i, j, tl.float8e4nv, IN_WORDS)
+        target_down, target_across = strides_at(row + _TARGET_STRIDES)
+        target -= top * target_down + left * target_across
+        writes = addresses_of(target, target_down, target_across, i, j, tl.float8e4nv, IN_WORDS)
         tl.store(writes, codes, in_rows[:, None] & in_columns[None, :])

@@ -7,15 +7,27 @@ import triton.language as tl
 
 
 @triton.jit
+def strides_at(columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The last two of a table's three."""
+    return tl.load(columns + 1), tl.load(columns + 2)
+
+
+@triton.jit
 def addresses_of(
-    start: tl.tensor, strides: tl.tensor, i: tl.tensor, j: tl.tensor, TYPE: tl.constexpr, IN_WORDS: tl.constexpr
+    start: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    TYPE: tl.constexpr,
+    IN_WORDS: tl.constexpr,
 ) -> tl.tensor:
-    """`strides` points at a table's three, in bytes."""
-    lines = start + i.to(tl.int64) * tl.load(strides + 1)
+    """`down` and `across` are strides, in bytes."""
+    lines = start + i.to(tl.int64) * down
     if IN_WORDS:
         addresses = tl.multiple_of(lines.to(tl.pointer_type(TYPE)), 16)[:, None] + j[None, :]
     else:
-        addresses = (lines[:, None] + j.to(tl.int64)[None, :] * tl.load(strides + 2)).to(tl.pointer_type(TYPE))
+        addresses = (lines[:, None] + j.to(tl.int64)[None, :] * across).to(tl.pointer_type(TYPE))
     return addresses
 
 

@@ -12,13 +12,16 @@ from verl_sglang_fast.kernels.copier import Copier
 from verl_sglang_fast.kernels.merger import Merger
 from verl_sglang_fast.kernels.pointers import PointerTable, bytes_at
 from verl_sglang_fast.kernels.quantizer import BlockNotes, QuantizingCopier
-from verl_sglang_fast.kernels.table import load_table
+from verl_sglang_fast.kernels.table import TARGET, load_table, reach
 from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.elementwise import apply_steps
 from verl_sglang_fast.schedule.planner import PostOp
-from verl_sglang_fast.transport.device import synchronize
+from verl_sglang_fast.transport.device import release_cached_memory, synchronize
 from verl_sglang_fast.transport.ipc import Block
 from verl_sglang_fast.transport.messages import CopyInPlace, Install
+
+_MOST_LEFT_CACHED = 256 << 20
+"""Of LoRA's factors. The engine's passes reuse that much, and to free it would wait for the copies."""
 
 
 class CopyTables:
@@ -27,7 +30,7 @@ class CopyTables:
         self._device = device
         self._in_place = Copier(load_table(tables.in_place), device)
         self._quantizing = _Quantizing(tables, device) if tables.quantizing else None
-        self._merger = Merger(merge_table.load_table(tables.merging), device) if tables.merging else None
+        self._merging = _Merging(tables, device) if tables.merging else None
         self._rounds = [Copier(load_table(data), device) for data in tables.rounds]
         self._packs = [Copier(load_table(data), device) for data in tables.packs]
         self._fills = Copier(load_table(tables.fills), device)
@@ -44,12 +47,14 @@ class CopyTables:
             self._shared = command, blocks, _pointers_into(blocks, command, self._device)
         if self._quantizing is not None:
             self._quantizing.run(self._shared[2], self._targets)
+        if self._merging is not None:
+            self._merging.run_if_it_can_gather(self._shared[2], self._targets)
         self._in_place.run(self._shared[2], self._targets)
 
     def merge_in_place(self, factors: Block) -> None:
-        if self._merger is not None and self._shared is not None:
+        if self._merging is not None and self._shared is not None:
             values = bytes_at(factors.address, factors.nbytes, self._device).view(torch.float32)
-            self._merger.run(self._shared[2], self._targets, values)
+            self._merging.merger.run(self._shared[2], self._targets, values)
             synchronize(self._device)
 
     def scatter(self, number: int, slot: PointerTable) -> None:
@@ -66,6 +71,8 @@ class CopyTables:
         if not self._packs:
             self._fill_and_compute()
         self.copy_within()
+        if self._merging is not None and self._merging.factor_bytes > _MOST_LEFT_CACHED:
+            release_cached_memory(self._device)
 
     def copy_within(self) -> None:
         """Into the tensors that repeat others."""
@@ -97,6 +104,21 @@ class _Quantizing:
     def run(self, sources: PointerTable, targets: PointerTable) -> None:
         self._codes.run(sources, targets)
         self._scales.run(self._notes.scale_pointers, targets)
+
+
+class _Merging:
+    def __init__(self, tables: Install, device: torch.device) -> None:
+        self.merger = Merger(merge_table.load_table(tables.merging), device)
+        factors = load_table(tables.factors)
+        self._gather = Copier(factors, device)
+        self.factor_bytes = int(reach(factors, TARGET).sum())
+        self._device = device
+
+    def run_if_it_can_gather(self, sources: PointerTable, targets: PointerTable) -> None:
+        if self.factor_bytes:
+            factors = torch.empty(self.factor_bytes, dtype=torch.uint8, device=self._device)
+            self._gather.run(sources, PointerTable.of([factors], self._device))
+            self.merger.run(sources, targets, factors.view(torch.float32))
 
 
 def _elements_of(post_op: PostOp, targets: PointerTable, device: torch.device) -> Tensor:

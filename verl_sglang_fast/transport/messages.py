@@ -118,6 +118,8 @@ class Install(_Message):
     """For each round of forwarding, the copies from the engine's tensors into a slot."""
     merging: bytes = b""
     """Rows that go with `in_place`, and merge LoRA."""
+    factors: bytes = b""
+    """Copies that gather the factors for those rows. Without them, the rows wait for `MergeInPlace`."""
 
 
 class InstallDeltas(_Message):

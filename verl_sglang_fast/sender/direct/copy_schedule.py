@@ -88,7 +88,11 @@ class CopySchedule:
         self.post_ops = pulls.post_ops_on_copies
         # No larger than the other rounds, because they share the ring and its size counts against their buffers.
         self._forwarding = Forwarding(group, pulls.forwarded, most, device)
-        self._sources = Sources(trace.sources, self.stages[0].shareable, device)
+        shareable = self.stages[0].shareable
+        if shareable and self._factors:  # an offloaded trainer shares nothing
+            shareable = shareable | self._factors.shareable
+        self._sources = Sources(trace.sources, shareable, device)
+        self._engine_gathers = False
         self._watch = trace.watch
         self.noise = Noise(trace.sources, operands_of(trace.held, trace.merges))
         self._shared: NDArray[np.bool_] | None = None
@@ -158,11 +162,12 @@ class CopySchedule:
         return self._factors.gathered(self._peers, sources) if self._factors else nullcontext()
 
     def _run_rounds(self, link: Link, sources: Location) -> None:
-        with self.ready_to_fetch(sources) as factors:
+        has_rounds = self._forwarding.rounds or any(stage.scatters for stage in self.stages)
+        with self.ready_to_fetch(sources) if has_rounds or not self._engine_gathers else nullcontext() as factors:
             merging = 0
-            if factors and sources.ipc_export.blocks:
+            if factors and sources.ipc_export.blocks and not self._engine_gathers:
                 merging = link.post(MergeInPlace(factors.handle or b"", factors.nbytes))
-            if self._forwarding.rounds or any(stage.scatters for stage in self.stages):
+            if has_rounds:
                 with open_ring(link, self._slot_bytes, self._device) as ring:
                     number = 0
                     for stage in self.stages:
@@ -176,10 +181,11 @@ class CopySchedule:
         shares = [stage.share(shared) for stage in self.stages]  # engines apart have more stages, and share nothing
         in_place = shares[0]
         for_fp8 = b"", b""
-        merging = b""
+        for_lora = b"", b""
         if self._factors is not None:
             in_place, merges = merge_table.split(in_place)
-            merging = merges.tobytes()
+            for_lora = merges.tobytes(), self._factors.for_the_engine(shared)
+            self._engine_gathers = all(for_lora)
         if self._split_blocks is not None:
             in_place, quantizing = quantize_table.split(in_place)
             for_fp8 = quantizing.tobytes(), shares[-1].tobytes()
@@ -187,7 +193,7 @@ class CopySchedule:
         rounds += (step.scatter.tobytes() for step in self._forwarding.rounds)
         packs = [step.fetch.tobytes() for step in self._forwarding.rounds]
         self._shared = shared
-        link.post(Install(in_place.tobytes(), rounds, *self._last_tables, *for_fp8, packs, merging))
+        link.post(Install(in_place.tobytes(), rounds, *self._last_tables, *for_fp8, packs, *for_lora))
 
 
 def _traffic_of(rounds: list[ExchangeRound]) -> Traffic:

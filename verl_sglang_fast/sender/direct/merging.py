@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from verl_sglang_fast.errors import NotDirect
@@ -65,6 +66,7 @@ class Factors:
         for table in (own, *(step.fetch for step in rounds)):
             table[:, SOURCE] = renumbered[table[:, SOURCE]]
         self._own = Copier(own, device)
+        self._all_own = own if not (rounds or pulls.local_copies) else own[:0]
         self._exchange = Exchange(rounds, False, round_bytes, device)
         self._scatters = [Copier(step.scatter, device) for step in rounds]
         self._repeats = Copier(make_table(pulls.local_copies), device)
@@ -72,6 +74,15 @@ class Factors:
     @property
     def rounds(self) -> list[ExchangeRound]:
         return self._exchange.rounds
+
+    @property
+    def shareable(self) -> set[int]:
+        """The trainer's tensors from which an engine could gather them alone, as without tensor parallelism."""
+        return set(self._all_own[:, SOURCE].tolist())
+
+    def for_the_engine(self, shared: NDArray[np.bool_]) -> bytes:
+        """Its table, if it can read them all. It then merges while both models are being checked."""
+        return self._all_own.tobytes() if shared[self._all_own[:, SOURCE]].all() else b""
 
     @contextmanager
     def gathered(self, peers: ExchangeGroup, sources: Location) -> Iterator[Block]:
