@@ -20,6 +20,9 @@ from verl_sglang_fast.portable.tiny_models import REAL_MLA_HEADS, make_checkpoin
 pytestmark = [pytest.mark.stack, pytest.mark.long]
 
 MODEL = "actor_rollout_ref.model"
+MERGED = [
+    f"{MODEL}.lora.{each}" for each in ("rank=32", "alpha=128", "merge=True", "target_modules=[linear_proj,linear_fc2]")
+]
 
 
 def run(folder, log, *overrides, path, agreement=0.97, megatron=True, ranks=1):
@@ -97,12 +100,19 @@ def test_lora_merged_from_megatron(checkpoints, tmp_path, offload):
     steps = run(
         checkpoints("qwen3", num_hidden_layers=2)[0],
         tmp_path / "log",
-        *(f"{MODEL}.lora.rank=16", f"{MODEL}.lora.alpha=64", f"{MODEL}.lora.merge=True", *offload),
-        *(f"{MODEL}.lora.target_modules=[linear_proj,linear_fc2]", f"{OURS}.sleep=drop", f"{OURS}.verify_every=2"),
+        *(*MERGED, *offload, f"{OURS}.sleep=drop", f"{OURS}.verify_every=2"),
         *(f"{ACTOR}.use_kl_loss=True", "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32"),
         path="direct",
     )
     check_the_engine_has_it(steps)
+
+
+@pytest.mark.skipif(default_device() == "cuda", reason="it needs two GPUs, or none")
+def test_merged_lora_reaches_an_engine_on_a_gpu_of_its_own_by_deltas(checkpoints, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    apart = *separate("nccl"), *job.own_ray(2), f"{ACTOR}.optim.lr=1e-6"
+    steps = run(checkpoints("qwen3", num_hidden_layers=2)[0], tmp_path / "log", *MERGED, *apart, path="direct")
+    assert steps[-1]["sglang_fast/delta"] and "falling back" not in (tmp_path / "log").read_text()
 
 
 @torch.no_grad()

@@ -1,11 +1,11 @@
-"""Compile the kernels of deltas, merges and checksums for an H100, with no GPU, and print the sizes of the binaries."""
+"""Compile the kernels of deltas, merges, FP8 and checksums for an H100, with no GPU, and print their sizes."""
 
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from verl_sglang_fast.kernels import triton_checksum, triton_delta, triton_merge, triton_pack
+from verl_sglang_fast.kernels import triton_checksum, triton_delta, triton_merge, triton_pack, triton_quantize
 
 TYPES = {
     **dict.fromkeys(("new", "old"), "*i16"),
@@ -35,5 +35,8 @@ if __name__ == "__main__":
         types = dict.fromkeys(("SOURCE_TYPE", "WIRE_TYPE", "TARGET_TYPE"), tl.bfloat16)
         shape = {"DOWN": 64, "ACROSS": 64, "TERMS": 16, "STEPS": 8}
         compile_for_hopper(triton_merge._merge_kernel, merging, **types, **shape, RANK=rank, IN_WORDS=in_words)
+    quantizing = merging | {"scales": "*fp32", "maxima": "*fp32", "least_maximum": "fp32", "largest_code": "fp32"}
+    types = dict.fromkeys(("SOURCE_TYPE", "WIRE_TYPE", "LAST_TYPE"), tl.bfloat16)
+    compile_for_hopper(triton_quantize._quantize_kernel, quantizing, **types, CASTS=False, MODE=1, IN_WORDS=True)
     summing = {"words": "*i32", "weights": "*i64", "sums": "*i64", "in_last_chunk": "i32"}
     compile_for_hopper(triton_checksum._sum_kernel, summing, CHUNK=1 << 22, BLOCK=4096)

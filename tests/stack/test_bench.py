@@ -29,20 +29,13 @@ def test_bench_times_and_checks_every_contender(checkpoints, tmp_path):
     assert all(contenders[name]["switch_s"] > 0 < contenders[name]["first_sync_s"] for name in ("stock", "direct"))
 
 
-def test_bench_times_and_checks_syncs_into_an_fp8_engine():
-    bench = subprocess.run([*COMMAND, "bench", "--part", "fp8", "--json"], capture_output=True, text=True)
+@pytest.mark.parametrize(("part", "kind", "count"), [("fp8", Fp8Results, 7), ("merged", MergedResults, 4)])
+def test_bench_times_and_checks_syncs_that_compute(part, kind, count):
+    bench = subprocess.run([*COMMAND, "bench", "--part", part, "--json"], capture_output=True, text=True)
     assert bench.returncode == 0, bench.stderr
-    results = msgspec.json.decode(bench.stdout, type=Fp8Results)
+    results = msgspec.json.decode(bench.stdout, type=kind)
     print(results.as_text())
-    assert len(results.contenders) == 7 and all(found.exact for found in results.contenders.values())
-
-
-def test_bench_times_and_checks_merged_lora():
-    bench = subprocess.run([*COMMAND, "bench", "--part", "merged", "--json"], capture_output=True, text=True)
-    assert bench.returncode == 0, bench.stderr
-    results = msgspec.json.decode(bench.stdout, type=MergedResults)
-    print(results.as_text())
-    assert len(results.contenders) == 4 and all(found.exact for found in results.contenders.values())
+    assert len(results.contenders) == count and all(found.exact for found in results.contenders.values())
 
 
 def test_bench_times_what_a_sync_costs_running_requests():

@@ -26,9 +26,7 @@ class Copier:
 
     def __init__(self, table: Table, device: torch.device) -> None:
         self._table = table
-        self._source_reach = Reach(table, SOURCE)
-        self._target_reach = Reach(table, TARGET)
-        self._checked: tuple[PointerTable, PointerTable] | None = None
+        self._bounds = Bounds(table, table)
         self._launches = None
         if device.type == "cuda":
             from verl_sglang_fast.kernels.triton_copy import prepare_launches
@@ -36,15 +34,30 @@ class Copier:
             self._launches = prepare_launches(table, device)
 
     def run(self, sources: PointerTable, targets: PointerTable) -> None:
-        if self._checked != (sources, targets):
-            self._source_reach.check(sources)
-            self._target_reach.check(targets)
-            self._checked = sources, targets
+        self._bounds.check(sources, targets)
         if self._launches is None:
             _copy_rows(self._table, sources, targets)
         else:
             for launch in self._launches:
                 launch.run(sources.on_device, targets.on_device)
+
+
+class Bounds:
+    """Both sides of a table, checked once for each place where its tensors lie."""
+
+    def __init__(self, reads: Table, writes: Table) -> None:
+        self._sources = Reach(reads, SOURCE)
+        self._targets = Reach(writes, TARGET)
+        self._checked: tuple[PointerTable, PointerTable] | None = None
+        self.aligned = False
+        """All those tensors start at multiples of 16."""
+
+    def check(self, sources: PointerTable, targets: PointerTable) -> None:
+        if self._checked != (sources, targets):
+            self._sources.check(sources)
+            self._targets.check(targets)
+            self._checked = sources, targets
+            self.aligned = self._sources.is_aligned(sources) and self._targets.is_aligned(targets)
 
 
 class Reach:
@@ -60,6 +73,9 @@ class Reach:
         """No way of copying checks its bounds, and a stray write would corrupt weights silently."""
         if (self._numbers >= len(pointers.sizes)).any() or (self._needed > pointers.sizes[self._numbers]).any():
             raise SyncError(f"a scheduled copy would {self._verb} outside its tensor")
+
+    def is_aligned(self, pointers: PointerTable) -> bool:
+        return not (pointers.addresses[self._numbers] % 16).any()
 
 
 def _copy_rows(table: Table, sources: PointerTable, targets: PointerTable) -> None:

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import struct
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.kernels.copier import Reach, box_at
+from verl_sglang_fast.kernels.copier import Bounds, box_at
 from verl_sglang_fast.kernels.merge_table import RANK, factors_needed
 from verl_sglang_fast.kernels.pointers import PointerTable
-from verl_sglang_fast.kernels.table import COUNTS, DTYPE_CODES, SOURCE, TARGET, Table
+from verl_sglang_fast.kernels.table import COUNTS, DTYPE_CODES, Table
 
 _ROWS_TRIED = 128
 
@@ -25,11 +24,8 @@ class Merger:
 
     def __init__(self, table: Table, device: torch.device) -> None:
         self._table = table
-        self._source_reach = Reach(table, SOURCE)
-        self._target_reach = Reach(table, TARGET)
+        self._bounds = Bounds(table, table)
         self._factors_needed = factors_needed(table)
-        self._checked: tuple[PointerTable, PointerTable] | None = None
-        self._aligned = False
         self._launches = None
         if device.type == "cuda":
             from verl_sglang_fast.kernels.triton_merge import prepare_launches
@@ -39,18 +35,13 @@ class Merger:
     def run(self, sources: PointerTable, targets: PointerTable, factors: Tensor) -> None:
         if self._factors_needed > len(factors):
             raise SyncError("a scheduled copy would read outside the buffer of LoRA's factors")
-        if self._checked != (sources, targets):
-            self._source_reach.check(sources)
-            self._target_reach.check(targets)
-            self._checked = sources, targets
-            starts = sources.addresses[self._table[:, SOURCE]], targets.addresses[self._table[:, TARGET]]
-            self._aligned = not (np.concatenate(starts) % 16).any()
+        self._bounds.check(sources, targets)
         if self._launches is None:
             for row in self._table.tolist():
                 _merge_row(row, sources, targets, factors)
         else:
             for launch in self._launches:
-                launch.run(sources.on_device, targets.on_device, factors, self._aligned)
+                launch.run(sources.on_device, targets.on_device, factors, self._bounds.aligned)
 
 
 def pytorch_adds_in_order(rows: int, rank: int, columns: int, device: torch.device) -> bool:

@@ -5,15 +5,14 @@ verl rounds in one way in its Triton kernel and in another in its fallback. Each
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.kernels.copier import Copier, Reach, box_at
+from verl_sglang_fast.kernels.copier import Bounds, Copier, box_at
 from verl_sglang_fast.kernels.pointers import PointerTable
 from verl_sglang_fast.kernels.quantize_table import MEASURE, MODE, QUANTIZE_SPLIT, scales_needed, split, writes_of
-from verl_sglang_fast.kernels.table import DTYPE_CODES, SOURCE, TARGET, Table
+from verl_sglang_fast.kernels.table import DTYPE_CODES, Table
 from verl_sglang_fast.layout.blocks import BLOCK, count_blocks
 
 _LARGEST_CODE = torch.finfo(torch.float8_e4m3fn).max
@@ -36,9 +35,7 @@ class QuantizingCopier:
         self._notes = notes
         if scales_needed(self._table) > len(notes.scales):
             raise SyncError("a scheduled copy would write outside the buffer of scales")
-        self._source_reach, self._target_reach = Reach(self._table, SOURCE), Reach(writes_of(self._table), TARGET)
-        self._checked: tuple[PointerTable, PointerTable] | None = None
-        self._aligned = False
+        self._bounds = Bounds(self._table, writes_of(self._table))
         self._launches = None
         if device.type == "cuda":
             from verl_sglang_fast.kernels.triton_quantize import prepare_launches
@@ -46,12 +43,7 @@ class QuantizingCopier:
             self._launches = prepare_launches(self._table, device)
 
     def run(self, sources: PointerTable, targets: PointerTable) -> None:
-        if self._checked != (sources, targets):
-            self._source_reach.check(sources)
-            self._target_reach.check(targets)
-            self._checked = sources, targets
-            starts = (sources.addresses[self._table[:, SOURCE]], targets.addresses[self._table[:, TARGET]])
-            self._aligned = not (np.concatenate(starts) % 16).any()
+        self._bounds.check(sources, targets)
         if self._launches is None:
             for row in self._table.tolist():
                 _quantize_row(row, sources, targets, self._notes)
@@ -59,7 +51,7 @@ class QuantizingCopier:
             scales = self._notes.scales
             maxima = self._notes.maxima
             for launch in self._launches:
-                launch.run(sources.on_device, targets.on_device, scales, maxima, self._aligned)
+                launch.run(sources.on_device, targets.on_device, scales, maxima, self._bounds.aligned)
         self._copier.run(sources, targets)
 
 

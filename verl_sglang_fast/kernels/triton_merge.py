@@ -13,7 +13,18 @@ from torch import Tensor
 from verl_sglang_fast.kernels import merge_table as wide
 from verl_sglang_fast.kernels import table as plain
 from verl_sglang_fast.kernels.table import DTYPE_CODES, Table
-from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words, strides_at
+from verl_sglang_fast.kernels.triton_rectangles import (
+    COUNTS,
+    FIRST_BLOCK,
+    SOURCE,
+    SOURCE_STRIDES,
+    TARGET,
+    TARGET_STRIDES,
+    addresses_of,
+    in_words,
+    numbered,
+    strides_at,
+)
 from verl_sglang_fast.layout.dtypes import dtype_name
 
 _DOWN = 16
@@ -23,13 +34,6 @@ _STEPS = 32
 _TERMS = 32
 """Of each sum, at once."""
 
-# A kernel can read only those globals that are constexpr.
-_SOURCE = tl.constexpr(plain.SOURCE)
-_TARGET = tl.constexpr(plain.TARGET)
-_COUNTS = tl.constexpr(plain.COUNTS)
-_SOURCE_STRIDES = tl.constexpr(plain.SOURCE_STRIDES)
-_TARGET_STRIDES = tl.constexpr(plain.TARGET_STRIDES)
-_FIRST_BLOCK = tl.constexpr(plain.DTYPES)  # a launch has one set of dtypes, which frees this column
 _LEFT = tl.constexpr(wide.LEFT)
 _RIGHT = tl.constexpr(wide.RIGHT)
 _RIGHT_STRIDE = tl.constexpr(wide.RIGHT_STRIDE)
@@ -62,7 +66,7 @@ class Launch:
             TERMS=_TERMS if self.rank > _TERMS // 2 else _TERMS // 2,
             STEPS=_STEPS,
             num_warps=4,
-            num_stages=3,
+            num_stages=3 if self.rank <= _TERMS else 2,  # smaller GPUs have 99 KiB of shared memory
             enable_fp_fusion=False,  # the export rounds the scaled product before it adds the base
         )
 
@@ -74,11 +78,8 @@ def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
         rows = table[(kinds == kind).all(axis=1)]
         (*codes, rank, is_in_words) = kind.tolist()
         blocks = -(-rows[:, plain.COUNTS + 1] // (_STEPS * _DOWN)) * -(-rows[:, plain.COUNTS + 2] // _ACROSS)
-        rows[:, plain.DTYPES] = np.cumsum(blocks) - blocks
-        row_of_block = np.repeat(np.arange(len(rows), dtype=np.int32), blocks)
-        on_device = (torch.from_numpy(array).to(device) for array in (rows, row_of_block))
         dtypes = tuple(DTYPE_CODES[code] for code in codes)
-        launches.append(Launch(next(on_device), next(on_device), dtypes, rank, bool(is_in_words)))
+        launches.append(Launch(*numbered(rows, blocks, device), dtypes, rank, bool(is_in_words)))
     return launches
 
 
@@ -109,22 +110,22 @@ def _merge_kernel(
     STEPS: tl.constexpr,
 ) -> None:
     row = rows + tl.load(row_of_block + tl.program_id(0)).to(tl.int64) * _WIDTH
-    height = tl.load(row + _COUNTS + 1).to(tl.int32)
-    width = in_words(tl.load(row + _COUNTS + 2).to(tl.int32), IN_WORDS)
-    block = tl.program_id(0) - tl.load(row + _FIRST_BLOCK).to(tl.int32)
+    height = tl.load(row + COUNTS + 1).to(tl.int32)
+    width = in_words(tl.load(row + COUNTS + 2).to(tl.int32), IN_WORDS)
+    block = tl.program_id(0) - tl.load(row + FIRST_BLOCK).to(tl.int32)
     across = (width + ACROSS - 1) // ACROSS
     top = block // across * (STEPS * DOWN)
     j = block % across * ACROSS + tl.arange(0, ACROSS)
     in_width = (j < width)[None, :]
 
-    source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
-    target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
+    source = tl.load(sources + tl.load(row + SOURCE)) + tl.load(row + SOURCE + 1)
+    target = tl.load(targets + tl.load(row + TARGET)) + tl.load(row + TARGET + 1)
     scale = tl.load(row + _SCALE).to(tl.int32).to(tl.float32, bitcast=True)
     left = factors + in_words(tl.load(row + _LEFT), RANK % 16 == 0)
     right = factors + in_words(tl.load(row + _RIGHT), IN_WORDS) + j[None, :]
     right_stride = in_words(tl.load(row + _RIGHT_STRIDE), IN_WORDS)
-    source_down, source_across = strides_at(row + _SOURCE_STRIDES)
-    target_down, target_across = strides_at(row + _TARGET_STRIDES)
+    source_down, source_across = strides_at(row + SOURCE_STRIDES)
+    target_down, target_across = strides_at(row + TARGET_STRIDES)
     k = tl.arange(0, TERMS)
     first_rights = tl.load(right + k[:, None] * right_stride, (k < RANK)[:, None] & in_width, other=0.0)
 

@@ -13,7 +13,18 @@ from torch import Tensor
 from verl_sglang_fast.kernels import quantize_table as wide
 from verl_sglang_fast.kernels import table as plain
 from verl_sglang_fast.kernels.table import DTYPE_CODES, Table
-from verl_sglang_fast.kernels.triton_rectangles import addresses_of, in_words, strides_at
+from verl_sglang_fast.kernels.triton_rectangles import (
+    COUNTS,
+    FIRST_BLOCK,
+    SOURCE,
+    SOURCE_STRIDES,
+    TARGET,
+    TARGET_STRIDES,
+    addresses_of,
+    in_words,
+    numbered,
+    strides_at,
+)
 from verl_sglang_fast.layout.blocks import BLOCK
 from verl_sglang_fast.layout.dtypes import dtype_name
 
@@ -21,13 +32,6 @@ _LARGEST_CODE = torch.finfo(torch.float8_e4m3fn).max
 _LEAST_MAXIMUM = 1e-10
 """verl's, which keeps the scale of a block of zeros from being zero."""
 
-# A kernel can read only those globals that are constexpr.
-_SOURCE = tl.constexpr(plain.SOURCE)
-_TARGET = tl.constexpr(plain.TARGET)
-_COUNTS = tl.constexpr(plain.COUNTS)
-_SOURCE_STRIDES = tl.constexpr(plain.SOURCE_STRIDES)
-_TARGET_STRIDES = tl.constexpr(plain.TARGET_STRIDES)
-_FIRST_BLOCK = tl.constexpr(plain.DTYPES)  # a launch has one set of dtypes, which frees this column
 _FIRST_ROW = tl.constexpr(wide.FIRST_ROW)
 _FIRST_COLUMN = tl.constexpr(wide.FIRST_COLUMN)
 _ROWS = tl.constexpr(wide.ROWS)
@@ -72,11 +76,8 @@ def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
         rows = table[(kinds == kind).all(axis=1)]
         (*codes, mode, is_in_words) = kind.tolist()
         blocks = np.multiply(*wide.blocks_of(rows))
-        rows[:, plain.DTYPES] = np.cumsum(blocks) - blocks
-        row_of_block = np.repeat(np.arange(len(rows), dtype=np.int32), blocks)
-        on_device = (torch.from_numpy(array).to(device) for array in (rows, row_of_block))
         dtypes = tuple(DTYPE_CODES[code] for code in codes)
-        launches.append(Launch(next(on_device), next(on_device), dtypes, mode, bool(is_in_words)))
+        launches.append(Launch(*numbered(rows, blocks, device), dtypes, mode, bool(is_in_words)))
     return launches
 
 
@@ -108,16 +109,16 @@ def _quantize_kernel(
     IN_WORDS: tl.constexpr,
 ) -> None:
     row = rows + tl.load(row_of_block + tl.program_id(0)).to(tl.int64) * _WIDTH
-    height = tl.load(row + _COUNTS + 1).to(tl.int32)
-    width = tl.load(row + _COUNTS + 2).to(tl.int32)
-    block = tl.program_id(0) - tl.load(row + _FIRST_BLOCK).to(tl.int32)
+    height = tl.load(row + COUNTS + 1).to(tl.int32)
+    width = tl.load(row + COUNTS + 2).to(tl.int32)
+    block = tl.program_id(0) - tl.load(row + FIRST_BLOCK).to(tl.int32)
     across = (width + _BLOCK - 1) // _BLOCK
     i = block // across * _BLOCK + tl.arange(0, _BLOCK)
     j = block % across * _BLOCK + tl.arange(0, _BLOCK)
     note = tl.load(row + _FIRST_SCALE) + block // across * tl.load(row + _SCALES_IN_A_ROW) + block % across
 
-    source = tl.load(sources + tl.load(row + _SOURCE)) + tl.load(row + _SOURCE + 1)
-    source_down, source_across = strides_at(row + _SOURCE_STRIDES)
+    source = tl.load(sources + tl.load(row + SOURCE)) + tl.load(row + SOURCE + 1)
+    source_down, source_across = strides_at(row + SOURCE_STRIDES)
     reads = addresses_of(source, source_down, source_across, i, j, SOURCE_TYPE, IN_WORDS)
     values = tl.load(reads, (i < height)[:, None] & (j < in_words(width, IN_WORDS))[None, :], other=0.0)
     values = values.to(tl.float32)
@@ -141,8 +142,8 @@ def _quantize_kernel(
         right = left + tl.load(row + _COLUMNS).to(tl.int32)
         in_rows = (i >= top) & (i < bottom)
         in_columns = (j < in_words(right, IN_WORDS)) & ~(j < in_words(left, IN_WORDS))
-        target = tl.load(targets + tl.load(row + _TARGET)) + tl.load(row + _TARGET + 1)
-        target_down, target_across = strides_at(row + _TARGET_STRIDES)
+        target = tl.load(targets + tl.load(row + TARGET)) + tl.load(row + TARGET + 1)
+        target_down, target_across = strides_at(row + TARGET_STRIDES)
         target -= top * target_down + left * target_across
         writes = addresses_of(target, target_down, target_across, i, j, tl.float8e4nv, IN_WORDS)
         tl.store(writes, codes, in_rows[:, None] & in_columns[None, :])

@@ -2,8 +2,29 @@
 
 from __future__ import annotations
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from verl_sglang_fast.kernels import table as plain
+from verl_sglang_fast.kernels.table import Table
+
+# A kernel can read only those globals that are constexpr.
+SOURCE = tl.constexpr(plain.SOURCE)
+TARGET = tl.constexpr(plain.TARGET)
+COUNTS = tl.constexpr(plain.COUNTS)
+SOURCE_STRIDES = tl.constexpr(plain.SOURCE_STRIDES)
+TARGET_STRIDES = tl.constexpr(plain.TARGET_STRIDES)
+FIRST_BLOCK = tl.constexpr(plain.DTYPES)  # a launch has one set of dtypes, which frees this column
+
+
+def numbered(rows: Table, blocks: Table, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For rows that have so many blocks each: the rows with their first blocks, and each block's row."""
+    rows[:, plain.DTYPES] = np.cumsum(blocks) - blocks
+    row_of_block = np.repeat(np.arange(len(rows), dtype=np.int32), blocks)
+    return torch.from_numpy(rows).to(device), torch.from_numpy(row_of_block).to(device)
 
 
 @triton.jit
