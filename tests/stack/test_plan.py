@@ -125,6 +125,9 @@ def test_an_adapter_takes_one_slot_and_is_all_that_a_sync_carries(plan):
     experts = 2 * 128 * 16 * 3 * (2048 + 768) * 2 / 2**30
     assert experts < slot < 1.5 * experts and one["path"] == "stock" and not one["warnings"]
     assert one["received_gib_per_rank"] == pytest.approx(slot, rel=0.001)
+    merged = plan(*job, "actor_rollout_ref.model.lora.merge=True", **model)
+    assert merged["path"] == "direct" and not merged["warnings"]
+    assert merged["received_gib_per_rank"] == pytest.approx(merged["engine_weights_gib"], rel=0.05)
 
 
 @pytest.mark.stack
