@@ -18,7 +18,7 @@ from verl_sglang_fast.layout.blocks import Rectangle
 from verl_sglang_fast.layout.dtypes import dtype_name
 from verl_sglang_fast.layout.merges import Product
 from verl_sglang_fast.receiver import direct
-from verl_sglang_fast.schedule.patches import Patch
+from verl_sglang_fast.schedule.merge_tiles import MergeTile
 from verl_sglang_fast.sender.direct import merging
 from verl_sglang_fast.transport.ipc import shared_memory
 
@@ -31,11 +31,11 @@ def merged(base, left, right, scale=0.3):
 
 def table_for(base, left, right, target, rows, columns, wire):
     """For those rows and columns, with the factors end to end."""
-    patch = Patch(Rectangle(0, 0, 0, *base.shape, 0, *base.stride()), "", dtype_name(base.dtype), 0, left.numel())
+    tile = MergeTile(Rectangle(0, 0, 0, *base.shape, 0, *base.stride()), "", dtype_name(base.dtype), 0, left.numel())
     written = Rectangle(0, 0, 0, *base.shape, 0, *(step * target.itemsize for step in target.stride()))
     product = Product(*left.shape, right.shape[1], [], [], 0.3)
     casts = [DTYPE_CODES.index(dtype) for dtype in (wire, target.dtype)]
-    return merge_table.from_rows([merge_table.make_row(patch, product, 0, 0, written.part(rows, columns), casts)])
+    return merge_table.from_rows([merge_table.make_row(tile, product, 0, 0, written.part(rows, columns), casts)])
 
 
 @pytest.mark.parametrize("runner", RUNNERS)

@@ -15,7 +15,7 @@ from verl_sglang_fast.kernels.table import COUNTS, DTYPE_CODES, DTYPES, Table
 from verl_sglang_fast.layout.blocks import Rectangle
 from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_named
 from verl_sglang_fast.layout.merges import MERGE_DTYPE, Product
-from verl_sglang_fast.schedule.patches import Patch
+from verl_sglang_fast.schedule.merge_tiles import MergeTile
 
 RANK, LEFT, RIGHT, RIGHT_STRIDE, SCALE = range(plain.COLUMNS, plain.COLUMNS + 5)
 """They count elements. `RANK` is 0 in a row that only copies, and `SCALE` has the bits of a float32."""
@@ -31,22 +31,22 @@ def copy_row(row: list[int]) -> list[int]:
 
 
 def make_row(
-    patch: Patch, product: Product, source: int, target: int, written: Rectangle, casts: list[int]
+    tile: MergeTile, product: Product, source: int, target: int, written: Rectangle, casts: list[int]
 ) -> list[int]:
-    """`written` is part of the patch, and lies "there" in the target. `casts` are a copy row's last two dtypes."""
-    area = patch.area
+    """`written` is part of the tile, and lies "there" in the target. `casts` are a copy row's last two dtypes."""
+    area = tile.area
     read = area.part(*written.ranges)
-    itemsize = dtype_named(patch.dtype).itemsize
+    itemsize = dtype_named(tile.dtype).itemsize
     return [
         *(source, read.there * itemsize, target, written.there),
         *(1, written.rows, written.columns),
         *(0, read.row_stride * itemsize, read.column_stride * itemsize),
         *(0, written.row_stride, written.column_stride),
-        _FLOATS[patch.dtype],
+        _FLOATS[tile.dtype],
         *(code if DTYPE_CODES[code].is_floating_point else _FLOATS[MERGE_DTYPE] for code in casts),
         product.rank,
-        patch.left + (written.row - area.row) * product.rank,
-        patch.right + written.column - area.column,
+        tile.left + (written.row - area.row) * product.rank,
+        tile.right + written.column - area.column,
         area.columns,
         *struct.unpack("I", struct.pack("f", product.scale)),
     ]

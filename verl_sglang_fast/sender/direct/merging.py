@@ -23,7 +23,7 @@ from verl_sglang_fast.layout.blocks import rectangles
 from verl_sglang_fast.layout.merges import Merge, factors_of
 from verl_sglang_fast.layout.moves import make_move
 from verl_sglang_fast.layout.shard_index import source_names
-from verl_sglang_fast.schedule.patches import Patches
+from verl_sglang_fast.schedule.merge_tiles import MergeTiles
 from verl_sglang_fast.schedule.planner import Copy
 from verl_sglang_fast.schedule.rounds import ALIGNMENT
 from verl_sglang_fast.schedule.topology import Topology
@@ -42,7 +42,7 @@ _ITEMSIZE = torch.float32.itemsize
 
 
 class Factors:
-    """Those that one rank's patches need. Making this and `gathered` are collectives."""
+    """Those that one rank's tiles need. Making this and `gathered` are collectives."""
 
     def __init__(
         self, group: RankGroup, topology: Topology, trace: ExportTrace, round_bytes: int, device: torch.device
@@ -52,9 +52,9 @@ class Factors:
         """Within `gathered`."""
         held = factors_of(trace.merges)
         with group.raise_on_all_ranks():
-            self.patches = Patches(trace.merges)
+            self.tiles = MergeTiles(trace.merges)
             _check_order(trace.merges, device)
-        pulls = plan_gather(group, topology, held, {"the merge of LoRA": self.patches.wanted})
+        pulls = plan_gather(group, topology, held, {"the merge of LoRA": self.tiles.wanted})
         with group.raise_on_all_ranks():
             if pulls.fills or pulls.post_ops:
                 raise NotDirect("the export computes on a LoRA adapter before it merges it")
@@ -88,7 +88,7 @@ class Factors:
     def gathered(self, peers: ExchangeGroup, sources: Location) -> Iterator[Block]:
         """The engine may map their memory, and must have closed it by the end of the block."""
         memory = shared_memory(self._device)
-        block = memory.allocate(max(ALIGNMENT, self.patches.numel * _ITEMSIZE))
+        block = memory.allocate(max(ALIGNMENT, self.tiles.numel * _ITEMSIZE))
         try:
             buffer = PointerTable([block.address], [block.nbytes], self._device)
             self._own.run(sources.pointers, buffer)
@@ -139,22 +139,22 @@ class MergeReader:
 
     def __init__(self, factors: Factors, trace: ExportTrace) -> None:
         self._factors = factors
-        self._patches = factors.patches
+        self._tiles = factors.tiles
         self._numbers = {name: number for number, name in enumerate(trace.sources.names)}
         self._names = source_names(trace.held)
 
     def shareable_tensor(self, copy: Copy) -> int | None:
         name = self._names[copy.source]
-        if name not in self._patches.by_merge:
+        if name not in self._tiles.by_merge:
             return self._numbers[name]
-        bases = {patch.source for patch in self._patches.by_merge[name]}
+        bases = {tile.source for tile in self._tiles.by_merge[name]}
         return self._numbers[bases.pop()] if len(bases) == 1 else None
 
     def translate(self, table: Table) -> Table:
         rows: list[list[int]] = []
         for row in table.tolist():
             name = self._names[row[SOURCE]]
-            if name in self._patches.by_merge:
+            if name in self._tiles.by_merge:
                 rows += self._merging_rows(name, row)
             else:
                 rows.append(wide.copy_row([self._numbers[name], *row[1:]]))
@@ -171,13 +171,13 @@ class MergeReader:
         counts, source_strides, target_strides = (row[at : at + 3] for at in range(COUNTS, DTYPES, 3))
         dims = zip(counts, (stride // _ITEMSIZE for stride in source_strides), target_strides, strict=True)
         move = make_move(source_offset // _ITEMSIZE, target_offset, dims)
-        product = self._patches.merges[name].product
+        product = self._tiles.merges[name].product
         for area in rectangles(move, (product.rows, product.columns)):
-            for patch in self._patches.by_merge[name]:
-                written = area.within(patch.area)
+            for tile in self._tiles.by_merge[name]:
+                written = area.within(tile.area)
                 if written:
-                    source = self._numbers[patch.source]
-                    yield wide.make_row(patch, product, source, target, written, row[DTYPES + 1 :])
+                    source = self._numbers[tile.source]
+                    yield wide.make_row(tile, product, source, target, written, row[DTYPES + 1 :])
 
 
 class _MergingCopier:

@@ -17,7 +17,7 @@ _FACTOR_ALIGNMENT = 16
 """Elements, so that the kernel can read whole words."""
 
 
-class Patch(NamedTuple):
+class MergeTile(NamedTuple):
     """A rectangle of a merge, whose base lies "there" in one of the rank's own tensors."""
 
     area: Rectangle
@@ -28,7 +28,7 @@ class Patch(NamedTuple):
     """Where its rows of the left factor, and its columns of the right one, start in the buffer. Both are contiguous."""
 
 
-class Patches:
+class MergeTiles:
     def __init__(self, merges: Mapping[str, Merge]) -> None:
         self.merges = merges
         self.wanted: list[Piece] = []
@@ -38,17 +38,17 @@ class Patches:
         self._starts: dict[Hashable, int] = {}
         self.by_merge = {name: self._cut(name, merge) for name, merge in merges.items()}
 
-    def _cut(self, name: str, merge: Merge) -> list[Patch]:
+    def _cut(self, name: str, merge: Merge) -> list[MergeTile]:
         rows, rank, columns, left, right, _ = merge.product
         left_name, right_name = factor_names(name)
-        patches = []
+        tiles = []
         for origin, move in merge.base:
             for area in rectangles(move, (rows, columns)):
                 of_left = make_move(0, area.row * rank, [(area.rows * rank, 1, 1)])
                 of_right = make_move(0, area.column, [(rank, area.columns, columns), (area.columns, 1, 1)])
                 starts = self._place(left_name, left, of_left), self._place(right_name, right, of_right)
-                patches.append(Patch(area, *_source_of(origin), *starts))
-        return patches
+                tiles.append(MergeTile(area, *_source_of(origin), *starts))
+        return tiles
 
     def _place(self, factor: str, held: list[Piece], part: Move) -> int:
         """Experts may share an adapter. Factors of which this rank holds the same count as one, as the proof tests."""
