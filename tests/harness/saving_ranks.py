@@ -10,7 +10,7 @@ import torch
 from verl.trainer.config import CheckpointConfig
 from verl.utils.checkpoint import megatron_checkpoint_manager
 
-from harness import feature_ranks, trainer_rank
+from harness import trainer_rank
 
 
 def without(state, part):
@@ -71,7 +71,7 @@ class Saving:
             self.checkpoint("save", folder, max_ckpt_to_keep=1)
 
 
-class MegatronRank(Saving, feature_ranks.MegatronLoraRank):
+class MegatronRank(Saving, trainer_rank.MegatronRank):
     def add_a_quantizer(self):
         from modelopt.torch.quantization.nn import TensorQuantizer
 

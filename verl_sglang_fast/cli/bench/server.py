@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from random import SystemRandom
 from typing import Any
 
 import msgspec
@@ -16,6 +17,8 @@ import psutil
 
 HOST = "127.0.0.1"
 KV_TOKENS = 32768
+_PORTS = range(20000, 30000)
+"""SGLang binds its port late. Meanwhile Linux may give any higher one to another socket, and Ray takes lower ones."""
 PROBE = "verl_sglang_fast.cli.bench.probe.load"
 
 
@@ -98,8 +101,10 @@ def _alive(process: psutil.Process) -> bool:
 
 
 def _free_port() -> int:
-    with socket.create_server((HOST, 0)) as holder:
-        return int(holder.getsockname()[1])
+    for port in SystemRandom().sample(_PORTS, len(_PORTS)):
+        with suppress(OSError), socket.create_server((HOST, port)):
+            return port
+    raise RuntimeError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free")
 
 
 if __name__ == "__main__":
