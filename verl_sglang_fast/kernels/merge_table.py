@@ -11,9 +11,9 @@ import numpy as np
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.kernels import table as plain
-from verl_sglang_fast.kernels.table import COUNTS, DTYPE_CODES, DTYPES, Table
+from verl_sglang_fast.kernels.table import COUNTS, DTYPE_CODES, DTYPES, FLOAT_CODES, Table
 from verl_sglang_fast.layout.blocks import Rectangle
-from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_named
+from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.layout.merges import MERGE_DTYPE, Product
 from verl_sglang_fast.schedule.merge_tiles import MergeTile
 
@@ -21,7 +21,6 @@ RANK, LEFT, RIGHT, RIGHT_STRIDE, SCALE = range(plain.COLUMNS, plain.COLUMNS + 5)
 """They count elements. `RANK` is 0 in a row that only copies, and `SCALE` has the bits of a float32."""
 WIDTH = SCALE + 1
 
-_FLOATS = {name: DTYPE_CODES.index(dtype_named(name)) for name in CASTABLE}
 _MOST_FACTORS = 1 << 40
 
 
@@ -42,8 +41,8 @@ def make_row(
         *(1, written.rows, written.columns),
         *(0, read.row_stride * itemsize, read.column_stride * itemsize),
         *(0, written.row_stride, written.column_stride),
-        _FLOATS[tile.dtype],
-        *(code if DTYPE_CODES[code].is_floating_point else _FLOATS[MERGE_DTYPE] for code in casts),
+        FLOAT_CODES[tile.dtype],
+        *(code if DTYPE_CODES[code].is_floating_point else FLOAT_CODES[MERGE_DTYPE] for code in casts),
         product.rank,
         tile.left + (written.row - area.row) * product.rank,
         tile.right + written.column - area.column,
@@ -71,12 +70,10 @@ def factors_needed(table: Table) -> int:
 
 def load_table(data: bytes) -> Table:
     """Of rows that all merge."""
-    if len(data) % (WIDTH * 8):
-        raise SyncError(f"a merging table of {len(data)} bytes is not a whole number of rows")
-    table = np.frombuffer(data, dtype=np.int64).reshape(-1, WIDTH).copy()
+    table = plain.rows_in(data, WIDTH, "merging")
     plain.load_table(table[:, : plain.COLUMNS].tobytes())
     sane = (table >= 0).all() and (table[:, [LEFT, RIGHT]] < _MOST_FACTORS).all() and (table[:, COUNTS] == 1).all()
     sane = sane and table[:, RANK].all() and (table[:, [RANK, RIGHT_STRIDE]] < plain.MOST_ELEMENTS).all()
-    if not sane or not np.isin(table[:, DTYPES : DTYPES + 3], list(_FLOATS.values())).all():
+    if not sane or not np.isin(table[:, DTYPES : DTYPES + 3], list(FLOAT_CODES.values())).all():
         raise SyncError("a merging table holds a value that is out of range")
     return table

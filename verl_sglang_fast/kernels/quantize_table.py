@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from verl_sglang_fast.errors import SyncError
 from verl_sglang_fast.kernels import table as plain
-from verl_sglang_fast.kernels.table import COUNTS, DTYPE_CODES, DTYPES, TARGET, TARGET_STRIDES, Table
+from verl_sglang_fast.kernels.table import COUNTS, DTYPES, FLOAT_CODES, TARGET, TARGET_STRIDES, Table
 from verl_sglang_fast.layout.blocks import BLOCK, Rectangle, count_blocks
-from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_named
+from verl_sglang_fast.layout.dtypes import dtype_named
 from verl_sglang_fast.schedule.tiles import Tile
 
 MODE, FIRST_ROW, FIRST_COLUMN, ROWS, COLUMNS, FIRST_SCALE, SCALES_IN_A_ROW = range(plain.COLUMNS, plain.COLUMNS + 7)
@@ -21,8 +21,6 @@ WIDTH = SCALES_IN_A_ROW + 1
 
 COPY, QUANTIZE, QUANTIZE_SPLIT, MEASURE = range(4)
 """The modes. `MEASURE` only notes the blocks' maxima, and `QUANTIZE_SPLIT` takes them from those notes."""
-
-_FLOATS = {name: DTYPE_CODES.index(dtype_named(name)) for name in CASTABLE}
 
 
 def copy_row(row: list[int]) -> list[int]:
@@ -55,7 +53,7 @@ def make_row(mode: int, tile: Tile, source: int, target: int, written: Rectangle
         *(1, rows, columns),
         *(0, area.row_stride * itemsize, area.column_stride * itemsize),
         *(0, written.row_stride, written.column_stride),
-        *(_FLOATS[name] for name in tile.dtypes),
+        *(FLOAT_CODES[name] for name in tile.dtypes),
         *(mode, written.row % BLOCK, written.column % BLOCK, written.rows, written.columns),
         *(tile.first_scale + top * across + left, across),
     ]
@@ -82,15 +80,13 @@ def writes_of(table: Table) -> Table:
 
 def load_table(data: bytes) -> Table:
     """Of rows that all have the mode `QUANTIZE`."""
-    if len(data) % (WIDTH * 8):
-        raise SyncError(f"a quantizing table of {len(data)} bytes is not a whole number of rows")
-    table = np.frombuffer(data, dtype=np.int64).reshape(-1, WIDTH).copy()
+    table = plain.rows_in(data, WIDTH, "quantizing")
     reads = table[:, : plain.COLUMNS].copy()
     reads[:, TARGET : TARGET + 2] = 0
     reads[:, TARGET_STRIDES : TARGET_STRIDES + 3] = 8
     for side in (reads, writes_of(table)):
         plain.load_table(side.tobytes())
     sane = (table >= 0).all() and (table[:, MODE:] < plain.MOST_ELEMENTS).all() and (table[:, MODE] == QUANTIZE).all()
-    if not sane or not np.isin(table[:, DTYPES : DTYPES + 3], list(_FLOATS.values())).all():
+    if not sane or not np.isin(table[:, DTYPES : DTYPES + 3], list(FLOAT_CODES.values())).all():
         raise SyncError("a quantizing table holds a value that is out of range")
     return table

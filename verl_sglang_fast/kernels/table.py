@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from verl_sglang_fast.errors import SyncError
-from verl_sglang_fast.layout.dtypes import dtype_named
+from verl_sglang_fast.layout.dtypes import CASTABLE, dtype_named
 from verl_sglang_fast.layout.moves import Move, take
 from verl_sglang_fast.schedule.planner import Copy
 
@@ -22,7 +22,8 @@ COLUMNS = 16
 
 DTYPE_CODES = (torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.bfloat16, torch.float16)
 """What the DTYPES columns index. A copy with no cast goes as integers, so that every bit survives."""
-_ITEMSIZES = np.array([dtype.itemsize for dtype in DTYPE_CODES])
+ITEMSIZES = np.array([dtype.itemsize for dtype in DTYPE_CODES])
+FLOAT_CODES = {name: DTYPE_CODES.index(dtype_named(name)) for name in CASTABLE}
 MOST_ELEMENTS = 1 << 30
 """In one row, so that the kernel can count in 32 bits."""
 _MOST_TENSORS = 1 << 24
@@ -66,10 +67,14 @@ def block_table(
     return table
 
 
+def rows_in(data: bytes, width: int, kind: str) -> Table:
+    if len(data) % (width * 8):
+        raise SyncError(f"a {kind} table of {len(data)} bytes is not a whole number of rows")
+    return np.frombuffer(data, dtype=np.int64).reshape(-1, width).copy()
+
+
 def load_table(data: bytes) -> Table:
-    if len(data) % (COLUMNS * 8):
-        raise SyncError(f"a copy table of {len(data)} bytes is not a whole number of rows")
-    table = np.frombuffer(data, dtype=np.int64).reshape(-1, COLUMNS).copy()
+    table = rows_in(data, COLUMNS, "copy")
     if (table < 0).any() or (table[:, DTYPES:] >= len(DTYPE_CODES)).any() or not _is_sane(table):
         raise SyncError("a copy table holds a value that is out of range")
     return table
@@ -84,7 +89,7 @@ def _is_sane(table: Table) -> bool:
         offsets = table[:, side + 1]
         steps = table[:, strides : strides + 3]
         sane &= (table[:, side] < _MOST_TENSORS) & (offsets + (counts * steps).sum(axis=1) < _MOST_BYTES)
-        sane &= (offsets | np.bitwise_or.reduce(steps, axis=1)) % _ITEMSIZES[table[:, dtype]] == 0
+        sane &= (offsets | np.bitwise_or.reduce(steps, axis=1)) % ITEMSIZES[table[:, dtype]] == 0
     return bool(sane.all())
 
 
@@ -94,14 +99,14 @@ def element_counts(table: Table) -> NDArray[np.int64]:
 
 def source_bytes(table: Table) -> NDArray[np.int64]:
     """What each row reads."""
-    return element_counts(table) * _ITEMSIZES[table[:, DTYPES]]
+    return element_counts(table) * ITEMSIZES[table[:, DTYPES]]
 
 
 def span_bytes(table: Table, side: int) -> NDArray[np.int64]:
     """From each row's first byte on one side (SOURCE or TARGET) to the end of its last element there."""
     strides, dtype = (SOURCE_STRIDES, DTYPES) if side == SOURCE else (TARGET_STRIDES, DTYPES + 2)
     last = ((table[:, COUNTS : COUNTS + 3] - 1) * table[:, strides : strides + 3]).sum(axis=1)
-    return last + _ITEMSIZES[table[:, dtype]]
+    return last + ITEMSIZES[table[:, dtype]]
 
 
 def reach(table: Table, side: int) -> NDArray[np.int64]:

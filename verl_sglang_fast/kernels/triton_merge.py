@@ -85,7 +85,7 @@ def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
 
 def _in_words(table: Table) -> Table:
     """Whether each row reads and writes along memory, in runs that start and end at multiples of 16."""
-    itemsizes = np.array([dtype.itemsize for dtype in DTYPE_CODES])[table[:, [plain.DTYPES, plain.DTYPES + 2]]]
+    itemsizes = plain.ITEMSIZES[table[:, [plain.DTYPES, plain.DTYPES + 2]]]
     along = (table[:, [plain.SOURCE_STRIDES + 2, plain.TARGET_STRIDES + 2]] == itemsizes).all(axis=1)
     starts = plain.SOURCE_OFFSET, plain.TARGET_OFFSET, plain.SOURCE_STRIDES + 1, plain.TARGET_STRIDES + 1
     found: Table = along & (table[:, [*starts, plain.COUNTS + 2, wide.RIGHT, wide.RIGHT_STRIDE]] % 16 == 0).all(axis=1)

@@ -83,7 +83,7 @@ def prepare_launches(table: Table, device: torch.device) -> list[Launch]:
 
 def _in_words(table: Table) -> Table:
     """Whether each row reads and writes along memory, in runs that start and end at multiples of 16."""
-    itemsizes = np.array([dtype.itemsize for dtype in DTYPE_CODES])[table[:, plain.DTYPES]]
+    itemsizes = plain.ITEMSIZES[table[:, plain.DTYPES]]
     along = (table[:, plain.SOURCE_STRIDES + 2] == itemsizes) & (table[:, plain.TARGET_STRIDES + 2] == 1)
     starts = plain.SOURCE_OFFSET, plain.TARGET_OFFSET, plain.SOURCE_STRIDES + 1, plain.TARGET_STRIDES + 1
     ends = plain.COUNTS + 2, wide.FIRST_COLUMN, wide.COLUMNS

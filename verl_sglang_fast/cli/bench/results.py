@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from msgspec import Struct, field
 
 from verl_sglang_fast.cli.text_table import text_table
@@ -71,22 +73,25 @@ class StockResults(Struct):
         return _contenders_text(self.model, self)
 
 
-class Fp8Results(StockResults):
+class _ComputingResults(StockResults):
+    """Of syncs that compute as they copy."""
+
+    subject: ClassVar[str]
+
     def wrong(self) -> list[str]:
         return _ours_that_are_wrong(self.contenders)
 
     def as_text(self) -> str:
-        model = f"{self.model} into an FP8 engine, beside plain copies of its bf16 bytes"
+        model = f"{self.model} {self.subject}"
         return "\n\n".join([_contenders_text(model, self), text_table(_ratios(self.contenders))])
 
 
-class MergedResults(StockResults):
-    def wrong(self) -> list[str]:
-        return _ours_that_are_wrong(self.contenders)
+class Fp8Results(_ComputingResults):
+    subject = "into an FP8 engine, beside plain copies of its bf16 bytes"
 
-    def as_text(self) -> str:
-        model = f"{self.model} with LoRA merged into all linear layers"
-        return "\n\n".join([_contenders_text(model, self), text_table(_ratios(self.contenders))])
+
+class MergedResults(_ComputingResults):
+    subject = "with LoRA merged into all linear layers"
 
 
 def _ours_that_are_wrong(contenders: dict[str, Contender]) -> list[str]:
