@@ -18,6 +18,7 @@ from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import Replica
 from verl_sglang_fast.glue.verl09.rollout.fp8 import VerlsQuantizer
 from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
+from verl_sglang_fast.offload.read_ahead import read_ahead
 from verl_sglang_fast.transport import exchange_group
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 
@@ -101,7 +102,14 @@ class _Sending(Worker):
 
 
 class MegatronRank(_Sending, stepping_ranks.MegatronRank):
-    pass
+    def attach(self):
+        super().attach()
+        if self.engine.store:
+            self.engine.store.reads_ahead = True
+
+    def bytes_read_ahead(self):
+        arrived = read_ahead(self.device)._arrived
+        return 0 if arrived is None else arrived.nbytes
 
 
 class FsdpRank(_Sending, stepping_ranks.FsdpRank):

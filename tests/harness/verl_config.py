@@ -38,6 +38,7 @@ from verl_sglang_fast.glue.verl.names import ROLLOUT
 from verl_sglang_fast.glue.verl.server_arguments import unquantized_arguments
 from verl_sglang_fast.glue.verl09.fixes.tokenizer import use_the_models_own_tokenizer
 from verl_sglang_fast.glue.verl09.preflight.edits import CommandLine
+from verl_sglang_fast.glue.verl09.rollout.standalone import attach_trainer
 from verl_sglang_fast.log import logger
 from verl_sglang_fast.model_folder import read_config
 from verl_sglang_fast.options import Options
@@ -79,6 +80,15 @@ class VerlConfig:
         return replica.__name__, *(
             OmegaConf.select(job, f"{key}.{name}") for name in ("name", "gpu_memory_utilization")
         )
+
+    def reads_ahead(self, overrides):
+        """What a trainer's worker makes of the config that the driver has checked."""
+        job, _ = compose_job(CommandLine(None, overrides))
+        job.actor_rollout_ref.rollout.name = "sglang_fast"
+        validate_config(job, need_reference_policy(job), need_critic(job))
+        worker = mock.Mock(config=job.actor_rollout_ref)
+        attach_trainer(worker)
+        return worker.actor.engine.store.reads_ahead
 
     def teacher_request(self, overrides):
         job, _ = compose_job(CommandLine(None, overrides))

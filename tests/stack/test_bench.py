@@ -44,7 +44,8 @@ def test_bench_times_what_a_sync_costs_running_requests():
     results = msgspec.json.decode(bench.stdout, type=AsyncResults)
     print(results.as_text())
     assert results.exact and results.gap_s["continue"] < results.gap_s["verl"] / 2
-    assert [round(delta.changed, 3) for delta in results.deltas] == [0.006, 0.01, 0.02]
+    assert [round(delta.changed, 3) for delta in results.deltas] == [0.006, 0.01, 0.02, 0.02]
+    assert [delta.offloaded for delta in results.deltas] == [False, False, False, True] and results.deltas[-1].offload_s
     assert all(0 < delta.pause_s < delta.waiting_s for delta in results.deltas)
 
 

@@ -62,6 +62,31 @@ def test_after_each_delta_an_engine_is_as_after_a_fresh_load(checkpoints, tmp_pa
         assert job.trainers[0].call("warnings") == []
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_offloaded_trainer_has_its_last_copy_on_the_device_when_the_sync_begins(checkpoints, tmp_path, device):
+    with standalone(checkpoints("qwen3"), 1, megatron(offload=True), 1, Serve(), device) as job:
+        (trainer,) = job.trainers
+        job.connect(path="direct", bucket_mb=1 / 4)
+        whole = job.update()
+
+        def shares_read_ahead(trainings, scores=False):
+            shares = []
+            for _ in range(trainings):
+                trainer.call("step", 1)
+                if scores:
+                    trainer.call("save_next_forwards_weights", tmp_path)
+                shares.append(round(trainer.call("bytes_read_ahead") / whole.nbytes))
+            assert 0 < job.update().changed < 0.3 and job.wrong(tmp_path) == []
+            assert not trainer.call("bytes_read_ahead")
+            return shares
+
+        assert shares_read_ahead(1) == [1]
+        assert shares_read_ahead(1, scores=True) == [0]
+        assert shares_read_ahead(2) == [1, 0]
+        assert shares_read_ahead(2) == [0, 1]
+        assert trainer.call("warnings") == []
+
+
 @long
 @pytest.mark.parametrize("case", ["gemma2", "nemotron_h", "qwen3_next", "a draft"])
 def test_tensors_that_the_engine_computes_on_or_shares(tmp_path, case):

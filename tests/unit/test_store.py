@@ -17,6 +17,7 @@ from verl_sglang_fast.offload.meter import Meter, Peak
 from verl_sglang_fast.offload.mirror import Mirror
 from verl_sglang_fast.offload.offloader import Offloader, parts_to_offload
 from verl_sglang_fast.offload.packed import PackedTensors
+from verl_sglang_fast.offload.read_ahead import read_ahead
 from verl_sglang_fast.offload.store import ModelStore, ModelTensors, OptimizerState, Use
 from verl_sglang_fast.transport.rank_group import RankGroup
 
@@ -193,6 +194,27 @@ def test_the_optimizers_state_leaves_first_if_the_sync_turns_out_to_have_no_room
     toys["actor"].train()
     offloader.before_sync(RankGroup(1), 80 * GIB, 0)
     assert not on_device(toys) and not offloader.is_leaving
+
+
+@pytest.mark.parametrize("nbytes", [WEIGHTS // 2, 2 * WEIGHTS])
+@pytest.mark.parametrize("then", ["the sync", "another model's pass", "an engine", "another copy's sync"])
+def test_a_syncs_copy_arrives_in_the_gradients_memory_until_anything_else_needs_it(monkeypatch, nbytes, then):
+    toys, offloader = trainer(OffloadPlan())
+    toys["actor"].store.reads_ahead = True
+    ahead, host = read_ahead(CPU), torch.randint(255, (nbytes,), dtype=torch.uint8)
+    monkeypatch.setattr(ahead, "_copies", LateCopies())
+    ahead.want(host)
+    toys["critic"].train()
+    toys["actor"].train()
+    assert not on_device(toys)
+    if then == "another model's pass":
+        toys["ref"].score()
+    elif then == "an engine":
+        offloader.before_sync(RankGroup(1), 0, 0)
+    elif then == "another copy's sync":
+        host = host.clone()
+    assert ahead.take(host).equal(host[: WEIGHTS if then == "the sync" else 0])
+    assert not len(ahead.take(host))
 
 
 def test_what_is_kept_is_never_copied_and_has_no_host_memory():

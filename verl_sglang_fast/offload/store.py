@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from verl_sglang_fast.memory.job import GRADIENTS, OPTIMIZER, PARAMETERS
 from verl_sglang_fast.offload.allocation import allocate
 from verl_sglang_fast.offload.mirror import Offloadable
+from verl_sglang_fast.offload.read_ahead import read_ahead
 from verl_sglang_fast.offload.tripwire import Tripwire
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize_all_streams
 
@@ -65,13 +67,18 @@ class Overlaps:
 class ModelStore:
     """The trainer says when a part is needed and when it may go. `keep` and `set_overlaps` make exceptions to that."""
 
+    reads_ahead = False
+    """After training, a sync's `ReadAhead` may have the gradients' memory."""
+
     def __init__(self, tensors: ModelTensors, device: torch.device) -> None:
         self._tensors = tensors
         self._parameters = [*tensors.trained, tensors.frozen]
         self._optimizer = tensors.optimizer or OptimizerState([])
         self._device = device
         self._gradients = [(buffer, buffer.untyped_storage().nbytes()) for buffer in tensors.gradients]
-        self._scoring = self._overdue = False
+        self._use: Use | None = None
+        """That of the pass in progress."""
+        self._overdue = False
         self._kept: set[str] = set()
         self._overlaps = Overlaps()
         self._is_leaving = False
@@ -100,6 +107,7 @@ class ModelStore:
         return sum(part.device_bytes for part in self._parts(kind))
 
     def fetch_model(self, use: Use, gradients: bool, frozen: bool = True) -> None:
+        read_ahead(self._device).drop()
         parts = self._parameters if frozen else self._tensors.trained
         if self._may_be_away(PARAMETERS, use):
             _fetch(parts, will_change=self._tensors.trained if use is Use.TRAINING else ())
@@ -107,9 +115,9 @@ class ModelStore:
             if not buffer.untyped_storage().nbytes():
                 allocate(buffer.untyped_storage(), nbytes)
                 buffer.zero_()
-        self._scoring = use is Use.SCORING
+        self._use = use
         self._overdue = False
-        if self._scoring and self._overlaps.next_to_score:
+        if use is Use.SCORING and self._overlaps.next_to_score:
             self._overlaps.next_to_score.prefetch()
 
     def prefetch(self) -> None:
@@ -126,12 +134,14 @@ class ModelStore:
             part.notice_writes()
 
     def offload_model(self) -> None:
-        if self._scoring and self._overlaps.next_to_score:
+        use = self._use
+        self._use = None
+        if use is Use.SCORING and self._overlaps.next_to_score:
             self._overlaps.next_to_score.notice_writes()
-        self._overdue = self._scoring and self._overlaps.lingers
-        self._scoring = False
+        self._overdue = use is Use.SCORING and self._overlaps.lingers
         if not self._overdue:
-            self._offload([kind for kind in (GRADIENTS, PARAMETERS) if kind not in self._kept])
+            sync_follows = use is Use.TRAINING and self.reads_ahead and read_ahead(self._device).note_training()
+            self._offload([kind for kind in (GRADIENTS, PARAMETERS) if kind not in self._kept], sync_follows)
 
     def fetch_optimizer(self, use: Use) -> None:
         """For training it arrives behind the forward and backward passes, so call `finish` before the step."""
@@ -169,7 +179,8 @@ class ModelStore:
             release_cached_memory(self._device)
 
     def offload_overdue(self) -> None:
-        """Parameters may have stayed, or come early, for a pass that did not happen."""
+        """Before an engine wakes. Parameters may have stayed, or come early, for a pass that did not happen."""
+        read_ahead(self._device).drop()
         if self._overdue:
             self.offload_model()
 
@@ -196,22 +207,32 @@ class ModelStore:
     def _parts(self, kind: str) -> Sequence[Offloadable]:
         return {PARAMETERS: self._parameters, GRADIENTS: [], OPTIMIZER: self._optimizer.parts}[kind]
 
-    def _offload(self, kinds: list[str]) -> None:
+    def _offload(self, kinds: list[str], sync_follows: bool = False) -> None:
         if not any(map(self.device_bytes, kinds)):
             return
         synchronize_all_streams(self._device)
         for kind in kinds:
             for part in self._parts(kind):
                 part.start_offload()
-        if GRADIENTS in kinds and self.device_bytes(GRADIENTS):
-            release_cached_memory(self._device)  # training's activations go behind the copies
-        for buffer, _ in self._gradients if GRADIENTS in kinds else ():
-            buffer.untyped_storage().resize_(0)
-        self._tensors.free_workspaces()
-        for kind in kinds:
-            for part in self._parts(kind):
-                part.finish()
+        frees_gradients = GRADIENTS in kinds and self.device_bytes(GRADIENTS)
+        with self._reading_ahead() if sync_follows and frees_gradients and PARAMETERS in kinds else nullcontext():
+            if frees_gradients:
+                release_cached_memory(self._device)  # training's activations go behind the copies
+                self._free_gradients()
+            self._tensors.free_workspaces()
+            for kind in kinds:
+                for part in self._parts(kind):
+                    part.finish()
         release_cached_memory(self._device)
+
+    def _reading_ahead(self) -> AbstractContextManager[None]:
+        """It takes the place of one buffer in PyTorch's cache, so the device holds no more than it did in training."""
+        self._free_gradients()
+        return read_ahead(self._device).arriving(max(nbytes for _, nbytes in self._gradients))
+
+    def _free_gradients(self) -> None:
+        for buffer, _ in self._gradients:
+            buffer.untyped_storage().resize_(0)
 
 
 def _fetch(parts: Sequence[Offloadable], will_change: Sequence[Offloadable] = ()) -> None:

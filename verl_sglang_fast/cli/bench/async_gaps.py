@@ -80,32 +80,40 @@ class _Load:
                 task.result()
 
 
-async def _time_delta(job: AsyncJob, share: float) -> Delta:
+async def _time_delta(job: AsyncJob, share: float, offloaded: bool) -> Delta:
     """While the engine is idle. Here it shares its GPU with the trainer, whose kernels would wait for its passes."""
     waits = []
     pauses = []
+    offloads = []
     for _ in range(_RUNS):
-        await job.trainer.change.remote(share)
+        offloads.append(await job.trainer.change.remote(share))
         await job.trainer.take_network_s.remote()
         await job.server.take_longest_pause()
         started = time.perf_counter()
         report = await job.update()
         waits.append(time.perf_counter() - started - await job.trainer.take_network_s.remote())
         pauses.append(await job.server.take_longest_pause())
-    delta = Delta(report.changed or 1.0, report.nbytes, median(waits), median(pauses))
+    offload_s = median(offloads) if all(offloads) else None
+    delta = Delta(report.changed or 1.0, report.nbytes, median(waits), median(pauses), offloaded, offload_s)
     report_progress(f"{share:.1%}: a wait of {seconds_text(delta.waiting_s)}, a pause of {seconds_text(delta.pause_s)}")
     return delta
+
+
+async def _equals_a_whole_sync(job: AsyncJob) -> bool:
+    by_deltas = await job.digests()
+    await job.sync_whole()
+    return by_deltas == await job.digests()
 
 
 async def measure(name: str, model_bytes: int, device: torch.device) -> AsyncResults:
     on_gpu = device.type == "cuda"
     requests, tokens, new_tokens = (96, 6000, 2000) if on_gpu else (8, 200, 300)
-    offloads = on_gpu and 2 * model_bytes + _BESIDE_THE_WEIGHTS > torch.cuda.get_device_properties().total_memory
+    has_room = not on_gpu or 3 * model_bytes + _BESIDE_THE_WEIGHTS <= torch.cuda.get_device_properties().total_memory
     report_progress("Starting the trainer and SGLang")
     job = AsyncJob(Path("model").resolve(), device)
     await job.start(
         Options(sleep="keep", in_flight="continue", staging_mb=wanted_staging(model_bytes) // MIB),
-        offloads,
+        has_room,
         mem_fraction_static=0.97,  # only a ceiling: the token count sizes the KV cache
         max_total_tokens=requests * (tokens + new_tokens + 16),
         max_running_requests=requests,
@@ -118,7 +126,7 @@ async def measure(name: str, model_bytes: int, device: torch.device) -> AsyncRes
         raise SyncError("this machine has no room for deltas, and the lines above say why. Pass a smaller --model.")
     one_pass_s = await job.trainer.one_pass_s.remote()
     report_progress(f"One pass from the host: {seconds_text(one_pass_s)}")
-    deltas = [await _time_delta(job, share) for share in (*_SMALLER_SHARES, _SHARE)]
+    deltas = [await _time_delta(job, share, not has_room) for share in (*_SMALLER_SHARES, _SHARE)]
 
     async def update() -> None:
         reports.append(await job.update())
@@ -146,8 +154,12 @@ async def measure(name: str, model_bytes: int, device: torch.device) -> AsyncRes
             report_progress(f"Run {number + 1} of {_RUNS}, {way}: {seconds_text(runs[way][-1])}")
     load.stop()
     await job.replica.abort_all_requests()
-    by_deltas = await job.digests()
-    await job.sync_whole()
+    if has_room:
+        await job.offload_trainer()
+    exact = await _equals_a_whole_sync(job)
+    if has_room:
+        deltas.append(await _time_delta(job, _SHARE, offloaded=True))
+        exact &= await _equals_a_whole_sync(job)
     return AsyncResults(
         device=card_name(device),
         model=name,
@@ -157,9 +169,8 @@ async def measure(name: str, model_bytes: int, device: torch.device) -> AsyncRes
         gap_runs_s=runs,
         whole_bytes=whole.nbytes,
         deltas=deltas,
-        offloaded=offloads,
         one_pass_s=one_pass_s,
-        exact=by_deltas == await job.digests() and all(report.changed is not None for report in reports),
+        exact=exact and all(report.changed is not None for report in reports),
     )
 
 

@@ -55,9 +55,9 @@ class AsyncJob:
         self._device = device
         self.version = 0
 
-    async def start(self, options: Options, offloads: bool, **engine_arguments: Any) -> None:
+    async def start(self, options: Options, has_room: bool, **engine_arguments: Any) -> None:
         self.trainer, self.rollout = await asyncio.gather(
-            in_a_child(TrainerRank, self._model, self._device, offloads), in_a_child(RolloutRank)
+            in_a_child(TrainerRank, self._model, self._device, has_room), in_a_child(RolloutRank)
         )
         arguments = {**sglang_arguments(self._device.type), "custom_weight_loader": [PROBE], **engine_arguments}
         config = RolloutConfig(
@@ -99,6 +99,11 @@ class AsyncJob:
         await self.server.set_global_steps(self.version)
         await self.replica.resume_generation()
         await asyncio.gather(*(rank.execute_checkpoint_engine.remote("remember") for rank in ranks))
+
+    async def offload_trainer(self) -> None:
+        """The next sync must be a whole one."""
+        await self.trainer.offload.remote()
+        await self._join()
 
     async def digests(self) -> dict[str, bytes]:
         """Of the engine's tensors. It waits for the running requests."""

@@ -59,23 +59,22 @@ class RolloutRank(_Rank):
 
 
 class TrainerRank(_Rank):
-    def __init__(self, model: Path, device: torch.device, offloads: bool) -> None:
+    def __init__(self, model: Path, device: torch.device, has_room: bool) -> None:
+        """Without room on the device for its weights and gradients, it lives on the host."""
         from verl_sglang_fast.cli.bench.trainer import MegatronModel
 
         super().__init__("trainer", is_master=True)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         self._device = device
-        self._model = megatron = MegatronModel(model, device)
+        self._model = megatron = MegatronModel(model, device, has_gradients=has_room)
         self._nbytes = megatron.flat.nbytes
         self._forever = ExitStack()
         self._trainer = Trainer(megatron.models, megatron.export)
-        self._words = megatron.flat.view(torch.int16)
-        if offloads:
-            del self._words
-            self._trainer = self._forever.enter_context(megatron.offloaded())
-            self._words = megatron.flat.cpu_data.view(torch.int16)  # type: ignore[attr-defined]
-            release_cached_memory(device)
+        self._has_room = has_room
+        self._is_offloaded = False
+        if not has_room:
+            self.offload()
         self._generator = torch.Generator(device).manual_seed(0)
         self._network_s: list[float] = []
         self._forever.enter_context(replaced(Routes, "carry", _timing(Routes.carry, self._network_s, device)))
@@ -85,9 +84,25 @@ class TrainerRank(_Rank):
     def sync_whole(self) -> None:
         self.checkpoint_engine.sync(self._trainer.export())
 
-    def change(self, share: float) -> None:
-        """Flip the last bit of about that share of the weights, at random places."""
-        for words in self._words.split(_WORDS_AT_ONCE):
+    def offload(self) -> None:
+        """From now on, after each change. The ranks must join again before the next sync."""
+        self._trainer = self._forever.enter_context(self._model.offloaded())
+        self._is_offloaded = True
+
+    def change(self, share: float) -> float | None:
+        """In place of training. Returns the seconds of the offload that follows, if there is one."""
+        flat: Any = self._model.flat
+        if not (self._has_room and self._is_offloaded):
+            self._flip(flat.cpu_data if self._is_offloaded else flat, share)
+            return None
+        with self._model.training():
+            self._flip(flat, share)
+            started = time.perf_counter()
+        return time.perf_counter() - started
+
+    def _flip(self, weights: torch.Tensor, share: float) -> None:
+        """The last bit of about that share of them, at random places."""
+        for words in weights.view(torch.int16).split(_WORDS_AT_ONCE):
             count = round(share * len(words))
             places = torch.randint(len(words), (count,), generator=self._generator, device=self._device)
             changed = words.to(self._device)

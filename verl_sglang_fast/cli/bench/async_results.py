@@ -22,6 +22,9 @@ class Delta(Struct):
     """The driver's whole update, without the network."""
     pause_s: float
     """`sglang_fast/pause_s` of an idle engine."""
+    offloaded: bool
+    offload_s: float | None
+    """Of the parameters after training, behind which their last copy comes to the device."""
 
 
 class AsyncResults(Struct):
@@ -34,7 +37,6 @@ class AsyncResults(Struct):
     gap_runs_s: dict[str, list[float]]
     whole_bytes: int
     deltas: list[Delta]
-    offloaded: bool
     one_pass_s: float
     """Of the trainer's bytes, from the host to the device."""
     exact: bool
@@ -48,18 +50,19 @@ class AsyncResults(Struct):
         for key, name in _NAMES.items():
             above = self.gap_s[key] - self.gap_s["no_sync"]
             gaps.append([name, seconds_text(self.gap_s[key]), seconds_text(above) if above > 0 else "-"])
-        sizes = [["changed", "bytes", "of a whole sync", "pause", "the trainer waits", "passes"]]
+        sizes = [["trainer", "changed", "bytes", "of a whole sync", "pause", "it waits", "passes", "its offload"]]
         for delta in self.deltas:
             size = f"{delta.changed:.2%}", f"{delta.nbytes:,}", f"{delta.nbytes / self.whole_bytes:.2%}"
             times = seconds_text(delta.pause_s), seconds_text(delta.waiting_s)
-            sizes.append([*size, *times, f"{delta.waiting_s / self.one_pass_s:.2f}"])
-        trainer = "offloaded" if self.offloaded else "resident"
+            trainer = "offloaded" if delta.offloaded else "resident"
+            offload = seconds_text(delta.offload_s) if delta.offload_s else "-"
+            sizes.append([trainer, *size, *times, f"{delta.waiting_s / self.one_pass_s:.2f}", offload])
         return "\n\n".join(
             [
                 f"{self.model} on {self.device}, with {self.requests} requests of {self.tokens:,} tokens. Medians.",
                 text_table(gaps),
                 text_table(sizes),
-                f"The trainer is {trainer}, and its wait leaves out the network. One pass of its bytes from the host "
+                "The trainer's wait leaves out the network. One pass of its bytes from the host "
                 f"takes {seconds_text(self.one_pass_s)} (computed).",
             ]
         )
