@@ -35,15 +35,20 @@ def separate(backend):
     )
 
 
+def fsdp2():
+    """Without the kernels that the portable stack lacks."""
+    model = "actor_rollout_ref.model"
+    return (
+        f"{ACTOR}.strategy=fsdp2",
+        *(f"{ACTOR}.use_torch_compile=False", f"{ACTOR}.fsdp_config.use_torch_compile=False"),
+        *(f"{model}.use_remove_padding=False", f"+{model}.override_config.attn_implementation=sdpa"),
+    )
+
+
 def fsdp2_with_an_adapter(device):
     model = "actor_rollout_ref.model"
     return (
-        *(
-            f"{ACTOR}.strategy=fsdp2",
-            f"{ACTOR}.use_torch_compile=False",
-            f"{ACTOR}.fsdp_config.use_torch_compile=False",
-        ),
-        *(f"{model}.use_remove_padding=False", f"+{model}.override_config.attn_implementation=sdpa"),
+        *fsdp2(),
         *(f"{model}.lora_rank=16", f"{model}.lora_alpha=64", f"{model}.target_modules=[o_proj,down_proj]"),
         f"+{ROLLOUT}.engine_kwargs.sglang.lora_backend={'triton' if device == 'cuda' else 'torch_native'}",
         f"{ROLLOUT}.load_format=dummy",

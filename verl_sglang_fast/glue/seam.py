@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -134,7 +135,19 @@ def argument_of(name: str, function: Function, args: tuple[object, ...], kwargs:
 
 @functools.cache
 def _first_defined(locations: tuple[str, ...]) -> str | None:
-    return next((text for text in locations if is_defined(Location.parse(text))), None)
+    for text in locations:
+        location = Location.parse(text)
+        if _is_loaded(location) or is_defined(location):
+            return text
+    return None
+
+
+def _is_loaded(location: Location) -> bool:
+    """To read a module's source instead takes milliseconds, which a first save or sync would wait for."""
+    found: object = sys.modules.get(location.module)
+    for name in location.names:
+        found = None if found is None else inspect.getattr_static(found, name, None)
+    return found is not None and location.parameter is None
 
 
 def _wrap_if_present(names: tuple[str, ...], wrapper: Function, module: object) -> None:
