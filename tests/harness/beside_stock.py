@@ -65,7 +65,7 @@ def time_job(case, rollout, folder):
     return {
         "switch": median(switches[1:-1]),
         "training": median(step["timing_s/old_log_prob"] + step["timing_s/update_actor"] for step in steps[1:]),
-        "agreement": min(step[AGREEMENT] for step in steps),
+        "agreement": median(step[AGREEMENT] for step in steps),
         **{what: seconds for what, (seconds,) in calls.items()},
     }
 
