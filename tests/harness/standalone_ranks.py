@@ -1,6 +1,7 @@
 """The workers of a job whose engines have GPUs of their own. Each holds a real checkpoint engine, and no Ray."""
 
 import asyncio
+import gc
 import os
 import pickle
 import sys
@@ -19,6 +20,7 @@ from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import Replica
 from verl_sglang_fast.glue.verl09.rollout.fp8 import VerlsQuantizer
 from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
 from verl_sglang_fast.offload.read_ahead import read_ahead
+from verl_sglang_fast.sender.deltas.last_sent import LastSent
 from verl_sglang_fast.transport import exchange_group
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup
 
@@ -57,6 +59,9 @@ class Worker:
 
     def stage(self):
         return self.execute("stage", None).name
+
+    def copies_on_the_host(self):
+        return sum(type(each) is LastSent for each in gc.get_objects())
 
     def report(self):
         return self.checkpoint_engine.report

@@ -117,6 +117,7 @@ def test_what_a_delta_cannot_do_is_done_by_a_whole_sync(checkpoints, tmp_path):
         job.join(0)
         assert are_deltas(2) == [False, True]
         job.join()  # a new replica
+        assert call_all(job.trainers, "copies_on_the_host") == [1]
         assert are_deltas(2) == [False, True]
 
         job.engines[3].call("flip_a_bit", head)
