@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-SHARD_BYTES = 5 * 10**9
+SHARD_BYTES = 2 * 10**9
 
 
 class Header(NamedTuple):
@@ -43,26 +44,21 @@ def read_weights(folder: Path, names: Collection[str]) -> Iterator[tuple[str, Te
 
 
 def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> list[str]:
-    """One shard at a time, in place of any that the folder has. Returns the tensors' names."""
+    """In place of any that the folder has. One shard is written while the next is gathered. Returns the names."""
     folder.mkdir(parents=True, exist_ok=True)
     parts: list[tuple[Path, list[str]]] = []
-    shard: dict[str, Tensor] = {}
-    shard_bytes = total_bytes = 0
-
-    def flush() -> None:
-        path = folder / f"shard-{len(parts)}.part"
-        save_file(shard, path, {"format": "pt"})
-        parts.append((path, list(shard)))
-        shard.clear()
-
-    for name, tensor in weights:
-        if shard and shard_bytes + tensor.nbytes > SHARD_BYTES:
-            flush()
-            shard_bytes = 0
-        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()  # safetensors refuses tied tensors
-        shard_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
-    flush()
+    total_bytes = 0
+    with ThreadPoolExecutor(1, "sglang_fast_save") as writer:
+        writing: Future[None] | None = None
+        for shard in _shards_on_host(weights):
+            if writing is not None:
+                writing.result()
+            path = folder / f"shard-{len(parts)}.part"
+            writing = writer.submit(save_file, shard, path, {"format": "pt"})
+            parts.append((path, list(shard)))
+            total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        assert writing is not None
+        writing.result()
 
     for stale in folder.glob("model*.safetensors"):  # of an earlier save of this step, which loaders would mix in
         stale.unlink()
@@ -73,3 +69,17 @@ def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> list[s
         files.update(dict.fromkeys(names, final))
     (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2))
     return list(files)
+
+
+def _shards_on_host(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """At least one."""
+    shard: dict[str, Tensor] = {}
+    shard_bytes = 0
+    for name, tensor in weights:
+        if shard and shard_bytes + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard = {}
+            shard_bytes = 0
+        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()  # safetensors refuses tied tensors
+        shard_bytes += tensor.nbytes
+    yield shard

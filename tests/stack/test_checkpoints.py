@@ -13,8 +13,10 @@ from harness.feature_models import rewrite
 from harness.processes import RemoteError, call_all, started
 from harness.releases import overlay
 from harness.trainers import trainer_ranks
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM
 
+from verl_sglang_fast import weight_files
 from verl_sglang_fast.cli.plan.checkpoint_size import checkpoint_bytes
 from verl_sglang_fast.cli.plan.compose import compose_job
 from verl_sglang_fast.errors import CheckpointError
@@ -178,6 +180,17 @@ def test_a_model_with_modelopts_quantizers_is_saved_by_the_bridge_and_checked(ch
         with pytest.raises(RemoteError, match=r"lacks model.*o_proj.* not marked as complete"):
             rank.call("save_only_the_last", tmp_path / "faulty", ["model"], "leave_out_a_tensor")
     torch.testing.assert_close(loaded(tmp_path / "whole/model/huggingface"), loaded(source), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("failing", range(3))
+def test_a_shard_that_cannot_be_written_raises_and_replaces_no_older_file(tmp_path, monkeypatch, failing):
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 16)
+    older = {name: torch.rand(4) for name in "abc"}
+    write_weights(older.items(), tmp_path)
+    (tmp_path / f"shard-{failing}.part").mkdir()
+    with pytest.raises(SafetensorError):
+        write_weights([(name, torch.zeros(4)) for name in older], tmp_path)
+    torch.testing.assert_close(dict(weight_files.read_weights(tmp_path, older)), older, rtol=0, atol=0)
 
 
 def test_a_save_that_lacks_a_tensor_or_a_files_end_raises(tmp_path):
