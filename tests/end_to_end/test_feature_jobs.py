@@ -116,19 +116,16 @@ def test_merged_lora_reaches_an_engine_on_a_gpu_of_its_own_by_deltas(checkpoints
 
 
 @pytest.mark.skipif(default_device() == "cuda", reason="it needs two GPUs, or none")
-def test_an_offloaded_trainer_reads_ahead_for_its_deltas(checkpoints, tmp_path, monkeypatch):
+def test_an_offloaded_actor_stays_on_the_device_for_its_deltas(checkpoints, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
-    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "harness.read_ahead_probe")
+    monkeypatch.setenv("VERL_USE_EXTERNAL_MODULES", "harness.sync_probe")
     monkeypatch.setenv("RAY_DEDUP_LOGS", "0")
     apart = *separate("nccl"), *job.own_ray(2), f"{ACTOR}.optim.lr=1e-6"
     reference = f"{ACTOR}.use_kl_loss=True", "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=32"
     log = tmp_path / "log"
     steps = run(checkpoints("qwen3", num_hidden_layers=2)[0], log, *OFFLOADED, *apart, *reference, path="direct")
     assert all(step["sglang_fast/delta"] for step in steps)
-    shares = [
-        int(arrived) / int(whole) for arrived, whole in re.findall(r"read ahead: (\d+) of (\d+)", log.read_text())
-    ]
-    assert shares == [0, 1, 1, 1]
+    assert re.findall("on the device: (.*)", log.read_text()) == 2 * ["False, then False"] + 2 * ["True, then False"]
 
 
 @torch.no_grad()

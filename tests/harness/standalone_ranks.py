@@ -19,7 +19,7 @@ from verl_sglang_fast.errors import NotDirect
 from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import Replica
 from verl_sglang_fast.glue.verl09.rollout.fp8 import VerlsQuantizer
 from verl_sglang_fast.glue.verl09.trainer.engine import trainer_of
-from verl_sglang_fast.offload.read_ahead import read_ahead
+from verl_sglang_fast.memory.job import PARAMETERS
 from verl_sglang_fast.sender.deltas.last_sent import LastSent
 from verl_sglang_fast.transport import exchange_group
 from verl_sglang_fast.transport.exchange_group import ExchangeGroup
@@ -110,11 +110,11 @@ class MegatronRank(_Sending, stepping_ranks.MegatronRank):
     def attach(self):
         super().attach()
         if self.engine.store:
-            self.engine.store.reads_ahead = True
+            self.engine.store.waits_for_syncs = True
+            self.checkpoint_engine.after_sync = self.engine.store.after_sync
 
-    def bytes_read_ahead(self):
-        arrived = read_ahead(self.device)._arrived
-        return 0 if arrived is None else arrived.nbytes
+    def is_on_the_device(self):
+        return bool(self.engine.store.device_bytes(PARAMETERS))
 
 
 class FsdpRank(_Sending, stepping_ranks.FsdpRank):

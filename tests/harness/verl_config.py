@@ -81,14 +81,14 @@ class VerlConfig:
             OmegaConf.select(job, f"{key}.{name}") for name in ("name", "gpu_memory_utilization")
         )
 
-    def reads_ahead(self, overrides):
+    def waits_for_syncs(self, overrides):
         """What a trainer's worker makes of the config that the driver has checked."""
         job, _ = compose_job(CommandLine(None, overrides))
         job.actor_rollout_ref.rollout.name = "sglang_fast"
         validate_config(job, need_reference_policy(job), need_critic(job))
         worker = mock.Mock(config=job.actor_rollout_ref)
         attach_trainer(worker)
-        return worker.actor.engine.store.reads_ahead
+        return worker.actor.engine.store.waits_for_syncs
 
     def teacher_request(self, overrides):
         job, _ = compose_job(CommandLine(None, overrides))

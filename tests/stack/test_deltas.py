@@ -63,27 +63,28 @@ def test_after_each_delta_an_engine_is_as_after_a_fresh_load(checkpoints, tmp_pa
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_an_offloaded_trainer_has_its_last_copy_on_the_device_when_the_sync_begins(checkpoints, tmp_path, device):
+def test_offloaded_parameters_stay_on_the_device_for_the_sync_that_follows(checkpoints, tmp_path, device):
     with standalone(checkpoints("qwen3"), 1, megatron(offload=True), 1, Serve(), device) as job:
         (trainer,) = job.trainers
         job.connect(path="direct", bucket_mb=1 / 4)
-        whole = job.update()
+        job.update()
 
-        def shares_read_ahead(trainings, scores=False):
-            shares = []
+        def stays_after(trainings, new_group=False):
+            stays = []
             for _ in range(trainings):
                 trainer.call("step", 1)
-                if scores:
-                    trainer.call("save_next_forwards_weights", tmp_path)
-                shares.append(round(trainer.call("bytes_read_ahead") / whole.nbytes))
-            assert 0 < job.update().changed < 0.3 and job.wrong(tmp_path) == []
-            assert not trainer.call("bytes_read_ahead")
-            return shares
+                stays.append(trainer.call("is_on_the_device"))
+            if new_group:  # it then traces and proves on the device, and may later read from the host
+                job.join()
+            assert (job.update().changed is None) == new_group
+            assert not trainer.call("is_on_the_device") and job.wrong(tmp_path) == []
+            return stays
 
-        assert shares_read_ahead(1) == [1]
-        assert shares_read_ahead(1, scores=True) == [0]
-        assert shares_read_ahead(2) == [1, 0]
-        assert shares_read_ahead(2) == [0, 1]
+        assert stays_after(1) == [False]
+        assert stays_after(1) == [True]
+        assert stays_after(1, new_group=True) == [True]
+        assert stays_after(2) == [True, False]
+        assert stays_after(2) == [False, True]
         assert trainer.call("warnings") == []
 
 

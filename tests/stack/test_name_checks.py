@@ -61,9 +61,9 @@ def test_each_trainer_checks_once_before_ray_starts(verl, module):
     assert "Did you mean bucket_mb?" in verl.call("up_to_ray", module, [*JOB, f"{OURS}.bucket=1"])
 
 
-def test_a_trainer_reads_ahead_for_a_delta_unless_a_reward_model_may_need_its_gpu(verl):
-    assert verl.call("reads_ahead", [*JOB, DELTA]) is True
-    assert verl.call("reads_ahead", [*JOB, DELTA, *REWARD_MODEL]) is False
+def test_parameters_wait_for_a_sync_unless_a_reward_model_may_need_their_gpu(verl):
+    assert verl.call("waits_for_syncs", [*JOB, DELTA]) is True
+    assert verl.call("waits_for_syncs", [*JOB, DELTA, *REWARD_MODEL]) is False
 
 
 def test_a_job_that_only_generates_is_handed_over(verl):

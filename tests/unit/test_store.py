@@ -17,8 +17,7 @@ from verl_sglang_fast.offload.meter import Meter, Peak
 from verl_sglang_fast.offload.mirror import Mirror
 from verl_sglang_fast.offload.offloader import Offloader, parts_to_offload
 from verl_sglang_fast.offload.packed import PackedTensors
-from verl_sglang_fast.offload.read_ahead import read_ahead
-from verl_sglang_fast.offload.store import ModelStore, ModelTensors, OptimizerState, Use
+from verl_sglang_fast.offload.store import ModelStore, ModelTensors, OptimizerState, Use, make_room_for
 from verl_sglang_fast.transport.rank_group import RankGroup
 
 CPU = torch.device("cpu")
@@ -131,7 +130,8 @@ def test_any_order_of_passes_under_any_plan_sees_the_right_values(seed):
     kept = frozenset(part for part in KEEPING_ORDER if draw.random() < 0.3)
     late = frozenset(draw.sample(["actor", "critic"], draw.randrange(3)))
     toys, offloader = trainer(OffloadPlan(kept, draw.random() < 0.7, late))
-    passes = [offloader.after_sleep, *(toy.score for toy in toys.values())]
+    toys["actor"].store.waits_for_syncs = draw.random() < 0.5
+    passes = [offloader.after_sleep, toys["actor"].store.after_sync, *(toy.score for toy in toys.values())]
     for toy in (toys["actor"], toys["critic"]):
         passes += [toy.train, toy.train, toy.load_checkpoint, lambda toy=toy: toy.train(steps=False)]
     for toy in toys.values():
@@ -196,25 +196,23 @@ def test_the_optimizers_state_leaves_first_if_the_sync_turns_out_to_have_no_room
     assert not on_device(toys) and not offloader.is_leaving
 
 
-@pytest.mark.parametrize("nbytes", [WEIGHTS // 2, 2 * WEIGHTS])
-@pytest.mark.parametrize("then", ["the sync", "another model's pass", "an engine", "another copy's sync"])
-def test_a_syncs_copy_arrives_in_the_gradients_memory_until_anything_else_needs_it(monkeypatch, nbytes, then):
+@pytest.mark.parametrize("then", ["the sync", "another model's pass", "a model that verl offloads", "an engine"])
+def test_parameters_that_stay_for_a_sync_leave_for_whatever_comes_next(then):
     toys, offloader = trainer(OffloadPlan())
-    toys["actor"].store.reads_ahead = True
-    ahead, host = read_ahead(CPU), torch.randint(255, (nbytes,), dtype=torch.uint8)
-    monkeypatch.setattr(ahead, "_copies", LateCopies())
-    ahead.want(host)
-    toys["critic"].train()
-    toys["actor"].train()
+    actor = toys["actor"]
+    actor.store.waits_for_syncs = True
+    actor.train()
+    actor.store.after_sync()
+    actor.train()
+    assert on_device(toys) == {("actor", PARAMETERS)}
+    {
+        "the sync": actor.store.after_sync,
+        "another model's pass": toys["ref"].score,
+        "a model that verl offloads": lambda: make_room_for(None),
+        "an engine": lambda: offloader.before_sync(RankGroup(1), 0, 0),
+    }[then]()
     assert not on_device(toys)
-    if then == "another model's pass":
-        toys["ref"].score()
-    elif then == "an engine":
-        offloader.before_sync(RankGroup(1), 0, 0)
-    elif then == "another copy's sync":
-        host = host.clone()
-    assert ahead.take(host).equal(host[: WEIGHTS if then == "the sync" else 0])
-    assert not len(ahead.take(host))
+    actor.check_at_rest()
 
 
 def test_what_is_kept_is_never_copied_and_has_no_host_memory():

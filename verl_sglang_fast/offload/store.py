@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch import Tensor
 from verl_sglang_fast.memory.job import GRADIENTS, OPTIMIZER, PARAMETERS
 from verl_sglang_fast.offload.allocation import allocate
 from verl_sglang_fast.offload.mirror import Offloadable
-from verl_sglang_fast.offload.read_ahead import read_ahead
 from verl_sglang_fast.offload.tripwire import Tripwire
 from verl_sglang_fast.transport.device import release_cached_memory, synchronize_all_streams
 
@@ -67,8 +66,11 @@ class Overlaps:
 class ModelStore:
     """The trainer says when a part is needed and when it may go. `keep` and `set_overlaps` make exceptions to that."""
 
-    reads_ahead = False
-    """After training, a sync's `ReadAhead` may have the gradients' memory."""
+    waits_for_syncs = False
+    """After the last training before a sync to engines apart, the parameters stay until `after_sync`.
+
+    To find a delta from the host, both they and their last copy would have to cross to the device.
+    """
 
     def __init__(self, tensors: ModelTensors, device: torch.device) -> None:
         self._tensors = tensors
@@ -79,6 +81,8 @@ class ModelStore:
         self._use: Use | None = None
         """That of the pass in progress."""
         self._overdue = False
+        self._trainings = self._trainings_per_sync = 0
+        """A job may train several times between two syncs. It is taken to do as it did last."""
         self._kept: set[str] = set()
         self._overlaps = Overlaps()
         self._is_leaving = False
@@ -107,7 +111,7 @@ class ModelStore:
         return sum(part.device_bytes for part in self._parts(kind))
 
     def fetch_model(self, use: Use, gradients: bool, frozen: bool = True) -> None:
-        read_ahead(self._device).drop()
+        make_room_for(self)
         parts = self._parameters if frozen else self._tensors.trained
         if self._may_be_away(PARAMETERS, use):
             _fetch(parts, will_change=self._tensors.trained if use is Use.TRAINING else ())
@@ -117,6 +121,7 @@ class ModelStore:
                 buffer.zero_()
         self._use = use
         self._overdue = False
+        _waiting.discard(self)
         if use is Use.SCORING and self._overlaps.next_to_score:
             self._overlaps.next_to_score.prefetch()
 
@@ -136,12 +141,26 @@ class ModelStore:
     def offload_model(self) -> None:
         use = self._use
         self._use = None
+        _waiting.discard(self)
         if use is Use.SCORING and self._overlaps.next_to_score:
             self._overlaps.next_to_score.notice_writes()
         self._overdue = use is Use.SCORING and self._overlaps.lingers
-        if not self._overdue:
-            sync_follows = use is Use.TRAINING and self.reads_ahead and read_ahead(self._device).note_training()
-            self._offload([kind for kind in (GRADIENTS, PARAMETERS) if kind not in self._kept], sync_follows)
+        if self._overdue:
+            return
+        leaving = [GRADIENTS, PARAMETERS]
+        if use is Use.TRAINING:
+            self._trainings += 1
+            if self.waits_for_syncs and self._trainings == self._trainings_per_sync:
+                leaving.remove(PARAMETERS)
+                self._overdue = True
+                _waiting.add(self)
+        self._offload([kind for kind in leaving if kind not in self._kept])
+
+    def after_sync(self) -> None:
+        """Of one to engines apart."""
+        self._trainings_per_sync = self._trainings
+        self._trainings = 0
+        self.offload_overdue()
 
     def fetch_optimizer(self, use: Use) -> None:
         """For training it arrives behind the forward and backward passes, so call `finish` before the step."""
@@ -179,8 +198,7 @@ class ModelStore:
             release_cached_memory(self._device)
 
     def offload_overdue(self) -> None:
-        """Before an engine wakes. Parameters may have stayed, or come early, for a pass that did not happen."""
-        read_ahead(self._device).drop()
+        """Parameters may have stayed, or come early, for a pass or a sync that did not happen."""
         if self._overdue:
             self.offload_model()
 
@@ -207,32 +225,33 @@ class ModelStore:
     def _parts(self, kind: str) -> Sequence[Offloadable]:
         return {PARAMETERS: self._parameters, GRADIENTS: [], OPTIMIZER: self._optimizer.parts}[kind]
 
-    def _offload(self, kinds: list[str], sync_follows: bool = False) -> None:
+    def _offload(self, kinds: list[str]) -> None:
         if not any(map(self.device_bytes, kinds)):
             return
         synchronize_all_streams(self._device)
         for kind in kinds:
             for part in self._parts(kind):
                 part.start_offload()
-        frees_gradients = GRADIENTS in kinds and self.device_bytes(GRADIENTS)
-        with self._reading_ahead() if sync_follows and frees_gradients and PARAMETERS in kinds else nullcontext():
-            if frees_gradients:
-                release_cached_memory(self._device)  # training's activations go behind the copies
-                self._free_gradients()
-            self._tensors.free_workspaces()
-            for kind in kinds:
-                for part in self._parts(kind):
-                    part.finish()
+        if GRADIENTS in kinds and self.device_bytes(GRADIENTS):
+            release_cached_memory(self._device)  # training's activations go behind the copies
+        for buffer, _ in self._gradients if GRADIENTS in kinds else ():
+            buffer.untyped_storage().resize_(0)
+        self._tensors.free_workspaces()
+        for kind in kinds:
+            for part in self._parts(kind):
+                part.finish()
         release_cached_memory(self._device)
 
-    def _reading_ahead(self) -> AbstractContextManager[None]:
-        """It takes the place of one buffer in PyTorch's cache, so the device holds no more than it did in training."""
-        self._free_gradients()
-        return read_ahead(self._device).arriving(max(nbytes for _, nbytes in self._gradients))
 
-    def _free_gradients(self) -> None:
-        for buffer, _ in self._gradients:
-            buffer.untyped_storage().resize_(0)
+_waiting: WeakSet[ModelStore] = WeakSet()
+"""Those of this process whose parameters have stayed for a sync."""
+
+
+def make_room_for(store: ModelStore | None) -> None:
+    """Before a model is fetched, since no budget counts another's parameters then. None is for one that is not ours."""
+    for other in list(_waiting):
+        if other is not store:
+            other.offload_overdue()
 
 
 def _fetch(parts: Sequence[Offloadable], will_change: Sequence[Offloadable] = ()) -> None:

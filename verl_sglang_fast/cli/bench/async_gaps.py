@@ -86,15 +86,17 @@ async def _time_delta(job: AsyncJob, share: float, offloaded: bool) -> Delta:
     pauses = []
     offloads = []
     for _ in range(_RUNS):
-        offloads.append(await job.trainer.change.remote(share))
-        await job.trainer.take_network_s.remote()
+        await job.trainer.change.remote(share)
+        await job.trainer.take_times.remote()
         await job.server.take_longest_pause()
         started = time.perf_counter()
         report = await job.update()
-        waits.append(time.perf_counter() - started - await job.trainer.take_network_s.remote())
+        update_s = time.perf_counter() - started
+        network_s, offload_s = await job.trainer.take_times.remote()
+        waits.append(update_s - network_s - offload_s)
+        offloads.append(offload_s)
         pauses.append(await job.server.take_longest_pause())
-    offload_s = median(offloads) if all(offloads) else None
-    delta = Delta(report.changed or 1.0, report.nbytes, median(waits), median(pauses), offloaded, offload_s)
+    delta = Delta(report.changed or 1.0, report.nbytes, median(waits), median(pauses), offloaded, median(offloads))
     report_progress(f"{share:.1%}: a wait of {seconds_text(delta.waiting_s)}, a pause of {seconds_text(delta.pause_s)}")
     return delta
 
@@ -108,7 +110,7 @@ async def _equals_a_whole_sync(job: AsyncJob) -> bool:
 async def measure(name: str, model_bytes: int, device: torch.device) -> AsyncResults:
     on_gpu = device.type == "cuda"
     requests, tokens, new_tokens = (96, 6000, 2000) if on_gpu else (8, 200, 300)
-    has_room = not on_gpu or 3 * model_bytes + _BESIDE_THE_WEIGHTS <= torch.cuda.get_device_properties().total_memory
+    has_room = not on_gpu or 2 * model_bytes + _BESIDE_THE_WEIGHTS <= torch.cuda.get_device_properties().total_memory
     report_progress("Starting the trainer and SGLang")
     job = AsyncJob(Path("model").resolve(), device)
     await job.start(
@@ -158,6 +160,8 @@ async def measure(name: str, model_bytes: int, device: torch.device) -> AsyncRes
         await job.offload_trainer()
     exact = await _equals_a_whole_sync(job)
     if has_room:
+        await job.trainer.change.remote(_SHARE)
+        reports.append(await job.update())  # from which the trainer learns that a sync follows each training
         deltas.append(await _time_delta(job, _SHARE, offloaded=True))
         exact &= await _equals_a_whole_sync(job)
     return AsyncResults(

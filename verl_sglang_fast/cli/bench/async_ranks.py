@@ -16,6 +16,7 @@ from verl_sglang_fast.cli.bench.arena import timed
 from verl_sglang_fast.glue.seam import replaced
 from verl_sglang_fast.glue.sglang.client import SGLangClient
 from verl_sglang_fast.glue.verl09.rollout.checkpoint_engine import FastCheckpointEngine, Replica
+from verl_sglang_fast.offload.store import Use
 from verl_sglang_fast.options import Options
 from verl_sglang_fast.sender.deltas import path as delta_path
 from verl_sglang_fast.sender.deltas.routes import Routes
@@ -60,14 +61,14 @@ class RolloutRank(_Rank):
 
 class TrainerRank(_Rank):
     def __init__(self, model: Path, device: torch.device, has_room: bool) -> None:
-        """Without room on the device for its weights and gradients, it lives on the host."""
+        """Without room on the device for its weights, it lives on the host."""
         from verl_sglang_fast.cli.bench.trainer import MegatronModel
 
         super().__init__("trainer", is_master=True)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         self._device = device
-        self._model = megatron = MegatronModel(model, device, has_gradients=has_room)
+        self._model = megatron = MegatronModel(model, device)
         self._nbytes = megatron.flat.nbytes
         self._forever = ExitStack()
         self._trainer = Trainer(megatron.models, megatron.export)
@@ -77,6 +78,9 @@ class TrainerRank(_Rank):
             self.offload()
         self._generator = torch.Generator(device).manual_seed(0)
         self._network_s: list[float] = []
+        self._offload_s: list[float] = []
+        megatron.store.waits_for_syncs = True
+        self.checkpoint_engine.after_sync = _timing(megatron.store.after_sync, self._offload_s, device)
         self._forever.enter_context(replaced(Routes, "carry", _timing(Routes.carry, self._network_s, device)))
         self._forever.enter_context(replaced(delta_path, "HOST_SHARE", _HOST_SHARE))
         self.checkpoint_engine.send_from(lambda: self._trainer, None)
@@ -89,16 +93,15 @@ class TrainerRank(_Rank):
         self._trainer = self._forever.enter_context(self._model.offloaded())
         self._is_offloaded = True
 
-    def change(self, share: float) -> float | None:
-        """In place of training. Returns the seconds of the offload that follows, if there is one."""
+    def change(self, share: float) -> None:
+        """In place of training."""
         flat: Any = self._model.flat
         if not (self._has_room and self._is_offloaded):
             self._flip(flat.cpu_data if self._is_offloaded else flat, share)
-            return None
-        with self._model.training():
-            self._flip(flat, share)
-            started = time.perf_counter()
-        return time.perf_counter() - started
+            return
+        self._model.store.fetch_model(Use.TRAINING, gradients=False)
+        self._flip(flat, share)
+        self._model.store.offload_model()
 
     def _flip(self, weights: torch.Tensor, share: float) -> None:
         """The last bit of about that share of them, at random places."""
@@ -111,11 +114,12 @@ class TrainerRank(_Rank):
         synchronize(self._device)
         release_cached_memory(self._device)
 
-    def take_network_s(self) -> float:
-        """Since the last call."""
-        seconds = sum(self._network_s)
+    def take_times(self) -> tuple[float, float]:
+        """The seconds of the network, and of offloading after syncs, since the last call."""
+        times = sum(self._network_s), sum(self._offload_s)
         self._network_s.clear()
-        return seconds
+        self._offload_s.clear()
+        return times
 
     def one_pass_s(self) -> float:
         """Computed for all its bytes, from a copy of some from the host, where its copy for deltas lies."""

@@ -19,12 +19,12 @@ class Delta(Struct):
     changed: float
     nbytes: int
     waiting_s: float
-    """The driver's whole update, without the network."""
+    """The driver's whole update, without the network and `offload_s`."""
     pause_s: float
     """`sglang_fast/pause_s` of an idle engine."""
     offloaded: bool
-    offload_s: float | None
-    """Of the parameters after training, behind which their last copy comes to the device."""
+    offload_s: float
+    """Of parameters that have stayed for the sync. Without a sync, they would have left after training."""
 
 
 class AsyncResults(Struct):
@@ -55,14 +55,14 @@ class AsyncResults(Struct):
             size = f"{delta.changed:.2%}", f"{delta.nbytes:,}", f"{delta.nbytes / self.whole_bytes:.2%}"
             times = seconds_text(delta.pause_s), seconds_text(delta.waiting_s)
             trainer = "offloaded" if delta.offloaded else "resident"
-            offload = seconds_text(delta.offload_s) if delta.offload_s else "-"
+            offload = seconds_text(delta.offload_s) if delta.offloaded else "-"
             sizes.append([trainer, *size, *times, f"{delta.waiting_s / self.one_pass_s:.2f}", offload])
         return "\n\n".join(
             [
                 f"{self.model} on {self.device}, with {self.requests} requests of {self.tokens:,} tokens. Medians.",
                 text_table(gaps),
                 text_table(sizes),
-                "The trainer's wait leaves out the network. One pass of its bytes from the host "
+                "The trainer's wait leaves out the network and its offload. One pass of its bytes from the host "
                 f"takes {seconds_text(self.one_pass_s)} (computed).",
             ]
         )

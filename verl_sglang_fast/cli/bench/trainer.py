@@ -22,7 +22,7 @@ from verl_sglang_fast.glue.megatron.parameter_store import HostCopyStore
 from verl_sglang_fast.glue.megatron.query_norm import leave_out_query_norm
 from verl_sglang_fast.layout.manifest import Spec, Weights
 from verl_sglang_fast.memory.job import PARAMETERS
-from verl_sglang_fast.offload.store import ModelStore, Use
+from verl_sglang_fast.offload.store import ModelStore
 from verl_sglang_fast.portable.environment import MEGATRON_WITHOUT_FUSIONS
 from verl_sglang_fast.sender.trainer import Trainer
 from verl_sglang_fast.transport.device import release_cached_memory
@@ -31,10 +31,7 @@ _LINEAR_LAYERS = ["*.linear_qkv", "*.linear_*proj", "*.linear_fc1", "*.linear_fc
 
 
 class MegatronModel:
-    def __init__(
-        self, folder: Path, device: torch.device, merges_lora: bool = False, has_gradients: bool = False
-    ) -> None:
-        """Its gradients, in bf16, are on the device only during `training`."""
+    def __init__(self, folder: Path, device: torch.device, merges_lora: bool = False) -> None:
         self._merges_lora = merges_lora
         parallel_state.initialize_model_parallel()
         tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -50,11 +47,8 @@ class MegatronModel:
         if merges_lora:
             self.models = LoRA(_LINEAR_LAYERS, dim=LORA_RANK, alpha=2 * LORA_RANK)(self.models)
         self.flat = _flatten(list(self.models[0].parameters()), device)
-        gradients = self.flat.new_empty(len(self.flat) if has_gradients else 0)
-        self._chunks = [_as_ddp(self.models[0], self.flat, gradients)]
-        self._store = ModelStore(tensors_of(self._chunks, None, device), device)
-        self._store.reads_ahead = True
-        gradients.untyped_storage().resize_(0)
+        self._chunks = [_as_ddp(self.models[0], self.flat)]
+        self.store = ModelStore(tensors_of(self._chunks, None, device), device)
         # verl, too, works these out once and keeps them.
         self._tasks = self._bridge._model_bridge.build_conversion_tasks(self._bridge.hf_pretrained, self.models)
         self.manifest = [Spec.of(name, tensor) for name, tensor in self.export()]
@@ -74,7 +68,7 @@ class MegatronModel:
         if as_stock:
             offload_megatron_model_to_cpu(self._chunks)
         else:
-            self._store.offload_model()
+            self.store.offload_model()
 
     def reload(self) -> None:
         """verl's own."""
@@ -83,16 +77,9 @@ class MegatronModel:
     @contextmanager
     def offloaded(self) -> Iterator[Trainer]:
         """By our offload. Its host copy is gone afterwards, so that verl pins its own."""
-        self._store.offload_model()
+        self.store.offload_model()
         yield Trainer(self.models, self.export, HostCopyStore(self._chunks, lambda: True, self.flat.device))
-        self._store.keep([PARAMETERS])
-
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        """Within `offloaded`."""
-        self._store.fetch_model(Use.TRAINING, gradients=True)
-        yield
-        self._store.offload_model()
+        self.store.keep([PARAMETERS])
 
     @torch.no_grad()
     def _load_random_weights(self, device: torch.device) -> None:
@@ -111,7 +98,7 @@ class MegatronModel:
 
 
 def _flatten(parameters: list[torch.nn.Parameter], device: torch.device) -> torch.Tensor:
-    """Make the parameters views of one buffer, as Megatron's DDP does. DDP's own gradients would not fit the card."""
+    """Make the parameters views of one buffer, as Megatron's DDP does. DDP's gradients would not fit the card."""
     shapes = [parameter.shape for parameter in parameters]
     for parameter in parameters:
         parameter.data = parameter.new_empty(0)
@@ -123,11 +110,11 @@ def _flatten(parameters: list[torch.nn.Parameter], device: torch.device) -> torc
     return flat
 
 
-def _as_ddp(model: torch.nn.Module, flat: torch.Tensor, gradients: torch.Tensor) -> Any:
+def _as_ddp(model: torch.nn.Module, flat: torch.Tensor) -> Any:
     """As much of Megatron's DDP as offloading reads."""
     chunk = DistributedDataParallel.__new__(DistributedDataParallel)
     torch.nn.Module.__init__(chunk)
     chunk.module = model
-    chunk.buffers = [SimpleNamespace(param_data=flat, grad_data=gradients)]
+    chunk.buffers = [SimpleNamespace(param_data=flat, grad_data=flat.new_empty(0))]
     chunk.expert_parallel_buffers = []
     return chunk

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Generator
 from contextlib import closing
 from typing import NamedTuple
@@ -13,7 +12,6 @@ from torch import Tensor
 from verl_sglang_fast.kernels.delta_format import record_bounds
 from verl_sglang_fast.kernels.delta_packer import measure, pack
 from verl_sglang_fast.offload.pinned import PinnedMemory
-from verl_sglang_fast.offload.read_ahead import read_ahead
 from verl_sglang_fast.sender.deltas.strips import Integers, bounds_of
 from verl_sglang_fast.sender.direct.copy_schedule import CopySchedule
 from verl_sglang_fast.sender.direct.rounds import Rounds
@@ -77,35 +75,23 @@ class LastSent:
         return Found(True, changed, words)
 
     def _pass(self, with_old: bool) -> Generator[_Fetched, None, None]:
-        if self._memory is None:
-            return
-        ahead = read_ahead(self._device).take(self._host)
         first = 0
         for stage in self._schedule.stages:
             if any(step.fetched for step in stage.exchanged):
-                yield from self._pass_over(stage, first, ahead if with_old else None)
+                yield from self._pass_over(stage, first, with_old)
             first += len(stage.exchanged)
-        read_ahead(self._device).want(self._host)
 
-    @functools.cached_property
-    def _host(self) -> Tensor:
+    def _pass_over(self, stage: Rounds, first: int, with_old: bool) -> Generator[_Fetched, None, None]:
+        """The buffers take turns. A round's old bytes arrive in one, and its new bytes leave from the same."""
         assert self._memory is not None
-        return self._memory.tensor(torch.uint8)
-
-    def _pass_over(self, stage: Rounds, first: int, ahead: Tensor | None) -> Generator[_Fetched, None, None]:
-        """The buffers take turns. A round's old bytes arrive in one, and its new bytes leave from the same.
-
-        `ahead` has those of the old bytes that are on the device already. It is None if no old bytes are wanted.
-        """
-        host = self._host.data_ptr()
+        host = self._memory.tensor(torch.uint8).data_ptr()
         sizes = [step.fetched for step in stage.exchanged]
         with stage.fetching(self._schedule.sources, [max(sizes)] * _BUFFERS) as (fetches, inbox, buffers):
 
             def bring(turn: int) -> torch.cuda.Event | None:
-                if ahead is None or turn == len(sizes) or not sizes[turn]:
+                if not with_old or turn == len(sizes) or not sizes[turn]:
                     return None
-                start, stop = self._offsets[first + turn : first + turn + 2]
-                source = (ahead.data_ptr() if stop <= len(ahead) else host) + start
+                source = host + self._offsets[first + turn]
                 return self._to_device.copy([(buffers[turn % _BUFFERS].data_ptr(), source, sizes[turn])])
 
             try:

@@ -15,7 +15,6 @@ from verl_sglang_fast.log import logger
 from verl_sglang_fast.memory.estimates import packed_delta
 from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.report import gib
-from verl_sglang_fast.offload.read_ahead import read_ahead
 from verl_sglang_fast.options import PREFIX
 from verl_sglang_fast.sender.deltas.last_sent import Found, LastSent, fetched_bytes
 from verl_sglang_fast.sender.deltas.routes import Outbox, Routes, offsets_at
@@ -75,7 +74,6 @@ class DeltaPath:
     def forget(self) -> None:
         """Before any other sync."""
         self._in_step = False
-        read_ahead(self._setup.device).drop()
 
     def remember(self) -> None:
         """After a whole sync. The trainer's weights must still be those that it sent."""

@@ -76,6 +76,8 @@ class FastCheckpointEngine(CheckpointEngine):
         """All engines of this group have the weights under their adapter."""
         self._staging: Block | None = None
         self._started = 0.0
+        self.after_sync: Callable[[], None] = lambda: None
+        """Called once a sync has read the trainer for the last time, and the engines generate again."""
         self.report: SyncReport | None = None
         self.sync_s = 0.0
 
@@ -185,13 +187,17 @@ class FastCheckpointEngine(CheckpointEngine):
         return self._sender.commit(flush_cache)
 
     def confirm(self) -> bool:
-        return self._end_with(self._sender.confirm())
+        confirmed = self._end_with(self._sender.confirm())
+        if confirmed:
+            self.after_sync()
+        return confirmed
 
     def sync_beside_requests(self) -> bool:
         return self._end_with(self._sender.sync_beside_requests())
 
     def remember(self) -> None:
         self._sender.remember()
+        self.after_sync()
 
     @property
     def _sender(self) -> SenderApart:

@@ -16,7 +16,7 @@ from verl_sglang_fast.log import logger
 if TYPE_CHECKING:
     from verl.workers.engine_workers import ActorRolloutRefWorker
 
-_READS_AHEAD = f"checkpoint_engine.engine_kwargs.{ROLLOUT_NAME}.reads_ahead"
+_WAITS_FOR_SYNCS = f"checkpoint_engine.engine_kwargs.{ROLLOUT_NAME}.waits_for_syncs"
 """In the rollout's config, for the trainer's workers, which see no more of the job than that."""
 
 
@@ -39,7 +39,7 @@ def choose_backend(config: DictConfig) -> None:
     OmegaConf.update(config, f"{ROLLOUT}.checkpoint_engine.backend", backend)
     if backend == ROLLOUT_NAME and job.trainer and not job.trainer.scores_after_sleep:
         # A reward model may wake on the trainer's GPUs between its training and the sync.
-        OmegaConf.update(config, f"{ROLLOUT}.{_READS_AHEAD}", False, force_add=True)
+        OmegaConf.update(config, f"{ROLLOUT}.{_WAITS_FOR_SYNCS}", False, force_add=True)
     if asked == VERLS_DELTAS and backend == ROLLOUT_NAME:
         logger.info("sglang_fast: our checkpoint engine sends what has changed, in place of %s", asked)
     elif asked == VERLS_DELTAS:
@@ -59,8 +59,9 @@ def attach_trainer(worker: ActorRolloutRefWorker) -> None:
     trainer = functools.partial(trainer_of, verls)
     quantizer = quantizer_for(rollout, verls.model_config.local_path)
     store = getattr(verls, "store", None)
-    if store is not None:
-        store.reads_ahead = OmegaConf.select(worker.config.rollout, _READS_AHEAD, default=True)
+    if store is not None and rollout.lora != "adapter":
+        store.waits_for_syncs = OmegaConf.select(worker.config.rollout, _WAITS_FOR_SYNCS, default=True)
+        worker.checkpoint_engine.after_sync = store.after_sync
     first_step = getattr(verls, "first_step", None)
     export_adapter = None
     if rollout.lora == "adapter":

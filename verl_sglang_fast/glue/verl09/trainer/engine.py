@@ -15,8 +15,7 @@ from verl_sglang_fast.glue.verl09.trainer.agreement import FirstStep
 from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.memory.job import TrainerPart
 from verl_sglang_fast.offload.meter import Meter
-from verl_sglang_fast.offload.read_ahead import read_ahead
-from verl_sglang_fast.offload.store import ModelStore
+from verl_sglang_fast.offload.store import ModelStore, make_room_for
 from verl_sglang_fast.sender.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -50,8 +49,8 @@ class FastEngine(BaseEngine):
         return weights
 
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
-        if device == get_device_name():  # also for a model that verl offloads
-            read_ahead(torch.device(get_device_id())).drop()
+        if device == get_device_name():
+            make_room_for(self.store)
         if self.metered_as is None:
             self._transfer(device, model, optimizer, grad)
             return
