@@ -79,7 +79,7 @@ def test_a_replica_across_two_nodes(run):
 @pytest.mark.long
 def test_a_lone_replica_on_a_gpu_of_its_own(run):
     faults = drawn(4, "generating", "staging", "entering", "confirming", "generating")
-    run(faults, *APART, *job.own_ray(2), MANY).check_it_survived()
+    run(faults, *APART, *OFFLOADED, *job.own_ray(2), MANY).check_it_survived()
 
 
 @two_gpus
