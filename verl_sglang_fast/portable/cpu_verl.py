@@ -52,7 +52,7 @@ def _offload_frees_memory(module: ModuleType) -> None:
     module.MegatronEngine.to = to
 
 
-@after_import("verl_sglang_fast.glue.verl09.trainer.megatron_engine")
+@after_import("verl_sglang_fast.glue.verl09.trainer.engine")
 def _tell_the_two_apart(module: Any) -> None:
     from verl_sglang_fast.portable.cpu_platform import ComputeDevice
 

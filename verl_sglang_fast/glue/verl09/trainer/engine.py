@@ -49,7 +49,7 @@ class FastEngine(BaseEngine):
         return weights
 
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
-        if device == get_device_name():
+        if is_accelerator(device):
             make_room_for(self.store)
         if self.metered_as is None:
             self._transfer(device, model, optimizer, grad)
@@ -69,6 +69,10 @@ class FastEngine(BaseEngine):
 
     def _transfer(self, device: str, model: bool, optimizer: bool, grad: bool) -> None:
         super().to(device, model=model, optimizer=optimizer, grad=grad)
+
+
+def is_accelerator(device: str) -> bool:
+    return bool(device == get_device_name())
 
 
 def trainer_of(engine: object) -> Trainer | NotDirect:

@@ -25,7 +25,7 @@ from verl_sglang_fast.glue.megatron.parameter_store import HostCopyStore, Reload
 from verl_sglang_fast.glue.megatron.streamed_optimizer import StreamedOptimizer, stream_state
 from verl_sglang_fast.glue.megatron.subclasses import as_plain_tensors, why_not_plain
 from verl_sglang_fast.glue.verl09 import seams
-from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine, meter
+from verl_sglang_fast.glue.verl09.trainer.engine import FastEngine, is_accelerator, meter
 from verl_sglang_fast.glue.verl09.trainer.offload_mode import STREAMING_MODES
 from verl_sglang_fast.layout.manifest import Weights
 from verl_sglang_fast.log import logger
@@ -246,10 +246,6 @@ class FastMegatronEngine(FastEngine, MegatronEngine):
             yield
         finally:
             self._is_offload_param, self._is_offload_optimizer = flags
-
-
-def is_accelerator(device: str) -> bool:
-    return bool(device == get_device_name())
 
 
 def _say_verl_offloads(what: str, reason: str) -> None:
