@@ -60,6 +60,32 @@ def test_our_name_is_registered_and_other_names_are_untouched():
     )
 
 
+def test_the_driver_imports_the_replica_while_its_workers_start():
+    python(
+        """
+        import sys
+        from unittest import mock
+        from verl.single_controller.ray import RayWorkerGroup
+        from verl.trainer.ppo.v1 import get_trainer_cls
+        from verl_sglang_fast.glue.verl09.trainer.driver import register_drivers
+
+        def set_up():
+            imported.append("verl_sglang_fast.glue.verl09.rollout.replica" in sys.modules)
+            assert RayWorkerGroup.spawn(mock.Mock(fused_worker_used=False), prefix_set=[]) == {}
+            imported.append("verl_sglang_fast.glue.verl09.rollout.replica" in sys.modules)
+
+        imported = []
+        verls_spawn = RayWorkerGroup.spawn
+        register_drivers()
+        trainer = object.__new__(get_trainer_cls("sync"))
+        vars(trainer).update(_setup=set_up, on_init_end=mock.Mock())
+        trainer.init()
+        assert imported == [False, True] and RayWorkerGroup.spawn is verls_spawn
+        """,
+        env=portable_environment("cpu"),
+    )
+
+
 def test_under_our_name_a_batch_is_balanced_as_verl_does_it_but_on_plain_numbers():
     python(
         """

@@ -28,6 +28,7 @@ PLAIN_TURNS = Feature("joining Moonlight's turns without DeepSeek's tokens", "ve
 POLLING = Feature("starting to train as soon as a batch is complete", "verl looks for it every 2 s")
 BALANCING = Feature("balancing a batch quickly", "verl's slower way gives the same result")
 SHORT_PAUSES = Feature("short garbage collections in verl's driver and workers", "some steps wait for a long one")
+EARLY_IMPORT = Feature("importing SGLang while the trainer is built", "the driver imports it afterwards")
 AGREEMENT = Feature("comparing the engine's probabilities with the trainer's", "they are not compared")
 RESTARTS = Feature("replacing an engine that has failed", "the job ends with it")
 GENERATION_ONLY = Feature("main_generation_server", "that entry point needs rollout.name=sglang")
@@ -179,6 +180,7 @@ LOG_METRICS = SEAMS.add(METRICS, "verl.utils.tracking:Tracking.log(data)")
 SEAMS.add(SHORT_PAUSES, "verl.trainer.ppo.v1.trainer_base:PPOTrainer.init")
 SCORE_RESPONSE = SEAMS.add(SHORT_PAUSES, "verl.experimental.agent_loop.agent_loop:AgentLoopWorker._compute_score")
 INIT_REWARD_WORKER = SEAMS.add(SHORT_PAUSES, "verl.experimental.reward_loop.reward_loop:RewardLoopWorker.__init__")
+SPAWN_WORKERS = SEAMS.add(EARLY_IMPORT, "verl.single_controller.ray.base:RayWorkerGroup.spawn")
 SEAMS.add(POLLING, "verl.trainer.ppo.v1.trainer_base:PPOTrainer._build_replay_buffer")
 SEAMS.add_all(
     POLLING, "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer", "poll_interval _sync_metadata_from_transfer_queue"

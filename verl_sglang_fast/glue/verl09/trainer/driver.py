@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from ray.exceptions import RayError
 from verl.trainer.ppo.v1.trainer_base import TRAINER_REGISTRY, PPOTrainer
+from verl.workers.rollout.replica import RolloutReplicaRegistry
 
+from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import Unrecoverable
+from verl_sglang_fast.glue.seam import Function
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.glue.verl09.fixes.batch_handover import balancing_plain_numbers, poll_often
 from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
@@ -19,7 +23,8 @@ if TYPE_CHECKING:
 
 class FastPPOTrainer(PPOTrainer):
     def init(self, *args: object, **kwargs: object) -> object:
-        result = super().init(*args, **kwargs)
+        with seams.SPAWN_WORKERS.wrapped(_import_meanwhile) if seams.SPAWN_WORKERS.exists else nullcontext():
+            result = super().init(*args, **kwargs)
         freeze_heap()
         return result
 
@@ -52,6 +57,13 @@ class FastPPOTrainer(PPOTrainer):
         manager = getattr(self, "standalone_checkpoint_manager", None) or self.checkpoint_manager
         update_s = getattr(self, "timing_raw", {}).get("update_weights")
         return {**super()._consume_sync_metrics(), **take_step_metrics(manager.replicas, update_s)}
+
+
+def _import_meanwhile(verls_spawn: Function, *args: object, **kwargs: object) -> object:
+    """The driver would be idle while its workers start, and they while it then imports SGLang."""
+    groups = verls_spawn(*args, **kwargs)
+    RolloutReplicaRegistry.get(ROLLOUT_NAME)
+    return groups
 
 
 def register_drivers() -> None:
