@@ -64,6 +64,8 @@ def test_each_trainer_checks_once_before_ray_starts(verl, module):
 def test_parameters_wait_for_a_sync_unless_a_reward_model_may_need_their_gpu(verl):
     assert verl.call("waits_for_syncs", [*JOB, DELTA]) is True
     assert verl.call("waits_for_syncs", [*JOB, DELTA, *REWARD_MODEL]) is False
+    for apart in ([*REWARD_MODEL, "reward.reward_model.enable_resource_pool=True"], DISTILLING):
+        assert verl.call("waits_for_syncs", [*JOB, DELTA, *apart]) is True
 
 
 def test_a_job_that_only_generates_is_handed_over(verl):

@@ -103,7 +103,7 @@ def parse_trainer(config: DictConfig) -> TrainerSpec:
     mode = setting(config, "trainer.v1.trainer_mode", "sync") if setting(config, "trainer.use_v1") else "sync"
     overlaps_steps = mode != "sync" or "async_training" in config
     models = {role: _parse_model(config, role, nodes * gpus_per_node) for role in ROLES}
-    has_other_models = setting(config, "reward.reward_model.enable") or setting(config, "distillation.enabled")
+    reward_model = setting(config, "reward.reward_model")
     return TrainerSpec(
         nodes=nodes,
         gpus_per_node=gpus_per_node,
@@ -113,7 +113,7 @@ def parse_trainer(config: DictConfig) -> TrainerSpec:
         prompts_per_step=prompts,
         shares_gpus=bool(setting(config, "actor_rollout_ref.hybrid_engine", True)),
         synchronous=not overlaps_steps,
-        scores_after_sleep=not has_other_models,
+        hosts_reward_model=bool(setting(reward_model, "enable") and not setting(reward_model, "enable_resource_pool")),
     )
 
 

@@ -189,8 +189,8 @@ class TrainerSpec:
     """With engines."""
     synchronous: bool
     """Each step generates, scores, trains and syncs, in that order."""
-    scores_after_sleep: bool
-    """No reward model or teacher may take the GPUs between the engines' sleep and the trainer's first pass."""
+    hosts_reward_model: bool
+    """It takes the trainer's GPUs between the engines' sleep and the first pass. A teacher always has its own."""
 
     @property
     def ranks(self) -> int:

@@ -214,7 +214,7 @@ class FastReplica(LastingReplica):
         calls = zip(self.workers, self.first_infos, strict=True)
         summaries: list[dict[str, str]] = await asyncio.gather(*(run_in_worker(w, connect, info) for w, info in calls))
         self._syncs_each_step = bool(spec.trainer and spec.trainer.synchronous)
-        self._fetches_actor = bool(spec.trainer and spec.trainer.scores_after_sleep and spec.rollout.frees_cache)
+        self._fetches_actor = bool(spec.trainer and not spec.trainer.hosts_reward_model and spec.rollout.frees_cache)
         return summaries[0]
 
     def _spec(self) -> JobSpec:

@@ -37,7 +37,7 @@ def choose_backend(config: DictConfig) -> None:
     spec, choice = standalone_job(job)
     backend = spec.rollout.checkpoint_backend
     OmegaConf.update(config, f"{ROLLOUT}.checkpoint_engine.backend", backend)
-    if backend == ROLLOUT_NAME and job.trainer and not job.trainer.scores_after_sleep:
+    if backend == ROLLOUT_NAME and job.trainer and job.trainer.hosts_reward_model:
         # A reward model may wake on the trainer's GPUs between its training and the sync.
         OmegaConf.update(config, f"{ROLLOUT}.{_WAITS_FOR_SYNCS}", False, force_add=True)
     if asked == VERLS_DELTAS and backend == ROLLOUT_NAME:
