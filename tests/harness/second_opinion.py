@@ -10,7 +10,8 @@ from verl_sglang_fast.portable.tiny_models import make_checkpoint, tiny_config
 
 
 def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    """As bytes, since `str.splitlines` also splits at U+0085 and U+2028, which a sampled response may hold."""
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 @torch.no_grad()
