@@ -71,6 +71,13 @@ def test_each_buffer_is_pinned_once_at_its_size_and_before_the_first_step(ranks)
     assert facts.beside_the_sync == {("actor", OPTIMIZER)}
 
 
+def test_nothing_is_pinned_if_verls_flags_offload_nothing(ranks):
+    resident = dict.fromkeys(("param_offload", "optimizer_offload"), False)
+    call_all(ranks, "start", "flags", OffloadPlan(), ROLES, {"engine": resident})
+    call_all(ranks, "step", 1)
+    assert ranks[0].call("facts").pinned == []
+
+
 def test_a_checkpoint_of_any_mode_resumes_in_any_other(ranks, tmp_path):
     modes, roles, resumed = ["stock", "flags, overlapped", "auto, all kept"], ["actor"], []
     saved = [history(ranks, mode, {}, roles, [(1, False, True, tmp_path / mode)])[1] for mode in modes]

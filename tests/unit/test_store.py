@@ -52,6 +52,7 @@ class Toy:
             tensors.optimizer = OptimizerState([state], lambda leaves: leaves and state.reserve([STATE]))
         self.store = ModelStore(tensors, CPU)
         self.store.offload_model()
+        self.store.offload_optimizer()
 
     def check(self):
         assert self.store.device_bytes(PARAMETERS) == WEIGHTS + FROZEN

@@ -86,6 +86,8 @@ class ModelStore:
         self._kept: set[str] = set()
         self._overlaps = Overlaps()
         self._is_leaving = False
+        self._optimizer_has_left = False
+        """verl offloads an optimizer as soon as it is built, if it ever will."""
         self._tripwire = Tripwire(tensors.parameters, self.notice_writes)
 
     @property
@@ -182,7 +184,7 @@ class ModelStore:
             release_cached_memory(self._device)  # first, since freeing memory would wait for the copies
         for part in self._optimizer.parts:
             part.start_offload()
-        self._is_leaving = True
+        self._is_leaving = self._optimizer_has_left = True
         if self._overlaps.leaves_late:
             for part in self._optimizer.parts:
                 part.notice_writes()
@@ -216,7 +218,7 @@ class ModelStore:
         self._offload([kind])
 
     def reserve_host(self) -> None:
-        self._optimizer.reserve(OPTIMIZER not in self._kept)
+        self._optimizer.reserve(self._optimizer_has_left and OPTIMIZER not in self._kept)
 
     def _may_be_away(self, kind: str, use: Use) -> bool:
         """A fetch takes milliseconds even if it finds nothing to do."""
