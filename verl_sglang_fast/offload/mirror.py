@@ -13,7 +13,10 @@ from verl_sglang_fast.offload.pinned import PinnedMemory
 from verl_sglang_fast.transport.async_copies import AsyncCopies
 
 _CHUNK = 32 << 20
-"""A pass makes small copies of its own, which should not queue behind one of many gigabytes."""
+"""A pass's own small copies can run only between two of these. The copy engine may still finish one stream's first.
+
+See https://github.com/meta-pytorch/torchrec/pull/4315
+"""
 
 
 class Offloadable(Protocol):

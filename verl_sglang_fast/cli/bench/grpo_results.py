@@ -72,7 +72,9 @@ class GrpoResults(Struct):
         return "" if stock is None else f"{stock.switch_s / self.rollouts[name].switch_s:.1f}x"
 
     def _notes(self) -> list[str]:
-        notes = ["The plugin does not touch generation or training, so their differences are noise, in the step too."]
+        notes = [
+            "Generation and training vary between runs. Training also holds any wait for transfers that overlap it."
+        ]
         flags = self._run_of("fast-offloaded")
         auto = self._run_of("fast-auto")
         if flags:

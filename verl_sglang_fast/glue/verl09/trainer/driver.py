@@ -63,6 +63,7 @@ def _import_meanwhile(verls_spawn: Function, *args: object, **kwargs: object) ->
     """The driver would be idle while its workers start, and they while it then imports SGLang."""
     groups = verls_spawn(*args, **kwargs)
     RolloutReplicaRegistry.get(ROLLOUT_NAME)
+    freeze_heap()
     return groups
 
 
