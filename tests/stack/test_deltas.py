@@ -76,7 +76,8 @@ def test_offloaded_parameters_stay_on_the_device_for_the_sync_that_follows(check
                 stays.append(trainer.call("is_on_the_device"))
             if new_group:  # it then traces and proves on the device, and may later read from the host
                 job.join()
-            assert (job.update().changed is None) == new_group
+            changed = job.update().changed
+            assert changed is None if new_group else 0 < changed < 0.3
             assert not trainer.call("is_on_the_device") and job.wrong(tmp_path) == []
             return stays
 
