@@ -25,7 +25,7 @@ class FastPPOTrainer(PPOTrainer):
     def init(self, *args: object, **kwargs: object) -> object:
         with seams.SPAWN_WORKERS.wrapped(_import_meanwhile) if seams.SPAWN_WORKERS.exists else nullcontext():
             result = super().init(*args, **kwargs)
-        freeze_heap()
+        freeze_heap()  # only the first call counts, so this one is for a verl without that seam
         return result
 
     def fit(self, *args: object, **kwargs: object) -> object:
