@@ -60,6 +60,20 @@ def test_our_name_is_registered_and_other_names_are_untouched():
     )
 
 
+def test_a_server_and_the_budgets_process_import_none_of_verls_trainers():
+    """SGLang's start waits for both."""
+    python(
+        """
+        import sys
+        import verl_sglang_fast.glue.verl09.recovery.server
+        import verl_sglang_fast.glue.verl09.rollout.tuning
+
+        assert "verl.workers.engine" not in sys.modules
+        """,
+        env=portable_environment("cpu"),
+    )
+
+
 def test_the_driver_imports_the_replica_while_its_workers_start():
     python(
         """

@@ -18,7 +18,6 @@ from verl_sglang_fast.glue.verl.remote import run_in_worker
 from verl_sglang_fast.glue.verl.server_arguments import with_verls_blocks
 from verl_sglang_fast.glue.verl.spec import JobSpec
 from verl_sglang_fast.glue.verl09.rollout.workers import own_gpu, trainers_by_role
-from verl_sglang_fast.glue.verl09.trainer.engine import offloadable_parts
 from verl_sglang_fast.memory.host import measure_host
 from verl_sglang_fast.memory.inputs import EngineFootprint, GpuSnapshot, ParameterCounts
 from verl_sglang_fast.transport.device import nvlink_domain
@@ -81,7 +80,9 @@ async def tune(spec: JobSpec, workers: list[ActorHandle]) -> Tuning:
 
 
 def _snapshot(actor: object, with_trainer: bool) -> tuple[GpuSnapshot, tuple[str, str]]:
-    """Runs in each worker."""
+    """Runs in each worker. The servers import this module too, and would wait for all of verl's trainers to load."""
+    from verl_sglang_fast.glue.verl09.trainer.engine import offloadable_parts
+
     parameters = {}
     trainers = trainers_by_role(actor) if with_trainer else {}
     for role, trainer in trainers.items():

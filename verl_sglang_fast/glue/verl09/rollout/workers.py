@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import torch
 from verl.utils.device import get_device_id, get_torch_device, get_visible_devices_keyword
-from verl.workers.engine.base import BaseEngine
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import SyncError
@@ -17,6 +16,7 @@ from verl_sglang_fast.glue.verl.remote import run_in_worker
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
     from verl.single_controller.base import Worker
+    from verl.workers.engine.base import BaseEngine
     from verl.workers.engine_workers import ActorRolloutRefWorker
 
     from verl_sglang_fast.glue.verl09.rollout.adapter import FastServerAdapter, Switch
