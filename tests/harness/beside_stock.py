@@ -10,8 +10,8 @@ import torch
 
 from harness import feature_models, timed_driver
 from harness.jobs import ACTOR, MEGATRON, OFFLOADED, OURS, ROLLOUT, fsdp2
-from harness.second_opinion import read_lines
 from harness.several_ranks import ENGINE, use_gpus
+from verl_sglang_fast.cli.bench.events import EVENTS, read_events
 from verl_sglang_fast.cli.demo import job, task
 from verl_sglang_fast.cli.demo.run import AGREEMENT, follow
 from verl_sglang_fast.portable.environment import default_device
@@ -56,11 +56,11 @@ def time_job(case, rollout, folder):
     device, times = default_device(), folder / f"{rollout}.jsonl"
     modules = ",".join(filter(None, [timed_driver.__name__, os.environ.get("VERL_USE_EXTERNAL_MODULES")]))
     command = [sys.executable, "-m", __name__, case, *_overrides(case, rollout, device)]
-    variables = {"VERL_USE_EXTERNAL_MODULES": modules, timed_driver.TIMES: str(times)}
+    variables = {"VERL_USE_EXTERNAL_MODULES": modules, EVENTS: str(times)}
     steps = follow(command, device, folder / f"{rollout}.log", variables=variables)
     calls = {}
-    for call in read_lines(times):
-        calls.setdefault(call["what"], []).append(call["s"])
+    for event in read_events(times):
+        calls.setdefault(event.what, []).append(event.seconds)
     switches = [sleep + update for sleep, update in zip(calls.pop("sleep"), calls.pop("update"), strict=True)]
     return {
         "switch": median(switches[1:-1]),

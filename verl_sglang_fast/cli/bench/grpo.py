@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import msgspec
 import torch
 
 from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.cli.bench import step_probe
+from verl_sglang_fast.cli.bench.events import EVENTS, Event, read_events
 from verl_sglang_fast.cli.bench.grpo_contenders import Contender
 from verl_sglang_fast.cli.bench.grpo_results import GrpoResults, GrpoRun
 from verl_sglang_fast.cli.bench.meter import card_name
@@ -29,13 +29,6 @@ _MOVED_BYTES = 16
 _ACTOR = "actor_rollout_ref.actor"
 
 
-class Event(msgspec.Struct):
-    what: str
-    started: float
-    ended: float
-    amount: int
-
-
 class Step(NamedTuple):
     parts_s: dict[str, float]
     switch_s: float
@@ -49,10 +42,10 @@ def time_grpo(contenders: list[Contender], device: str, folder: Path, log: Path)
         name = contender.name
         Progress().say(f"Training with {name}. Log: {log}")
         file = folder / f"events{number}.jsonl"
-        variables = {step_probe.EVENTS: str(file), "VERL_USE_EXTERNAL_MODULES": step_probe.__name__}
+        variables = {EVENTS: str(file), "VERL_USE_EXTERNAL_MODULES": step_probe.__name__}
         command = job.command(_overrides(device, contender), "wide" if device == "cuda" else "tiny")
         logged = follow(command, device, log, variables=variables)
-        events = msgspec.json.Decoder(Event).decode_lines(file.read_bytes())
+        events = read_events(file)
         runs[name] = summarise(logged, events)
         Progress().say(f"{name}: a step takes {runs[name].step_s:.2f} s, and its switch {runs[name].switch_s:.3f} s")
         parameters = max(event.amount for event in events if event.what == "parameters")
@@ -88,11 +81,9 @@ def _step(metrics: Metrics, events: list[Event]) -> Step:
     (sleep,) = (event for event in events if event.what == "sleep")
     last_response = max(event.ended for event in events if event.what == "response")
     scoring = min(event.started for event in events if event.what == "scoring")
-    sleep_s = sleep.ended - sleep.started
+    sleep_s = sleep.seconds
     update_s = metrics["timing_s/update_weights"]
-    offload_s = sum(
-        event.ended - event.started for event in events if event.what == "offload" and event.ended > scoring
-    )
+    offload_s = sum(event.seconds for event in events if event.what == "offload" and event.ended > scoring)
     switch_s = metrics.get(f"{ROLLOUT_NAME}/switch_s", sleep_s + offload_s + update_s)
     complete = min(sleep.started, max(event.ended for event in events if event.what == "marked"))
     parts = {

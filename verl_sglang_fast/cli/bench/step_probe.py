@@ -3,34 +3,13 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import psutil
 
+from verl_sglang_fast.cli.bench.events import EVENTS, note, span
 from verl_sglang_fast.import_hooks import after_import
-
-EVENTS = "VERL_SGLANG_FAST_BENCH_EVENTS"
-"""The variable that names the file, which has a line of JSON for each event."""
-
-
-def _note(what: str, started: float | None = None, amount: int = 0) -> None:
-    ended = time.time()
-    with open(os.environ[EVENTS], "a") as events:
-        events.write(json.dumps({"what": what, "started": started or ended, "ended": ended, "amount": amount}) + "\n")
-
-
-@contextmanager
-def _span(what: str, wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    wait()
-    started = time.time()
-    yield
-    wait()
-    _note(what, started)
 
 
 def _watch_trainers(module: Any) -> None:
@@ -44,19 +23,19 @@ def _watch_trainers(module: Any) -> None:
     at_first = process.memory_info().rss
 
     def eval_mode(self: Any, **kwargs: Any) -> Any:
-        _note("scoring", amount=process.memory_info().rss - at_first)
+        note("scoring", amount=process.memory_info().rss - at_first)
         if self.optimizer is not None:
-            _note("parameters", amount=sum(p.numel() for chunk in self.module for p in chunk.parameters()))
+            note("parameters", amount=sum(p.numel() for chunk in self.module for p in chunk.parameters()))
         return verls_eval_mode(self, **kwargs)
 
     trainer.eval_mode = eval_mode
-    trainer.to = _span("offload", lambda: synchronize(torch.device(module.get_device_id())))(trainer.to)
+    trainer.to = span("offload", lambda: synchronize(torch.device(module.get_device_id())))(trainer.to)
 
 
 def _watch_driver(module: Any) -> None:
     driver = module.PPOTrainerSync
-    driver.on_sample_end = _span("sleep")(driver.on_sample_end)
-    driver.on_step_end = _span("update")(driver.on_step_end)
+    driver.on_sample_end = span("sleep")(driver.on_sample_end)
+    driver.on_step_end = span("update")(driver.on_step_end)
 
 
 def _note_when_done(what: str, owner: object, name: str) -> None:
@@ -65,7 +44,7 @@ def _note_when_done(what: str, owner: object, name: str) -> None:
     @functools.wraps(verls)
     async def noted(*args: Any, **kwargs: Any) -> Any:
         result = await verls(*args, **kwargs)
-        _note(what)
+        note(what)
         return result
 
     setattr(owner, name, noted)
