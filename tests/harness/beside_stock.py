@@ -4,7 +4,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
 import torch
 
@@ -66,7 +66,7 @@ def time_job(case, rollout, folder):
         "switch": median(switches[1:-1]),
         "training": median(step["timing_s/old_log_prob"] + step["timing_s/update_actor"] for step in steps[1:]),
         "agreement": median(step[AGREEMENT] for step in steps),
-        **{what: mean(seconds) for what, seconds in calls.items()},  # a median would hide a slow first call
+        **{what: seconds for what, (seconds,) in calls.items()},
     }
 
 

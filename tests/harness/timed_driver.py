@@ -1,21 +1,7 @@
 """Times the driver's calls in a job under any rollout, and resumes each checkpoint at once. verl imports it."""
 
-import time
-
 from verl_sglang_fast.cli.bench.events import span
 from verl_sglang_fast.import_hooks import after_import
-
-MOST_CALLS, ENOUGH_S = 5, 2.0
-
-
-def time_repeatedly(what, function):
-    """One pause of the process can double a call of 20 ms."""
-    started = time.monotonic()
-    for _ in range(MOST_CALLS):
-        with span(what):
-            function()
-        if time.monotonic() - started > ENOUGH_S:
-            break
 
 
 @after_import("verl.trainer.ppo.v1.trainer_base")
@@ -24,12 +10,13 @@ def _time_the_driver(module):
 
     def init(self):
         """On the object, so that the times include whatever a subclass adds."""
-        save = self._save_checkpoint
+        save = span("save")(self._save_checkpoint)
 
         def save_and_resume():
-            time_repeatedly("save", save)
+            save()
             self.config.trainer.resume_mode = "auto"
-            time_repeatedly("resume", self._load_checkpoint)
+            with span("resume"):
+                self._load_checkpoint()
 
         self._save_checkpoint = save_and_resume
         self.on_sample_end = span("sleep")(self.on_sample_end)
