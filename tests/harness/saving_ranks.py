@@ -1,6 +1,8 @@
 """Trainer ranks whose libraries can be made to write a faulty checkpoint."""
 
+import inspect
 import os
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -63,6 +65,16 @@ def leave_out_a_tensor():
     return mock.patch.object(safetensors.torch, "serialize_file", faulty)
 
 
+def hold_each_write_until_another_begins():
+    save, both = torch.save, threading.Barrier(2, timeout=20)
+
+    def held(state, path):
+        both.wait()
+        save(state, path)
+
+    return mock.patch.object(torch, "save", held)
+
+
 class Saving:
     def save_only_the_last(self, folder, contents, fault=None):
         manager = getattr(self.engine, "checkpoint_manager", None) or self.engine.checkpoint_mananager
@@ -100,6 +112,10 @@ class FsdpRank(Saving, trainer_rank.FsdpRank):
             group["weight_decay"] = 0  # so that the step changes no weight
         self.engine.optimizer.step()  # Adam has no moments before its first step
         super().save_only_the_last(*args)
+
+    def save_as_verl_does(self, folder):
+        manager = self.engine.checkpoint_manager
+        inspect.unwrap(type(manager).save_checkpoint)(manager, str(folder))
 
 
 class FsdpWithATrainedNormRank(FsdpRank):

@@ -150,6 +150,19 @@ def test_a_faulty_save_raises_and_costs_no_older_checkpoint(checkpoints, tmp_pat
 
 
 @pytest.mark.stack
+@pytest.mark.parametrize("strategy", ["fsdp2", "fsdp"])
+def test_fsdp_writes_the_model_and_the_optimizer_at_once_with_verls_bytes(checkpoints, tmp_path, strategy):
+    train = Train(kind="saving_ranks.Fsdp", extra={"strategy": strategy})
+    ours, verls = tmp_path / "ours", tmp_path / "verls"
+    with trainer_ranks(checkpoints("qwen3")[0], 2, train) as ranks:
+        call_all(ranks, "save_only_the_last", ours, ["model", "optimizer"], "hold_each_write_until_another_begins")
+        call_all(ranks, "save_as_verl_does", verls)
+    files = [path.name for path in verls.glob("*.pt")]
+    assert len(files) == 4
+    assert [file for file in files if (ours / file).read_bytes() != (verls / file).read_bytes()] == []
+
+
+@pytest.mark.stack
 @pytest.mark.long
 @pytest.mark.parametrize("strategy", ["fsdp2", "fsdp"])
 def test_fsdp_with_an_adapter_saves_a_merged_model_and_whatever_else_trains(checkpoints, tmp_path, strategy):

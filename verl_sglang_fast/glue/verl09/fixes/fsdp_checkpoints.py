@@ -22,6 +22,7 @@ from verl_sglang_fast.errors import CheckpointError, name_some
 from verl_sglang_fast.glue.seam import Function
 from verl_sglang_fast.glue.verl.checkpoints.hugging_face import check_elements
 from verl_sglang_fast.glue.verl09 import seams
+from verl_sglang_fast.glue.verl09.fixes.fsdp_writes import written_together
 from verl_sglang_fast.log import logger
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ def _save_and_check(
                 "sglang_fast: despite save_lora_only, the whole model is saved, since more than its adapter trains"
             )
             stack.enter_context(seams.SAVES_LORA_ONLY.replaced(False))
+        if manager.should_save_optimizer:
+            stack.enter_context(written_together(_own_file(manager, "model"), _own_file(manager, "optim")))
         verls_save(manager, local_path, *args, **kwargs)
 
     _check_own_files(manager, Path(local_path), names)
@@ -122,19 +125,23 @@ def _save_code(verls_save: Function, model: PreTrainedModel, *args: object, **kw
         verls_save(model, *args, **kwargs)
 
 
+def _own_file(manager: FSDPCheckpointManager, kind: str) -> str:
+    return f"{kind}_world_size_{manager.world_size}_rank_{manager.rank}.pt"
+
+
 def _check_own_files(manager: FSDPCheckpointManager, folder: Path, names: Collection[str]) -> None:
     """Only this rank's, since hosts need not share a file system."""
-    ending = f"_world_size_{manager.world_size}_rank_{manager.rank}.pt"
     kinds = {
         "model": manager.should_save_model,
         "optim": manager.should_save_optimizer,
         "extra_state": manager.should_save_extra,
     }
     for kind, is_saved in kinds.items():
-        if is_saved and not zipfile.is_zipfile(folder / f"{kind}{ending}"):  # an archive's directory is its end
-            raise CheckpointError.about(folder, f"lacks {kind}{ending}, or its end", "See whether the disk is full.")
+        file = _own_file(manager, kind)
+        if is_saved and not zipfile.is_zipfile(folder / file):  # an archive's directory is its end
+            raise CheckpointError.about(folder, f"lacks {file}, or its end", "See whether the disk is full.")
     if manager.should_save_model:
-        saved = torch.load(folder / f"model{ending}", map_location="cpu", mmap=True, weights_only=False)
+        saved = torch.load(folder / _own_file(manager, "model"), map_location="cpu", mmap=True, weights_only=False)
         missing = [name for name in names if name not in saved]
         if missing:
             raise CheckpointError.about(folder, f"lacks {name_some(missing)}")
