@@ -13,10 +13,12 @@ from harness.feature_models import rewrite
 from harness.jobs import ACTOR, MEGATRON, OFFLOADED, OURS, ROLLOUT, agent_loop, fsdp2_with_an_adapter, separate
 from harness.sabotaged_job import PROMPTS, Fault, SabotagedJob, drawn, overrides
 from harness.saboteur import SLOW_S
+from harness.second_opinion import read_lines
 from harness.several_ranks import use_gpus
 
 from verl_sglang_fast.cli.demo import job
 from verl_sglang_fast.cli.demo.run import AGREEMENT
+from verl_sglang_fast.glue.verl09.recovery import directory
 from verl_sglang_fast.portable.environment import default_device
 from verl_sglang_fast.portable.tiny_models import make_checkpoint
 
@@ -43,6 +45,7 @@ def test_a_lone_replica_comes_back_and_the_step_goes_on(run):
     done = run([Fault("generating", "scheduler", "SIGSEGV", 5)], *DROP)
     done.check_it_survived()
     assert re.search("its last error: .*Seg", done.log)
+    assert directory.NAME in read_lines(done.folder / "launches")[0]["actors"]  # or the first sync would wait for it
 
 
 @pytest.mark.long

@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+import ray
 
 from verl_sglang_fast.import_hooks import after_import
 from verl_sglang_fast.processes import ProcessId
@@ -126,7 +127,8 @@ def _in_the_server(module):
 
     async def watched_launch(self, *args):
         await launch_with(self, *args)
-        note("launches", seconds=time.time() - psutil.Process().create_time(), sizes=args[-1])
+        seconds = time.time() - psutil.Process().create_time()
+        note("launches", seconds=seconds, sizes=args[-1], actors=ray.util.list_named_actors())
         _pass("starting", self._processes.server)
 
     module.FastHttpServer.generate, module.FastHttpServer.launch_with = watched_generate, watched_launch

@@ -16,6 +16,11 @@ def freeze_heap() -> None:
     a process that uses a GPU must make it before it holds anything of a step's.
     """
     gc.collect()  # start-up's garbage may hold GPU memory
+    freeze_with_garbage()
+
+
+def freeze_with_garbage() -> None:
+    """`freeze_heap` without its slow first collection, for a process that holds no GPU memory. Call it only once."""
     gc.freeze()
     gc.collect()  # or Python would wait for a quarter of the old heap's count, and then have that much to scan
 

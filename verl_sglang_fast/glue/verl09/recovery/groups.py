@@ -16,7 +16,6 @@ from verl_sglang_fast import ROLLOUT_NAME
 from verl_sglang_fast.errors import EngineLost
 from verl_sglang_fast.glue.verl.remote import run_in_worker
 from verl_sglang_fast.glue.verl09.recovery import limits
-from verl_sglang_fast.glue.verl09.recovery.directory import directory
 from verl_sglang_fast.glue.verl09.recovery.keeper import Keeper, Start
 from verl_sglang_fast.glue.verl09.recovery.threads import raise_if_ending, repeat
 from verl_sglang_fast.glue.verl09.recovery.trainer_calls import follow_trainer_calls, trainer_calls
@@ -80,7 +79,6 @@ class Group:
         self._calls_at_sync = 0
         self._is_ahead = False
         """The engines have weights that the trainer may have stepped since `_version`."""
-        directory()  # it starts during the first sync
         follow_trainer_calls()
         repeat("workers", self._manager, WorkerWatch(self.workers_by_name).look)
         repeat("syncs", self._manager, self._sync_if_none_is_left)

@@ -82,7 +82,7 @@ async def _substitutes() -> dict[str, str | None]:
     """Thousands of requests may be waiting, so they share each answer."""
     try:
         answer = _ask(asyncio.get_running_loop(), int(time.monotonic() / _POLL_S))
-    except ValueError:  # there is no directory before the first sync
+    except ValueError:  # there is no directory before the first replica's launch
         return {}
     return await asyncio.shield(answer)
 

@@ -20,6 +20,7 @@ from verl_sglang_fast.glue.verl.config import option_faults, parse_job, parse_ro
 from verl_sglang_fast.glue.verl.path import choose_path, sleep_ruled_out
 from verl_sglang_fast.glue.verl.remote import run_in_worker
 from verl_sglang_fast.glue.verl.spec import JobSpec, Origin, RolloutSpec
+from verl_sglang_fast.glue.verl09.recovery.directory import directory
 from verl_sglang_fast.glue.verl09.recovery.keeper import watch_without_restarts
 from verl_sglang_fast.glue.verl09.recovery.probes import Server
 from verl_sglang_fast.glue.verl09.recovery.replica import LastingReplica
@@ -79,6 +80,8 @@ class FastReplica(LastingReplica):
         if faults:
             raise ConfigError.listing(faults)
         self.continues_requests = spec.rollout.options.in_flight == "continue"
+        if spec.gets_syncs:
+            directory()  # its process starts now, or the first sync would wait for that
         tuning = await self._tune(spec)
         self.config = replace(self.config, custom={**(self.config.custom or {}), LAUNCH_KEY: tuning})
         speaks = self._trainer is None or self.replica_rank == 0  # for all that were tuned together

@@ -21,7 +21,7 @@ from verl_sglang_fast.glue.sglang.scheduler import STATE_POOL_KEY
 from verl_sglang_fast.glue.verl.stack import is_available
 from verl_sglang_fast.glue.verl09 import seams
 from verl_sglang_fast.glue.verl09.fixes.engine_crash import die_with_the_schedulers
-from verl_sglang_fast.glue.verl09.fixes.heap import freeze_heap
+from verl_sglang_fast.glue.verl09.fixes.heap import freeze_with_garbage
 from verl_sglang_fast.glue.verl09.fixes.oldest_version import OLDEST
 from verl_sglang_fast.glue.verl09.fixes.routes import with_decoded_routes
 from verl_sglang_fast.glue.verl09.rollout.workers import gpus_of
@@ -82,7 +82,7 @@ class FastHttpServer(SGLangHttpServer):
             await super().launch_server(master_address, master_port)
         if self.node_rank == 0 and self.rollout_mode == RolloutMode.STANDALONE and is_available(STANDALONE):
             self._requests = Requests(self.tokenizer_manager, keeps_cache=launch.options.in_flight == "continue")
-        freeze_heap()
+        freeze_with_garbage()  # the job's start waits for this
 
     async def generate(self, *args: object, **kwargs: object) -> TokenOutput:
         server = with_decoded_routes(self) if self.config.enable_rollout_routing_replay else self
